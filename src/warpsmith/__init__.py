@@ -1,0 +1,1 @@
+"""Fused CUDA operators for PyTorch, and a workbench for writing the next kernel."""

@@ -1,0 +1,3 @@
+from warpsmith.cli import main
+
+main()

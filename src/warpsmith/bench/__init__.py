@@ -1,0 +1,1 @@
+"""The operators beside their peers and the limit."""

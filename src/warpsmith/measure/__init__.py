@@ -1,0 +1,1 @@
+"""Timers, error measures and the card's ceilings."""

@@ -1,0 +1,1 @@
+"""The operators: one folder each, and the device code that they share."""

@@ -1,0 +1,1 @@
+"""NVRTC, the kernel cache, launches and facts about the card."""
