@@ -1,0 +1,94 @@
+"""Choosing a device, and the facts that belong beside a figure measured on it."""
+
+import platform
+import re
+from dataclasses import dataclass
+from importlib import metadata
+
+import torch
+
+
+class DeviceError(ValueError):
+    """The name is not a device's."""
+
+
+class DeviceUnavailableError(DeviceError):
+    """This machine has no such device."""
+
+
+@dataclass(frozen=True)
+class Card:
+    name: str
+    arch: str
+    multiprocessors: int
+    memory_bytes: int
+    l2_bytes: int
+    driver: str | None
+
+
+def choose_device(name: str | None = None) -> torch.device:
+    """The device called `cpu`, `cuda` or `cuda:N`. With no name, a GPU if there is one."""
+    if name is None:
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    match = re.fullmatch(r"cuda(?::([0-9]+))?", name)
+    if match is None:
+        raise DeviceError(f"{name!r} is not a device: use cpu, cuda or cuda:N")
+    if not torch.cuda.is_available():
+        raise DeviceUnavailableError(f"{why_no_gpu()}: use --device cpu")
+    index, count = int(match[1] or 0), torch.cuda.device_count()
+    if index >= count:
+        raise DeviceUnavailableError(f"there is no {name}: the last GPU here is cuda:{count - 1}")
+    return torch.device("cuda", index)
+
+
+def why_no_gpu() -> str:
+    if torch.version.cuda is None:
+        return f"PyTorch {torch.__version__} is built without CUDA"
+    return "PyTorch sees no NVIDIA GPU"
+
+
+def describe_card(device: torch.device) -> Card:
+    properties = torch.cuda.get_device_properties(device)
+    return Card(
+        name=properties.name,
+        arch=f"sm_{properties.major}{properties.minor}",
+        multiprocessors=properties.multi_processor_count,
+        memory_bytes=properties.total_memory,
+        l2_bytes=properties.L2_cache_size,
+        driver=driver_version(),
+    )
+
+
+def driver_version() -> str | None:
+    """The NVIDIA driver's version, or None where there is no driver."""
+    import pynvml
+
+    try:
+        pynvml.nvmlInit()
+        try:
+            return str(pynvml.nvmlSystemGetDriverVersion())
+        finally:
+            pynvml.nvmlShutdown()
+    except pynvml.NVMLError:
+        return None
+
+
+def software_versions() -> dict[str, str | None]:
+    """The versions that a measurement depends on; None for what is not installed."""
+    return {
+        "warpsmith": _installed_version("warpsmith"),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "nvrtc": _installed_version("nvidia-cuda-nvrtc"),
+        "triton": _installed_version("triton"),
+    }
+
+
+def _installed_version(distribution: str) -> str | None:
+    try:
+        return metadata.version(distribution)
+    except metadata.PackageNotFoundError:
+        return None
