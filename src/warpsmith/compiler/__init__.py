@@ -1,0 +1,1 @@
+"""Fast `load_inline` builds, their diagnostics, lint and disassembly."""
