@@ -44,7 +44,7 @@ def trace(call: Callable[[], object], device: torch.device) -> list[Activity]:
             event.time_range.elapsed_us(),
         )
         for event in profile.events() or ()
-        if event.device_type == torch.autograd.DeviceType.CUDA and not event.is_user_annotation
+        if event.device_type.name == "CUDA" and not event.is_user_annotation
     ]
     return sorted(activities, key=lambda activity: activity.start_us)
 

@@ -11,9 +11,14 @@ from warpsmith.measure.timing import time_device
 
 @dataclass(frozen=True)
 class Ceilings:
-    """Memory bandwidth in GB/s, and matrix-product rates in TFLOP/s."""
+    """Memory bandwidth in GB/s, and matrix-product rates in TFLOP/s.
+
+    `fma_tflops` alone is not measured: it is the float32 lanes times the clock, which a kernel can
+    come closer to than a float32 matrix product does.
+    """
 
     copy_gbps: float
+    fma_tflops: float
     fp32_tflops: float
     tf32_tflops: float
     fp16_tflops: float
@@ -24,6 +29,7 @@ def measure_ceilings(device: torch.device) -> Ceilings:
     """Measures every ceiling of a CUDA device, in about a second."""
     return Ceilings(
         copy_gbps=copy_bandwidth(device),
+        fma_tflops=nominal_fma_rate(device),
         fp32_tflops=matmul_rate(device, torch.float32),
         tf32_tflops=matmul_rate(device, torch.float32, tf32=True),
         fp16_tflops=matmul_rate(device, torch.float16),
@@ -40,6 +46,20 @@ def copy_bandwidth(device: torch.device) -> float:
     target = torch.empty_like(source)
     timing = time_device(lambda: target.copy_(source), device, min_repeats=10)
     return 2 * source.nbytes / timing.median_us / 1e3
+
+
+def nominal_fma_rate(device: torch.device) -> float:
+    """TFLOP/s with every float32 lane doing one fused multiply-add in every cycle."""
+    from cuda.bindings import driver
+
+    card = torch.cuda.get_device_properties(device)
+    index = torch.cuda.current_device() if device.index is None else device.index
+    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
+    status, clock_khz = driver.cuDeviceGetAttribute(attribute, index)
+    if status != driver.CUresult.CUDA_SUCCESS:
+        raise RuntimeError(f"the driver did not give the card's clock rate: {status.name}")
+    lanes = 64 if (card.major, card.minor) <= (8, 0) else 128
+    return float(2 * lanes * card.multi_processor_count * clock_khz / 1e9)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, *, tf32: bool = False) -> float:

@@ -59,6 +59,7 @@ def time_device(
     call: Call,
     device: torch.device,
     *,
+    setup: Call = lambda: None,
     budget_s: float = 0.1,
     min_repeats: int = 3,
     max_repeats: int = 30,
@@ -68,7 +69,9 @@ def time_device(
     The card spins while the host queues the call, so the time holds no launch gaps, unless the
     call itself waits for the card. One warm-up call comes first. Calls are then repeated until
     `budget_s` is spent, within the two bounds. On a CPU this is the wall time of single calls.
+    `setup` runs before each call, untimed.
     """
+    setup()
     call()
     synchronize(device)
     timer = _EventTimer(device) if device.type == "cuda" else _time_on_host
@@ -77,7 +80,7 @@ def time_device(
     while len(samples) < min_repeats or (
         len(samples) < max_repeats and time.perf_counter() < deadline
     ):
-        samples.append(timer(call))
+        samples.append(timer(setup, call))
     return Timing(tuple(samples))
 
 
@@ -97,7 +100,8 @@ def time_loop(call: Call, device: torch.device, *, batches: int = 15) -> Timing:
     return Timing(tuple(batch_us(calls) for _ in range(batches)))
 
 
-def _time_on_host(call: Call) -> float:
+def _time_on_host(setup: Call, call: Call) -> float:
+    setup()
     start = time.perf_counter()
     call()
     return (time.perf_counter() - start) * 1e6
@@ -111,10 +115,11 @@ class _EventTimer:
         self._flush = CacheFlusher(device)
         self._head_start_us = _MIN_HEAD_START_US
 
-    def __call__(self, call: Call) -> float:
+    def __call__(self, setup: Call, call: Call) -> float:
         with torch.cuda.device(self._device):
             while True:
                 start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                setup()
                 torch.cuda._sleep(int(self._head_start_us * _SPIN_CYCLES_PER_US))
                 queue_start = time.perf_counter()
                 self._flush()
