@@ -1,0 +1,83 @@
+"""Compiles one kernel to machine code. It needs no GPU and no CUDA toolkit."""
+
+import functools
+import os
+import re
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from cuda.bindings import nvrtc
+
+from warpsmith.runtime.cache import cached
+from warpsmith.runtime.plan import Kernel
+
+_INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
+_OPTIONS = ("--std=c++20", "--generate-line-info")
+
+
+class KernelBuildError(RuntimeError):
+    """NVRTC is missing, or refused a kernel."""
+
+
+class Binary(NamedTuple):
+    symbol: bytes
+    cubin: bytes
+
+
+def compile_kernel(kernel: Kernel, arch: int) -> Binary:
+    """The kernel's machine code for `sm_{arch}`, from the disk cache if it is there."""
+    options = (*_OPTIONS, f"--gpu-architecture=sm_{arch}")
+    key = repr((kernel.name, _with_headers(kernel.source), options, _version()))
+    symbol, _, cubin = cached(key, lambda: _compile(kernel, options)).partition(b"\0")
+    return Binary(symbol, cubin)
+
+
+def _with_headers(source: Path) -> list[str]:
+    """The text of `source` and of all that it includes."""
+    paths, texts = [source], []
+    for path in paths:
+        texts.append(path.read_text(encoding="utf-8"))
+        for name in _INCLUDE.findall(texts[-1]):
+            if (header := Path(os.path.normpath(path.parent / name))) not in paths:
+                paths.append(header)
+    return texts
+
+
+@functools.cache
+def _version() -> list[int]:
+    try:
+        return _checked(nvrtc.nvrtcVersion())
+    except RuntimeError as error:
+        raise KernelBuildError(
+            "NVRTC, which compiles the kernels, did not load: pip install nvidia-cuda-nvrtc"
+        ) from error
+
+
+def _compile(kernel: Kernel, options: tuple[str, ...]) -> bytes:
+    name, path = kernel.name.encode(), os.fsencode(kernel.source)
+    (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.source.read_bytes(), path, 0, [], []))
+    try:
+        _checked(nvrtc.nvrtcAddNameExpression(program, name))
+        flags = [os.fsencode(flag) for flag in (*options, f"-I{kernel.source.parent}")]
+        if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]:
+            log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
+            reason = log.rstrip(b"\0").decode(errors="replace")
+            raise KernelBuildError(f"{kernel.name} did not compile:\n{reason}")
+        (symbol,) = _checked(nvrtc.nvrtcGetLoweredName(program, name))
+        cubin = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
+        return b"\0".join((symbol, cubin))
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+
+
+def _read(program: Any, get_size: Any, get_content: Any) -> bytes:
+    content = bytes(*_checked(get_size(program)))
+    _checked(get_content(program, content))  # The bindings fill it in place.
+    return content
+
+
+def _checked(result: tuple[Any, ...]) -> list[Any]:
+    status, *values = result
+    if status:
+        raise KernelBuildError(f"NVRTC failed with {status.name}")
+    return values

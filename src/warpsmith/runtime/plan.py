@@ -1,0 +1,99 @@
+"""Launch plans: plain data, made by pure functions of a card and of the tensors' layouts."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple, TypeAlias
+
+import torch
+
+Fields: TypeAlias = "tuple[int | float | Fields, ...]"
+"""A C++ struct, field by field: an int is a `long long`, a float a `float`, a tuple a struct."""
+
+VECTOR_BYTES = 16
+
+
+class View(NamedTuple):
+    """All that a plan may know about a tensor."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+    device: torch.device
+    misalignment: int = 0
+    """The first element's address, modulo `VECTOR_BYTES`."""
+
+    def is_aligned(self, elements: int) -> bool:
+        """Whether every row is dense and starts at a multiple of `elements`."""
+        rows = zip(self.shape[:-1], self.strides[:-1], strict=True)
+        return (
+            self.strides[-1] == 1
+            and self.misalignment % (elements * self.dtype.itemsize) == 0
+            and all(size == 1 or stride % elements == 0 for size, stride in rows)
+        )
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One instance of a kernel template."""
+
+    source: Path
+    name: str
+    """A C++ expression, such as `reduce<float, 4>`."""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A call of `kernel(Tensors, Shape)`. `Tensors` holds pointers, the workspace's last."""
+
+    kernel: Kernel
+    blocks: int
+    threads: tuple[int, int]
+    shape: Fields
+    shared_bytes: int = 0
+    cluster: int = 1
+
+
+@dataclass(frozen=True)
+class Plan:
+    launches: tuple[Launch, ...]
+    workspace_bytes: int = 0
+
+
+_CPP_TYPES = {
+    torch.float32: "float",
+    torch.float16: "Half",
+    torch.bfloat16: "BFloat",
+    torch.bool: "bool",
+}
+
+
+def instance(template: str, *arguments: str | int | torch.dtype) -> str:
+    """`instance("reduce", torch.float32, 4, True)` is `"reduce<float, 4, true>"`."""
+
+    def spell(argument: str | int | torch.dtype) -> str:
+        if isinstance(argument, torch.dtype):
+            return _CPP_TYPES[argument]
+        return str(argument).lower() if isinstance(argument, bool) else str(argument)
+
+    return f"{template}<{', '.join(map(spell, arguments))}>"
+
+
+def ceil_div(count: int, size: int) -> int:
+    return -(-count // size)
+
+
+def round_up(count: int, multiple: int) -> int:
+    return ceil_div(count, multiple) * multiple
+
+
+def next_power_of_two(count: int) -> int:
+    return 1 << max(count - 1, 0).bit_length()
+
+
+def clamp(value: int, least: int, most: int) -> int:
+    return max(least, min(value, most))
+
+
+def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
