@@ -5,12 +5,17 @@ Commands import what they need when they run, so that `--help` does not import t
 
 import typer
 
+from warpsmith.cli.bench import bench
+
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
 @app.callback()
 def _root() -> None:
     """Fused CUDA operators for PyTorch, and a workbench for writing the next kernel."""
+
+
+app.command()(bench)
 
 
 def main() -> None:

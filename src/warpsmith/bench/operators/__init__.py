@@ -1,0 +1,10 @@
+"""The operators' entries. To benchmark another, subclass `Case` and list it here."""
+
+from warpsmith.bench.operators.importance_sampling import ImportanceSampling
+from warpsmith.bench.operators.l1_normalize import L1Normalize
+from warpsmith.bench.operators.logsumexp import LogSumExp
+from warpsmith.bench.operators.pairwise_readout import PairwiseReadout
+from warpsmith.bench.workload import Case
+
+_ENTRIES: tuple[type[Case], ...] = (L1Normalize, LogSumExp, ImportanceSampling, PairwiseReadout)
+OPERATORS = {entry.operator: entry for entry in _ENTRIES}

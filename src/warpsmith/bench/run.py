@@ -1,0 +1,251 @@
+"""Runs the benchmark: checks each workload, then times it beside its peers."""
+
+import gc
+import math
+import time
+import warnings
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from functools import partial
+
+import torch
+
+from warpsmith import runtime
+from warpsmith.bench.check import as_tuple, check, evaluate, gradients, with_grad
+from warpsmith.bench.report import Measurement, Report, Result
+from warpsmith.bench.suite import Selection, select
+from warpsmith.bench.workload import DTYPE_NAMES, Case, Function, Tensors, Workload, randn
+from warpsmith.measure.activity import peak_memory, trace
+from warpsmith.measure.ceilings import Ceilings, float32_products, measure_ceilings
+from warpsmith.measure.device import choose_device, describe_card, software_versions
+from warpsmith.measure.timing import Timing, synchronize, time_device, time_loop
+
+Progress = Callable[[Report, int], None]
+"""Called before the first workload and after each, with the report so far and their number."""
+
+
+def run_benchmark(
+    selection: Selection | None = None,
+    *,
+    device: str | None = None,
+    compile_peer: bool | None = None,
+    progress: Progress = lambda report, total: None,
+) -> Report:
+    """Checks and times the selected workloads. One that fails is reported, and the run goes on.
+
+    A CPU always gets the quick sizes. torch.compile is timed by default at the full sizes only.
+    """
+    started = time.perf_counter()
+    where = choose_device(device)
+    on_gpu = where.type == "cuda"
+    selection = sized_for(selection or Selection(), where)
+    workloads = select(selection)
+    if compile_peer is None:
+        compile_peer = not selection.quick
+
+    with ExitStack() as stack:
+        stack.enter_context(float32_products("highest"))
+        if on_gpu:
+            stack.enter_context(torch.cuda.device(where))
+        if selection.portable:
+            stack.enter_context(runtime.portable())
+        report = Report(
+            date=datetime.now(UTC).isoformat(timespec="seconds"),
+            device=str(where),
+            card=describe_card(where) if on_gpu else None,
+            versions=software_versions(),
+            ceilings=measure_ceilings(where) if on_gpu else None,
+            suite="sweep" if selection.sweep else "quick" if selection.quick else "standard",
+            path="pytorch" if not on_gpu else "portable" if selection.portable else "kernels",
+            backward=selection.backward,
+            seed=selection.seed,
+        )
+        runner = _Runner(where, selection, compile_peer, report.ceilings)
+        progress(report, len(workloads))
+        for workload in workloads:
+            report.results.append(runner.run(workload))
+            report.judge()
+            progress(report, len(workloads))
+        # Last, because the profiler slows every launch after it.
+        for workload, result in zip(workloads, report.results, strict=True):
+            if any(target.metric == "launches" for target in workload.targets):
+                runner.count_launches(workload.case, result)
+    report.judge()
+    report.seconds = round(time.perf_counter() - started, 1)
+    return report
+
+
+def sized_for(selection: Selection, device: torch.device) -> Selection:
+    return selection if device.type == "cuda" else replace(selection, quick=True)
+
+
+@dataclass
+class _Runner:
+    device: torch.device
+    selection: Selection
+    compile_peer: bool
+    ceilings: Ceilings | None
+    device_lost: bool = False
+
+    def run(self, workload: Workload) -> Result:
+        result = self._describe(workload)
+        if self.device_lost:
+            result.status = "skipped"
+            result.message = "an earlier CUDA error ended this process's use of the card"
+            return result
+        with self._recording_failure(result):
+            self._check_and_time(workload, result)
+        if self.device.type == "cuda" and not self.device_lost:
+            torch.cuda.empty_cache()
+        return result
+
+    def count_launches(self, case: Case, result: Result) -> None:
+        if result.status != "pass" or self.device_lost:
+            return
+        inputs = case.inputs(self._generator(case))
+        for name, function in ("ours", case.ours), ("eager", case.plain):
+            measurement = result.measurements[name]
+            with self._recording_failure(measurement), torch.no_grad():
+                function(*inputs)
+                # An empty trace means that the profiler can't see the card, as under another one.
+                measurement.launches = len(trace(partial(function, *inputs), self.device)) or None
+
+    def _describe(self, workload: Workload) -> Result:
+        case, backward = workload.case, self.selection.backward
+        cost = case.cost(backward)
+        result = Result(
+            name=case.name,
+            operator=case.operator,
+            label=case.label,
+            dtype=DTYPE_NAMES[case.dtype],
+            timed="forward",
+            timer=workload.timer,
+            headline=workload.headline,
+            input_bytes=case.input_bytes,
+            bytes=cost.bytes,
+            flops=cost.flops,
+            targets=list(workload.targets),
+        )
+        if backward:
+            result.timed = "backward" if case.times_backward_alone else "forward+backward"
+            result.timer = "device"
+        if self.ceilings:
+            memory_us, compute_us = cost.memory_us(self.ceilings), cost.compute_us(self.ceilings)
+            result.limit_us = max(memory_us, compute_us)
+            result.bound_by = "memory" if memory_us >= compute_us else "compute"
+        return result
+
+    def _generator(self, case: Case) -> torch.Generator:
+        seed = zlib.crc32(f"{self.selection.seed} {case.name}".encode())
+        return torch.Generator(self.device).manual_seed(seed)
+
+    def _check_and_time(self, workload: Workload, result: Result) -> None:
+        case = workload.case
+        generator = self._generator(case)
+        inputs = case.inputs(generator)
+        cotangents = None
+        if self.selection.backward:
+            cotangents = tuple(
+                randn(generator, out.dtype, *out.shape)
+                for out in evaluate(case, case.ours, inputs, None)
+            )
+
+        accuracy = check(case, inputs, cotangents)
+        result.error = accuracy.error if math.isfinite(accuracy.error) else None
+        result.error_bound = accuracy.bound
+        if not accuracy.right:
+            result.status = "wrong"
+            result.message = (
+                f"{accuracy.part} has error {accuracy.error:.2g}, over {accuracy.bound:.2g}"
+            )
+            return
+
+        def measure(name: str, function: Function) -> Measurement:
+            measurement = result.measurements[name] = Measurement()
+            with self._recording_failure(measurement):
+                self._measure(case, function, inputs, cotangents, result, measurement)
+            return measurement
+
+        ours = measure("ours", case.ours)
+        if ours.status != "pass":
+            result.status, result.message = ours.status, ours.message
+            return
+        measure("eager", case.plain)
+        if self.compile_peer and workload.headline and not self.device_lost:
+            # Without the reset, Dynamo would reach its limit of recompilations and run eagerly.
+            torch.compiler.reset()
+            with warnings.catch_warnings(action="ignore"):  # Inductor's advice, such as on TF32.
+                measure("compiled", torch.compile(case.plain, dynamic=False, fullgraph=True))
+
+    def _measure(
+        self,
+        case: Case,
+        function: Function,
+        inputs: Tensors,
+        cotangents: Tensors | None,
+        result: Result,
+        measurement: Measurement,
+    ) -> None:
+        whole = partial(evaluate, case, function, inputs, cotangents)
+        if self.device.type == "cuda":
+            held = torch.cuda.memory_allocated(self.device)
+            torch.cuda.reset_peak_memory_stats(self.device)
+            try:
+                whole()  # The first call compiles and tunes, which takes memory of its own.
+                measurement.extra_bytes = _extra_bytes(whole, self.device)
+            except torch.OutOfMemoryError:
+                measurement.extra_bytes = torch.cuda.max_memory_allocated(self.device) - held
+                raise
+
+        if cotangents is None:
+            timer = time_loop if result.timer == "loop" else time_device
+            with torch.no_grad():
+                timing = timer(partial(function, *inputs), self.device)
+        elif case.times_backward_alone:
+            timing = _time_backward(function, with_grad(case, inputs), cotangents, self.device)
+        else:
+            timing = time_device(whole, self.device)
+        measurement.time_us = round(timing.median_us, 2)
+        measurement.spread = round(timing.spread, 4)
+        measurement.repeats = len(timing.samples_us)
+
+    @contextmanager
+    def _recording_failure(self, record: Result | Measurement) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            out_of_memory = isinstance(error, torch.OutOfMemoryError | MemoryError)
+            record.status = "out_of_memory" if out_of_memory else "error"
+            record.message = "out of memory" if out_of_memory else _summary(error)
+        else:
+            return
+        gc.collect()  # The traceback's frames held tensors.
+        try:
+            synchronize(self.device)
+        except RuntimeError:
+            self.device_lost = True
+
+
+def _time_backward(
+    function: Function, leaves: Tensors, cotangents: Tensors, device: torch.device
+) -> Timing:
+    graphs: list[Tensors] = []
+    with torch.enable_grad():
+        return time_device(
+            lambda: gradients(graphs.pop(), leaves, cotangents),
+            device,
+            setup=lambda: graphs.append(as_tuple(function(*leaves))),
+        )
+
+
+def _extra_bytes(call: Callable[[], Tensors], device: torch.device) -> int:
+    results, peak = peak_memory(call, device)
+    return max(0, peak - sum(result.nbytes for result in results))
+
+
+def _summary(error: Exception) -> str:
+    lines = str(error).strip().splitlines()
+    return f"{type(error).__name__}: {' '.join(lines[:3])[:400]}"

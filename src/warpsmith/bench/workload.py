@@ -1,0 +1,144 @@
+"""What the benchmark needs to know about an operator, and about one workload of it."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+
+from warpsmith.bench.targets import Target
+from warpsmith.measure.ceilings import Ceilings
+from warpsmith.measure.error import BASE_BOUND
+
+Tensors = tuple[torch.Tensor, ...]
+Function = Callable[..., torch.Tensor | Tensors]
+
+DTYPE_NAMES = {torch.float32: "f32", torch.float16: "f16", torch.bfloat16: "bf16"}
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The least work that a workload takes: bytes to move, and arithmetic on one kind of unit."""
+
+    bytes: int
+    flops: int = 0
+    unit: Literal["fma", "3xtf32", "fp16", "bf16"] = "fma"
+
+    def memory_us(self, ceilings: Ceilings) -> float:
+        return self.bytes / ceilings.copy_gbps / 1e3
+
+    def compute_us(self, ceilings: Ceilings) -> float:
+        tflops = {
+            "fma": ceilings.fma_tflops,
+            "3xtf32": ceilings.tf32_tflops / 3,
+            "fp16": ceilings.fp16_tflops,
+            "bf16": ceilings.bf16_tflops,
+        }[self.unit]
+        return self.flops / tflops / 1e6
+
+
+class Case(ABC):
+    """An operator at one shape and dtype. A subclass is an operator's entry in the benchmark."""
+
+    operator: ClassVar[str]
+    times_backward_alone: ClassVar[bool] = False
+    """Whether `--backward` leaves the forward pass out of the time."""
+    logarithms: ClassVar[frozenset[int]] = frozenset()
+    """The positions of the outputs that are logarithms, whose error has its own scale."""
+    constants: ClassVar[frozenset[int]] = frozenset()
+    """The positions of the inputs that take no gradient."""
+
+    dtype: torch.dtype
+
+    @classmethod
+    @abstractmethod
+    def standard(cls) -> list["Workload"]:
+        """The full-size workloads, with their targets."""
+
+    @classmethod
+    @abstractmethod
+    def quick(cls) -> list["Case"]:
+        """Cases that take a moment, even on a CPU."""
+
+    @classmethod
+    @abstractmethod
+    def sweep(cls, rng: random.Random, max_bytes: int) -> Iterator["Case"]:
+        """Random cases from the operator's whole range, with inputs up to about `max_bytes`."""
+
+    @property
+    @abstractmethod
+    def label(self) -> str:
+        """The shape and options, in a few words."""
+
+    @property
+    @abstractmethod
+    def input_bytes(self) -> int:
+        """The size of the input that grows with the workload."""
+
+    @abstractmethod
+    def cost(self, backward: bool) -> Cost:
+        """The work that sets the limit."""
+
+    @abstractmethod
+    def inputs(self, generator: torch.Generator) -> Tensors:
+        """Random inputs on the generator's device."""
+
+    @abstractmethod
+    def ours(self, *inputs: torch.Tensor) -> torch.Tensor | Tensors:
+        """Warpsmith's operator."""
+
+    @abstractmethod
+    def plain(self, *inputs: torch.Tensor) -> torch.Tensor | Tensors:
+        """What a user would write in PyTorch: the peer, eager and under torch.compile."""
+
+    def reference(self, inputs: Tensors, backward: bool) -> Function:
+        """The function to check against. It gets `inputs` in float64, then in their own dtypes."""
+        return self.plain
+
+    def independent_axes(self) -> tuple[int, int] | None:
+        """An axis of the only input and one of the only output, along which to check in slices."""
+        return None
+
+    def inputs_to_check(self, inputs: Tensors) -> list[Tensors]:
+        """The timed inputs, and others that show faults which those would hide."""
+        return [inputs]
+
+    def base_bound(self, inputs: Tensors) -> float:
+        return BASE_BOUND
+
+    def sweep_targets(self) -> tuple[Target, ...]:
+        """Targets in the sweep, beyond being no slower than the peers."""
+        return ()
+
+    @property
+    def name(self) -> str:
+        return f"{self.operator} {self.label} {DTYPE_NAMES[self.dtype]}"
+
+
+@dataclass(frozen=True)
+class Workload:
+    """A case, how to time it, and what it should reach."""
+
+    case: Case
+    targets: tuple[Target, ...] = ()
+    backward_targets: tuple[Target, ...] = ()
+    timer: Literal["device", "loop"] = "device"
+    headline: bool = True
+    """Headline workloads appear in the chart and are timed under torch.compile too."""
+
+
+def randn(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> torch.Tensor:
+    return torch.randn(shape, generator=generator, device=generator.device, dtype=dtype)
+
+
+def log_uniform(rng: random.Random, low: int, high: int) -> int:
+    return round(low * float((high / low) ** rng.random()))
+
+
+def spanning(rng: random.Random, low: int, high: int, count: int) -> list[int]:
+    """`count` sizes in random order: both ends of the range, and log-uniform ones between."""
+    sizes = [low, high, *(log_uniform(rng, low, high) for _ in range(count - 2))]
+    rng.shuffle(sizes)
+    return sizes
