@@ -13,7 +13,6 @@ from functools import partial
 
 import torch
 
-from warpsmith import runtime
 from warpsmith.bench.check import as_tuple, check, evaluate, gradients, with_grad
 from warpsmith.bench.report import Measurement, Report, Result
 from warpsmith.bench.suite import Selection, select
@@ -22,6 +21,7 @@ from warpsmith.measure.activity import peak_memory, trace
 from warpsmith.measure.ceilings import Ceilings, float32_products, measure_ceilings
 from warpsmith.measure.device import choose_device, describe_card, software_versions
 from warpsmith.measure.timing import Timing, synchronize, time_device, time_loop
+from warpsmith.runtime import card
 
 Progress = Callable[[Report, int], None]
 """Called before the first workload and after each, with the report so far and their number."""
@@ -41,7 +41,7 @@ def run_benchmark(
     started = time.perf_counter()
     where = choose_device(device)
     on_gpu = where.type == "cuda"
-    selection = sized_for(selection or Selection(), where)
+    selection = fitted_to(selection or Selection(), where)
     workloads = select(selection)
     if compile_peer is None:
         compile_peer = not selection.quick
@@ -51,7 +51,7 @@ def run_benchmark(
         if on_gpu:
             stack.enter_context(torch.cuda.device(where))
         if selection.portable:
-            stack.enter_context(runtime.portable())
+            stack.enter_context(card.portable())
         report = Report(
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             device=str(where),
@@ -78,8 +78,13 @@ def run_benchmark(
     return report
 
 
-def sized_for(selection: Selection, device: torch.device) -> Selection:
-    return selection if device.type == "cuda" else replace(selection, quick=True)
+def fitted_to(selection: Selection, device: torch.device) -> Selection:
+    """The selection as it will run: quick on a CPU, and portable if that is already forced."""
+    return replace(
+        selection,
+        quick=selection.quick or device.type == "cpu",
+        portable=selection.portable or card.portable_forced,
+    )
 
 
 @dataclass

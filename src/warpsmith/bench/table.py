@@ -149,7 +149,8 @@ def _problems(result: Result) -> Iterator[str]:
 def _totals(report: Report) -> str:
     right = sum(result.status == "pass" for result in report.results)
     totals = f"{right} of {len(report.results)} workloads ran and match float64."
-    verdicts = [target.met for owner in (report, *report.results) for target in owner.targets]
+    verdicts = [target.met for result in report.results for target in result.targets]
+    verdicts += [target.met for target in report.targets]
     if verdicts:
         totals += f" Targets: {verdicts.count(True)} met, {verdicts.count(False)} missed"
         totals += f", {verdicts.count(None)} not measured." if None in verdicts else "."

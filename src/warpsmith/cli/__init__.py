@@ -6,6 +6,7 @@ Commands import what they need when they run, so that `--help` does not import t
 import typer
 
 from warpsmith.cli.bench import bench
+from warpsmith.cli.gpu import gpu
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -16,6 +17,7 @@ def _root() -> None:
 
 
 app.command()(bench)
+app.command()(gpu)
 
 
 def main() -> None:

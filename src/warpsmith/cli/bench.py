@@ -66,7 +66,7 @@ def bench(
 
     selection = suite.Selection(operators or (), only or (), quick, sweep, seed, backward, portable)
     try:
-        workloads = suite.select(run.sized_for(selection, choose_device(device)))
+        workloads = suite.select(run.fitted_to(selection, choose_device(device)))
     except (DeviceError, suite.SelectionError) as error:
         raise typer.BadParameter(str(error)) from None
     if list_names:

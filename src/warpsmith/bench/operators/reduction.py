@@ -5,6 +5,7 @@ import math
 import random
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import ClassVar, Literal, Self
 
 import torch
@@ -80,15 +81,7 @@ class Reduction(Case):
     def sweep(cls, rng: random.Random, max_bytes: int) -> Iterator[Self]:
         longest = min(_LONGEST_ROW, max_bytes // 8)
 
-        def draw(length: int, kind: str, size: int | None = None) -> Self:
-            dtype = rng.choice(list(DTYPE_NAMES))
-            if size is None and rng.random() < 0.65:
-                size = rng.randint(max_bytes * 3 // 10, max_bytes)
-            elif size is None:
-                size = log_uniform(rng, 1 << 12, max_bytes // 4)
-            rows = max(1, size // (length * dtype.itemsize))
-            return cls._arrange(rng, rows, length, dtype, kind)
-
+        draw = partial(cls._draw, rng, max_bytes)
         # Launch plans change at powers of two, so go just past each.
         for power in range(1, longest.bit_length() - 1):
             yield draw((1 << power) + 1, "inner")
@@ -103,9 +96,16 @@ class Reduction(Case):
             yield draw(rng.choice([length | 1, _next_prime(length), power_of_two]), kind)
 
     @classmethod
-    def _arrange(
-        cls, rng: random.Random, rows: int, length: int, dtype: torch.dtype, kind: str
+    def _draw(
+        cls, rng: random.Random, max_bytes: int, length: int, kind: str, size: int | None = None
     ) -> Self:
+        """Rows of `length` elements that fill about `size` bytes: by default, mostly large."""
+        dtype = rng.choice(list(DTYPE_NAMES))
+        if size is None and rng.random() < 0.65:
+            size = rng.randint(max_bytes * 3 // 10, max_bytes)
+        elif size is None:
+            size = log_uniform(rng, 1 << 12, max_bytes // 4)
+        rows = max(1, size // (length * dtype.itemsize))
         match kind:
             case "middle":
                 outer = log_uniform(rng, 1, rows)

@@ -1,0 +1,82 @@
+import pytest
+import torch
+
+import warpsmith as ws
+from warpsmith.bench import run
+from warpsmith.bench.operators import LogSumExp
+from warpsmith.bench.report import Result
+from warpsmith.bench.run import run_benchmark
+from warpsmith.bench.suite import Selection
+
+CASES = [LogSumExp((4, 50), (1,)), LogSumExp((5, 50), (1,))]
+
+
+@pytest.fixture(autouse=True)
+def two_tiny_cases(monkeypatch):
+    monkeypatch.setattr(LogSumExp, "quick", lambda: CASES)
+
+
+def results(compile_peer=None, **options) -> list[Result]:
+    selection = Selection(["logsumexp"], **options)
+    return run_benchmark(selection, device="cpu", compile_peer=compile_peer).results
+
+
+def break_first(monkeypatch, fault):
+    right = ws.logsumexp
+    monkeypatch.setattr(ws, "logsumexp", lambda x, dim: fault(x) if len(x) == 4 else right(x, dim))
+
+
+def raising(error):
+    def fail(*arguments, **options):
+        raise error
+
+    return fail
+
+
+@pytest.mark.parametrize(("backward", "timed"), [(False, "forward"), (True, "backward")])
+def test_ours_and_eager_are_timed(backward, timed):
+    for result in results(backward=backward):
+        assert (result.status, result.timed) == ("pass", timed)
+        assert result.error < result.error_bound
+        assert list(result.measurements) == ["ours", "eager"]
+        assert result.metrics["vs_eager"] == result.time_us("eager") / result.time_us("ours")
+
+
+@pytest.mark.parametrize(
+    ("fault", "status", "message"),
+    [
+        (lambda x: x.amax(1), "wrong", "output 0 has error"),
+        (lambda x: x.amax(1) * torch.nan, "wrong", "has error inf"),
+        (lambda x: x, "error", "has shape (4, 50), not (4,)"),
+        (raising(RuntimeError("did not build")), "error", "RuntimeError: did not build"),
+        (raising(torch.OutOfMemoryError()), "out_of_memory", "out of memory"),
+    ],
+)
+def test_a_failure_is_not_timed_and_the_run_goes_on(monkeypatch, fault, status, message):
+    break_first(monkeypatch, fault)
+    first, second = results()
+    assert (first.status, first.measurements, second.status) == (status, {}, "pass")
+    assert message in first.message
+
+
+def test_a_failing_peer_leaves_our_result_standing(monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: raising(torch.OutOfMemoryError()))
+    for result in results(compile_peer=True):
+        assert result.status == "pass"
+        assert result.measurements["compiled"].status == "out_of_memory"
+        assert "vs_compiled" not in result.metrics
+
+
+def test_nothing_runs_after_the_card_is_lost(monkeypatch):
+    lost = raising(RuntimeError("an illegal memory access was encountered"))
+    break_first(monkeypatch, lost)
+    monkeypatch.setattr(run, "synchronize", lost)
+    assert [result.status for result in results()] == ["error", "skipped"]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("backward", [False, True])
+def test_quick_run_on_the_gpu(backward):
+    report = run_benchmark(Selection(quick=True, backward=backward))
+    assert report.passed, [result.message for result in report.results]
+    assert all({"limit_share", "extra_mib"} <= set(result.metrics) for result in report.results)

@@ -1,0 +1,92 @@
+import pytest
+import torch
+
+from warpsmith.bench.operators import OPERATORS, L1Normalize
+from warpsmith.bench.suite import Selection, SelectionError, select
+from warpsmith.bench.targets import AS_FAST_AS_COMPILED, AS_FAST_AS_EAGER, SWEEP_FLOOR
+from warpsmith.measure.ceilings import Ceilings
+
+H100 = Ceilings(3000, 67, 52, 400, 780, 780)
+
+
+def names(**options):
+    return [workload.case.name for workload in select(Selection(**options))]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "backward", "limit_us"),
+    [
+        ("32768x65535 f32", False, 5727),
+        ("32768x65535 bf16", False, 2863),
+        ("64x16777216", False, 2863),
+        ("4x8192x8192", False, 447),
+        ("8192x131072", False, 716),
+        ("N=16777216", False, 358),
+        ("K=32", False, 385),
+        ("100% f32", False, 680),
+        ("100% bf16", False, 116),
+        ("262144x4096", True, 4295),
+        ("64x16777216", True, 7158),
+        ("65536x4096", True, 716),
+    ],
+)
+def test_limits(pattern, backward, limit_us):
+    (workload,) = select(Selection(only=[pattern], backward=backward))
+    cost = workload.case.cost(backward)
+    assert max(cost.memory_us(H100), cost.compute_us(H100)) == pytest.approx(limit_us, rel=0.005)
+
+
+@pytest.mark.parametrize(
+    ("shape", "dim", "passes"),
+    [((8, 1 << 20), 1, 2), ((8, 1 << 21), 1, 3), ((1 << 17, 64), 0, 2), ((1 << 18, 64), 0, 3)],
+)
+def test_the_sweep_counts_a_second_read_of_rows_too_long_for_the_chip(shape, dim, passes):
+    case = L1Normalize(shape, (dim,), counts_second_read=True)
+    assert case.cost(False).bytes == passes * case.input_bytes
+
+
+def test_patterns_narrow_by_word_and_widen_by_repetition():
+    assert names(only=["L1 bf16"]) == ["l1_normalize 32768×65535 dim 1 bf16"]
+    assert len(names(only=["l1 bf16", "50257"])) == 2
+    assert {name.split()[-1] for name in names(only=["f16"], sweep=True)} == {"f16"}
+    with pytest.raises(SelectionError, match="--list"):
+        names(operators=["logsumexp"], only=["edges"])
+
+
+def test_baselines_name_real_workloads():
+    baselines = {t.baseline for w in select(Selection()) for t in w.targets if t.baseline}
+    assert baselines
+    assert baselines <= set(names())
+
+
+def test_the_portable_path_need_only_match_eager():
+    assert {w.targets for w in select(Selection(portable=True))} == {(AS_FAST_AS_EAGER,)}
+
+
+def test_a_seed_fixes_the_sweep():
+    assert names(sweep=True, seed=3) == names(sweep=True, seed=3) != names(sweep=True, seed=4)
+    assert set(names(sweep=True, operators=["logsumexp"])) < set(names(sweep=True))
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_the_sweep_covers_the_range(seed):
+    workloads = select(Selection(sweep=True, seed=seed))
+    l1, lse, sampling, readout = (
+        [w.case for w in workloads if w.case.operator == operator] for operator in OPERATORS
+    )
+
+    def extent(cases, field):
+        return min(getattr(c, field) for c in cases), max(getattr(c, field) for c in cases)
+
+    assert len({w.case.name for w in workloads}) == len(workloads) >= 150
+    assert max(w.case.input_bytes for w in workloads) <= 2 << 30
+    for cases in l1, lse:
+        assert extent(cases, "row_length") == (2, 1 << 24)
+        assert {case.layout for case in cases} == {"contiguous", "transposed", "sliced"}
+        assert {case.dtype for case in cases} == {torch.float32, torch.float16, torch.bfloat16}
+    assert {case.dims for case in lse} == {(0,), (1,), (0, 2)}
+    assert (extent(sampling, "d"), extent(sampling, "k")) == ((1, 512), (1, 256))
+    assert (extent(readout, "n"), extent(readout, "edges")) == ((5, 2000), (2, 100))
+    assert extent(readout, "d") == extent(readout, "h") == (20, 512)
+    assert sum(SWEEP_FLOOR in w.targets for w in workloads) > 40
+    assert 10 < sum(AS_FAST_AS_COMPILED in w.targets for w in workloads) < 30

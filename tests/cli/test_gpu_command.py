@@ -1,0 +1,49 @@
+import json
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from warpsmith.bench import machine
+from warpsmith.cli import app
+from warpsmith.measure.ceilings import Ceilings
+from warpsmith.measure.device import Card
+
+
+def invoke(*arguments):
+    return CliRunner().invoke(app, ["gpu", *arguments])
+
+
+def test_json_finds_nvrtc():
+    result = invoke("--json")
+    printed = json.loads(result.stdout)
+    assert (result.exit_code, printed["format"]) == (0, 1)
+    assert (printed["card"] is not None) == torch.cuda.is_available()
+    assert "libnvrtc" in {tool["name"]: tool["found"] for tool in printed["tools"]}["NVRTC"]
+
+
+def test_a_missing_tool_comes_with_its_cure(monkeypatch):
+    monkeypatch.setattr(machine, "_TOOLS", [("anvil", "forging", lambda: None, "buy one")])
+    assert "MISSING, needed for forging: buy one" in invoke().stdout
+
+
+def test_roofline_needs_a_gpu():
+    result = invoke("--roofline", "--device", "cpu")
+    assert result.exit_code == 2
+    assert "needs a GPU" in result.stderr
+
+
+def test_roofline_gives_the_ridge(monkeypatch):
+    card = Card("Test card", "sm_90", 132, 80 << 30, 50 << 20, "580")
+    monkeypatch.setattr(machine, "choose_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr(machine, "describe_card", lambda device: card)
+    monkeypatch.setattr(machine, "measure_ceilings", lambda _: Ceilings(3000, 66, 51, 390, 9, 780))
+    monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (40 << 30, 80 << 30))
+    text = invoke("--roofline").stdout
+    assert "40.0 of 80.0 GiB free, 50 MiB L2" in text
+    assert "780.0 TFLOP/s (matrix product); memory-bound under 260 FLOP/byte" in text
+
+
+@pytest.mark.gpu
+def test_roofline_on_the_card():
+    assert json.loads(invoke("--roofline", "--json").stdout)["ceilings"]["copy_gbps"] > 0
