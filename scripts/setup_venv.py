@@ -6,6 +6,7 @@ the version in requirements-dev.txt. An existing .venv is kept, and only brought
 
 import argparse
 import re
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -35,11 +36,13 @@ def main():
     borrowed = installed(link.read_text().splitlines()) if link.exists() else set()
     pins = {name: pin for name, pin in pins.items() if name not in borrowed - ALWAYS_PINNED}
     if "torch" not in borrowed | installed([site_packages()]):
+        print(f"Installing {pins['torch']}, which can take minutes.", flush=True)
         pip_install([pins["torch"]], without_cuda_libraries(pins, set(pins)))
     # A CUDA build of torch chooses its own CUDA libraries.
     pins = without_cuda_libraries(pins, installed([site_packages()]))
     pins.pop("torch", None)
 
+    print(f"Installing Warpsmith{' and the development tools' if dev else ''}.", flush=True)
     # With no isolated build, a machine that already has every dependency needs no network.
     pip_install(["setuptools>=77"], pins)
     tools = pins.values() if dev else ()
@@ -63,8 +66,12 @@ def folders_with_cuda_torch():
 
 
 def create(borrowed_folders):
+    try:
+        venv.create(VENV, symlinks=True, with_pip="pip" not in installed(borrowed_folders))
+    except BaseException:
+        shutil.rmtree(VENV, ignore_errors=True)  # Or the next run would take it for finished.
+        raise
     # A .pth file, because --system-site-packages can't see into another virtual environment.
-    venv.create(VENV, symlinks=True, with_pip="pip" not in installed(borrowed_folders))
     if borrowed_folders:
         (site_packages() / "borrowed.pth").write_text("\n".join(borrowed_folders) + "\n")
 
@@ -98,7 +105,7 @@ def pip_install(arguments, pins):
         # A constraint may not name extras.
         constraints.write(re.sub(r"\[.*?\]", "", "\n".join(pins.values())))
         constraints.flush()
-        pip = [PYTHON, "-m", "pip", "install", "--quiet", "--disable-pip-version-check"]
+        pip = [PYTHON, "-m", "pip", "install", "-qq", "--disable-pip-version-check"]
         if subprocess.run([*pip, "--constraint", constraints.name, *arguments]).returncode:
             sys.exit("pip failed, for the reason above. Mend that and run make again.")
 
