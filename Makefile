@@ -4,6 +4,10 @@ BIN := .venv/bin
 SETUP := pyproject.toml requirements-dev.txt scripts/setup_venv.py
 CUDA_SOURCES = $(shell find src -name '*.cu' -o -name '*.cuh')
 
+# Tools run through Python, since one borrowed from another environment has no script in .venv.
+CLANG_FORMAT := $(BIN)/python -c 'import clang_format; clang_format.clang_format()'
+LINT_IMPORTS := $(BIN)/python -c 'import importlinter.cli as cli; cli.lint_imports_command()'
+
 .PHONY: bench test lint format setup
 
 bench: .venv/.installed
@@ -15,14 +19,14 @@ test: lint
 lint: setup
 	$(BIN)/python -m ruff check .
 	$(BIN)/python -m ruff format --check .
-	$(BIN)/clang-format --dry-run --Werror $(CUDA_SOURCES) </dev/null
+	$(CLANG_FORMAT) --dry-run --Werror $(CUDA_SOURCES) </dev/null
 	$(BIN)/python -m mypy
-	$(BIN)/python -c 'from importlinter.cli import lint_imports_command as lint; lint()'
+	$(LINT_IMPORTS)
 
 format: setup
 	$(BIN)/python -m ruff check --fix-only .
 	$(BIN)/python -m ruff format .
-	$(BIN)/clang-format -i $(CUDA_SOURCES)
+	$(CLANG_FORMAT) -i $(CUDA_SOURCES)
 
 setup: .venv/.installed-dev
 
