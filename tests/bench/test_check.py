@@ -13,7 +13,6 @@ from warpsmith.bench.operators import (
     PairwiseReadout,
     pairwise_readout,
 )
-from warpsmith.bench.workload import randn
 
 CASES = [
     L1Normalize((9, 301), (1,)),
@@ -37,8 +36,7 @@ def small_slices(monkeypatch):
 def checked(case, backward=False, device="cpu"):
     generator = torch.Generator(device).manual_seed(1)
     inputs = case.inputs(generator)
-    outputs = evaluate(case, case.ours, inputs, None)
-    cotangents = tuple(randn(generator, out.dtype, *out.shape) for out in outputs)
+    cotangents = case.cotangents(generator, evaluate(case, case.ours, inputs, None))
     return check(case, inputs, cotangents if backward else None)
 
 

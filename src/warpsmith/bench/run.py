@@ -16,7 +16,7 @@ import torch
 from warpsmith.bench.check import as_tuple, check, evaluate, gradients, with_grad
 from warpsmith.bench.report import Measurement, Report, Result
 from warpsmith.bench.suite import Selection, select
-from warpsmith.bench.workload import DTYPE_NAMES, Case, Function, Tensors, Workload, randn
+from warpsmith.bench.workload import DTYPE_NAMES, Case, Function, Tensors, Workload
 from warpsmith.measure.activity import peak_memory, trace
 from warpsmith.measure.ceilings import Ceilings, float32_products, measure_ceilings
 from warpsmith.measure.device import choose_device, describe_card, software_versions
@@ -153,10 +153,7 @@ class _Runner:
         inputs = case.inputs(generator)
         cotangents = None
         if self.selection.backward:
-            cotangents = tuple(
-                randn(generator, out.dtype, *out.shape)
-                for out in evaluate(case, case.ours, inputs, None)
-            )
+            cotangents = case.cotangents(generator, evaluate(case, case.ours, inputs, None))
 
         accuracy = check(case, inputs, cotangents)
         result.error = accuracy.error if math.isfinite(accuracy.error) else None

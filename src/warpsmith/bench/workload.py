@@ -93,6 +93,10 @@ class Case(ABC):
     def plain(self, *inputs: torch.Tensor) -> torch.Tensor | Tensors:
         """What a user would write in PyTorch: the peer, eager and under torch.compile."""
 
+    def cotangents(self, generator: torch.Generator, outputs: Tensors) -> Tensors:
+        """Random gradients of the outputs."""
+        return tuple(randn(generator, out.dtype, *out.shape) for out in outputs)
+
     def reference(self, inputs: Tensors, backward: bool) -> Function:
         """The function to check against. It gets `inputs` in float64, then in their own dtypes."""
         return self.plain

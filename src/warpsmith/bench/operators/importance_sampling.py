@@ -66,6 +66,11 @@ class ImportanceSampling(Case):
         uneven = weights * torch.linspace(0.5, 1.5, self.k, device=weights.device)
         return [inputs, (samples, uneven, nearby, stds, q_mu, q_std)]
 
+    def cotangents(self, generator: torch.Generator, outputs: Tensors) -> Tensors:
+        # ess grows with N. Unscaled, its gradient would drown those of the other two outputs.
+        mean, ess, log_evidence = super().cotangents(generator, outputs)
+        return mean, ess / self.n, log_evidence
+
     def ours(self, *inputs: torch.Tensor) -> Tensors:
         return ws.importance_sampling(*inputs)
 
