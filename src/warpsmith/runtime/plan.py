@@ -10,6 +10,7 @@ import torch
 Fields: TypeAlias = "tuple[int | float | Fields, ...]"
 """A C++ struct, field by field: an int is a `long long`, a float a `float`, a tuple a struct."""
 
+WARP = 32
 VECTOR_BYTES = 16
 
 

@@ -46,7 +46,9 @@ def planned(planner: Callable[..., P]) -> Callable[..., Program[P]]:
 
     def prepare(tensors: tuple[Tensor | None, ...], *options: object) -> Program[P]:
         layouts = [
-            t if t is None else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES)
+            t
+            if t is None
+            else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES)
             for t in tensors
         ]
         return load(tuple(layouts), options, card.portable_forced)

@@ -1,0 +1,122 @@
+"""The operators as modules."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from warpsmith.ops.core.checks import check_shape
+from warpsmith.ops.importance_sampling.function import Estimate, importance_sampling
+from warpsmith.ops.l1_normalize.function import check_options, l1_normalize
+from warpsmith.ops.logsumexp.function import logsumexp
+from warpsmith.ops.pairwise_readout.function import pairwise_readout
+
+__all__ = ["ImportanceSampling", "L1Norm", "LogSumExp", "PairwiseReadout"]
+
+
+class L1Norm(nn.Module):
+    """See `warpsmith.l1_normalize`."""
+
+    def __init__(self, dim: int = 1, *, reduction: str = "mean", eps: float = 0.0) -> None:
+        super().__init__()
+        check_options(reduction, eps)
+        self.dim, self.reduction, self.eps = dim, reduction, eps
+
+    def forward(self, x: Tensor) -> Tensor:
+        return l1_normalize(x, self.dim, reduction=self.reduction, eps=self.eps)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, reduction={self.reduction!r}, eps={self.eps}"
+
+
+class LogSumExp(nn.Module):
+    """See `warpsmith.logsumexp`."""
+
+    def __init__(self, dim: int | Sequence[int] = 0, keepdim: bool = False) -> None:
+        super().__init__()
+        self.dim, self.keepdim = dim, keepdim
+
+    def forward(self, x: Tensor) -> Tensor:
+        return logsumexp(x, self.dim, self.keepdim)
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, keepdim={self.keepdim}"
+
+
+class ImportanceSampling(nn.Module):
+    """See `warpsmith.importance_sampling`. The distributions' tensors are buffers, unless one is
+    given as a `Parameter`. The defaults take the device and dtype of those given."""
+
+    mix_weights: Tensor
+    mix_mus: Tensor
+    mix_stds: Tensor
+    q_mu: Tensor
+    q_std: Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        num_components: int = 3,
+        *,
+        mix_weights: Tensor | None = None,
+        mix_mus: Tensor | None = None,
+        mix_stds: Tensor | None = None,
+        q_mu: Tensor | None = None,
+        q_std: Tensor | None = None,
+    ) -> None:
+        super().__init__()
+        if num_components < 1:
+            raise ValueError(f"num_components must be at least 1, not {num_components}")
+        self.dim, self.num_components = dim, num_components
+        table = (num_components, dim)
+        buffers = (
+            ("mix_weights", mix_weights, table[:1], "(K,)", lambda s: torch.ones(s) / s[0]),
+            ("mix_mus", mix_mus, table, "(K, D)", lambda s: 2 * torch.randn(s)),
+            ("mix_stds", mix_stds, table, "(K, D)", torch.ones),
+            ("q_mu", q_mu, table[1:], "(D,)", torch.zeros),
+            ("q_std", q_std, table[1:], "(D,)", lambda s: 3 * torch.ones(s)),
+        )
+        given = {name: _floating(value) for name, value, *_ in buffers if value is not None}
+        like = next(iter(given.values()), torch.empty(0))
+        for name, _, shape, symbols, default in buffers:
+            value = given[name] if name in given else default(shape).to(like)
+            check_shape(name, value, shape, symbols)
+            if isinstance(value, nn.Parameter):
+                self.register_parameter(name, value)
+            else:
+                self.register_buffer(name, value)
+
+    def forward(self, samples: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean and the effective sample size."""
+        mean, ess, _ = self.estimate(samples)
+        return mean, ess
+
+    def estimate(self, samples: Tensor) -> Estimate:
+        return importance_sampling(
+            samples, self.mix_weights, self.mix_mus, self.mix_stds, self.q_mu, self.q_std
+        )
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, num_components={self.num_components}"
+
+
+class PairwiseReadout(nn.Module):
+    """See `warpsmith.pairwise_readout`. `fuse` and `out_norm` hold the parameters under the plain
+    module's names, so its checkpoints load; they are never called."""
+
+    def __init__(self, dim: int, pair_dim: int, hidden: int) -> None:
+        super().__init__()
+        self.fuse = nn.Sequential(
+            nn.Linear(2 * dim + pair_dim, hidden), nn.SiLU(), nn.Linear(hidden, dim)
+        )
+        self.out_norm = nn.LayerNorm(dim)
+
+    def forward(self, nodes: Tensor, pair_feats: Tensor, edge_mask: Tensor | None = None) -> Tensor:
+        (first, _, second), norm = self.fuse, self.out_norm
+        weights = (first.weight, first.bias, second.weight, second.bias, norm.weight, norm.bias)
+        return pairwise_readout(nodes, pair_feats, edge_mask, *weights, norm.eps)  # type: ignore[arg-type]
+
+
+def _floating(value: Tensor) -> Tensor:
+    tensor = torch.as_tensor(value)
+    return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())

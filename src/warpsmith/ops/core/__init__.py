@@ -1,0 +1,1 @@
+"""What the operators share: device code, the plan for lines, and the ties to PyTorch."""

@@ -1,0 +1,186 @@
+// The kernels under l1_normalize and logsumexp: reduce each line, then map its elements.
+//
+//   resident   reduces and maps a line that fits in the registers of a block or a cluster
+//   reduce     streams through a line of any length, and leaves its result or a partial state
+//   merge      turns the partial states of a split line into its result
+//   apply      maps a line with what is known about it
+//
+// An operator `Op` gives the types T, Grad and Line, and what its kernels ask for:
+//
+//   kPadding, kReadsGrad           an x that changes no state; whether grad is read beside x
+//   State, Total, add<N>           a running reduction with `+`, and a wider one for `merge`
+//   result(state, scalars)         what is kept of a line, in results(tensors)
+//   Factor, factor(tensors, at)    what `apply` needs; `resident` takes it from `result`
+//   apply(factor, x, grad)         one element of the output
+#ifndef WARPSMITH_LINES_CUH
+#define WARPSMITH_LINES_CUH
+
+#include "line_tile.cuh"
+#include "warp.cuh"
+
+constexpr int kResultBytes = 16;  // for each line, at the start of the workspace
+
+template <class Op>
+__device__ typename Op::State* partial_states(const LineTensors<Op>& tensors, i64 lines) {
+  return reinterpret_cast<typename Op::State*>(tensors.workspace + lines * kResultBytes);
+}
+
+// Leaves the sum over threadIdx.x in every thread. More than a warp of them is the whole block.
+template <class State>
+__device__ State sum_row(State state, State* shared) {
+  state = warp_reduce(state, Sum{}, 1, blockDim.x);
+  if (blockDim.x <= kWarp) return state;
+  const int lane = threadIdx.x % kWarp;
+  if (lane == 0) shared[threadIdx.x / kWarp] = state;
+  __syncthreads();
+  return warp_reduce(lane < blockDim.x / kWarp ? shared[lane] : State{});
+}
+
+// Leaves the sums over threadIdx.y in the threads with threadIdx.y == 0, or in all of them.
+template <bool kForAll, class State, int kLines>
+__device__ void sum_columns(State (&states)[kLines], State* shared) {
+  if (blockDim.y == 1) return;
+  const int width = blockDim.x, rows_in_warp = max(kWarp / width, 1);
+  const int parts = blockDim.y / rows_in_warp;
+  UNROLL for (int line = 0; line < kLines; ++line) {
+    states[line] = warp_reduce(states[line], Sum{}, width);
+    if (threadIdx.y % rows_in_warp == 0) {
+      shared[(threadIdx.y / rows_in_warp * kLines + line) * width + threadIdx.x] = states[line];
+    }
+  }
+  __syncthreads();
+  for (int line = threadIdx.y; line < kLines; line += blockDim.y) {
+    State total;
+    for (int part = 0; part < parts; ++part) {
+      total = total + shared[(part * kLines + line) * width + threadIdx.x];
+    }
+    shared[line * width + threadIdx.x] = total;
+  }
+  __syncthreads();
+  if (!kForAll && threadIdx.y > 0) return;
+  UNROLL for (int line = 0; line < kLines; ++line) {
+    states[line] = shared[line * width + threadIdx.x];
+  }
+}
+
+template <bool kForAll, class Tile, class State>
+__device__ void sum_members(State (&states)[Tile::kLines]) {
+  if constexpr (Tile::kRows) {
+    states[0] = sum_row(states[0], ptx::shared_memory<State>());
+  } else {
+    sum_columns<kForAll>(states, ptx::shared_memory<State>());
+  }
+}
+
+// Adds up one state for each block of the cluster. The caller ends with cluster_wait(), so that
+// no block leaves while another still reads its shared memory.
+template <class State>
+__device__ State sum_cluster(State state, int blocks) {
+  __shared__ u32 published[sizeof(State) / 4];
+  State* const ours = reinterpret_cast<State*>(published);
+  if (threadIdx.x == 0) *ours = state;
+  ptx::cluster_arrive();
+  ptx::cluster_wait();
+  const int lane = threadIdx.x % kWarp;
+  state = warp_reduce(lane < blocks ? *ptx::in_block(ours, lane) : State{});
+  ptx::cluster_arrive();
+  return state;
+}
+
+template <class Op, Walk kWalk, int kPacks, int kRank, bool kClustered>
+__global__ void __launch_bounds__(512)
+    resident(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
+  using Tile = LineTile<Op, kWalk, kPacks>;
+  static_assert(Tile::kRows || !kClustered);
+  Tile tile(tensors, shape);
+  tile.load(tile.split);
+  typename Op::State states[Tile::kLines];
+  tile.add_to(states);
+  sum_members<true, Tile>(states);
+  if constexpr (kClustered) states[0] = sum_cluster(states[0], shape.splits);
+
+  typename Op::Factor factors[Tile::kLines];
+  UNROLL for (int line = 0; line < Tile::kLines; ++line) {
+    factors[line] = Op::result(states[line], shape.scalars);
+  }
+  tile.keep_packed();
+  tile.store(factors);
+  if constexpr (kClustered) ptx::cluster_wait();
+}
+
+template <class Op, Walk kWalk, int kPacks, int kRank>
+__global__ void __launch_bounds__(512)
+    reduce(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
+  using Tile = LineTile<Op, kWalk, kPacks>;
+  Tile tile(tensors, shape);
+  typename Op::State states[Tile::kLines];
+  NO_UNROLL for (int step = 0; step < int(shape.tiles); ++step) {
+    tile.load(tile.split * shape.tiles + step);
+    tile.add_to(states);
+  }
+  sum_members<false, Tile>(states);
+  if (tile.member > 0 || !tile.live) return;
+
+  const i64 stride = shape.across[0].stride.line;
+  if (shape.splits > 1) {
+    auto* const partials = partial_states(tensors, shape.lines) + tile.split * shape.lines;
+    UNROLL for (int line = 0; line < Tile::kLines; ++line) {
+      partials[tile.at.line + line * stride] = states[line];
+    }
+    return;
+  }
+  using Result = decltype(Op::result(states[0], shape.scalars));
+  struct alignas(Tile::kLines > 1 ? 16 : alignof(Result)) Results {
+    Result of[Tile::kLines];
+  } results;
+  UNROLL for (int line = 0; line < Tile::kLines; ++line) {
+    results.of[line] = Op::result(states[line], shape.scalars);
+  }
+  Result* const first = Op::results(tensors) + tile.at.line;
+  if (stride == 1) {
+    *reinterpret_cast<Results*>(first) = results;
+  } else {
+    UNROLL for (int line = 0; line < Tile::kLines; ++line) first[line * stride] = results.of[line];
+  }
+}
+
+struct MergeShape {
+  i64 lines, splits;
+  Scalars scalars;
+};
+
+// threadIdx.x picks the line, and threadIdx.y the splits.
+template <class Op>
+__global__ void merge(const LineTensors<Op> tensors, const MergeShape shape) {
+  using Total = typename Op::Total;
+  const i64 line = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const auto* const partials = partial_states(tensors, shape.lines) + line;
+  Total total[1];
+  if (line < shape.lines) {
+    _Pragma("unroll 4") for (i64 split = threadIdx.y; split < shape.splits; split += blockDim.y) {
+      total[0] = total[0] + Total(partials[split * shape.lines]);
+    }
+  }
+  sum_columns<false>(total, ptx::shared_memory<Total>());
+  if (threadIdx.y == 0 && line < shape.lines) {
+    Op::results(tensors)[line] = Op::result(total[0], shape.scalars);
+  }
+}
+
+template <class Op, Walk kWalk, int kPacks, int kRank>
+__global__ void __launch_bounds__(512)
+    apply(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
+  using Tile = LineTile<Op, kWalk, kPacks>;
+  Tile tile(tensors, shape);
+  if (!tile.live) return;
+  tile.load(tile.split);
+  typename Op::Factor factors[Tile::kLines];
+  const Places& stride = shape.across[0].stride;
+  UNROLL for (int line = 0; line < Tile::kLines; ++line) {
+    factors[line] = Op::factor(tensors, tile.at.line + line * stride.line,
+                               tile.at.grad + line * stride.grad);
+  }
+  tile.store(factors);
+}
+
+#endif

@@ -1,0 +1,233 @@
+"""Launch plans for the kernels of lines.cuh."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from warpsmith.runtime.card import Card
+from warpsmith.runtime.plan import (
+    VECTOR_BYTES,
+    WARP,
+    Kernel,
+    Launch,
+    Plan,
+    View,
+    ceil_div,
+    clamp,
+    instance,
+    next_power_of_two,
+    round_up,
+)
+
+BLOCK = 256
+LARGEST_BLOCK = 512
+LARGEST_CLUSTER = 8
+STREAMING_PACKS = 4  # 64 bytes in flight for each thread keep the memory system full.
+RESIDENT_PACKS = 16  # 64 registers of data, over all inputs.
+MOST_TILES = 64  # Bounds a thread's chain of float additions, and the last wave's length.
+BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
+RESULT_BYTES = 16
+STATE_BYTES = 8
+TOTAL_BYTES = 16
+
+
+class Axis(NamedTuple):
+    """A size, and the stride of each tensor along it."""
+
+    size: int
+    x: int = 0
+    grad: int = 0
+    out: int = 0
+    line: int = 0
+
+
+class Operator(NamedTuple):
+    """An `Op` of lines.cuh."""
+
+    source: Path
+    name: str
+    weight: float = 1.0
+    eps: float = 0.0
+
+
+class Tiling(NamedTuple):
+    packs: int
+    members: int
+    """Threads of a block that share a line."""
+    slots: int
+    """Lines in a block, or packs of them."""
+    splits: int = 1
+    tiles: int = 1
+
+
+def merge_axes(axes: Iterable[Axis], by: str) -> list[Axis]:
+    """The fewest axes that cover the same elements, densest in the tensor `by` first."""
+    merged: list[Axis] = []
+    for axis in sorted((a for a in axes if a.size != 1), key=lambda a: _spacing(a, by)):
+        if merged and axis[1:] == tuple(merged[-1].size * stride for stride in merged[-1][1:]):
+            merged[-1] = merged[-1]._replace(size=merged[-1].size * axis.size)
+        else:
+            merged.append(axis)
+    return merged
+
+
+def _spacing(axis: Axis, tensor: str) -> float:
+    return (axis.size > 1 and getattr(axis, tensor)) or math.inf
+
+
+@dataclass(frozen=True)
+class Lines:
+    """Some tensors of one shape, cut into lines."""
+
+    operator: Operator
+    along: Axis
+    across: Sequence[Axis]
+    rows: bool
+    packed: bool
+    ragged: bool
+    """Whether some row starts or ends between 16-byte boundaries."""
+    vector: int
+    inputs: int
+
+    @classmethod
+    def cut(cls, operator: Operator, along: Axis, across: Iterable[Axis], **views: View) -> "Lines":
+        """`views` are the tensors that have an element for each of x's, named as in `Axis`."""
+        lead = "out" if "out" in views else "x"  # Scattered writes cost more than scattered reads.
+        across = merge_axes(across, lead) or [Axis(1)]
+        vector = VECTOR_BYTES // views["x"].dtype.itemsize
+        rows = _spacing(along, lead) < _spacing(across[0], lead) or across[0].size == 1
+        dense, others = (along, across) if rows else (across[0], [along, *across[1:]])
+        phases = {
+            (view.misalignment, *(getattr(axis, name) % vector for axis in others))
+            for name, view in views.items()
+        }
+        ragged = dense.size % vector != 0 or any(map(any, phases))
+        packed = len(phases) == 1 and all(getattr(dense, name) == 1 for name in views)
+        if ragged:  # Each element of the head and tail needs a thread of its own.
+            packed = packed and rows and along.size >= 2 * vector * vector
+        return cls(operator, along, across, rows, packed, ragged, vector, 1 + ("grad" in views))
+
+    @property
+    def count(self) -> int:
+        return math.prod(axis.size for axis in self.across)
+
+    @property
+    def lines_in_slot(self) -> int:
+        return self.vector if self.packed and not self.rows else 1
+
+    @property
+    def slots(self) -> int:
+        return self.count // self.lines_in_slot
+
+    @property
+    def packs(self) -> int:
+        """How many packs of four registers hold one slot."""
+        size = max(self.along.size, 1)  # An empty line still has a result to write.
+        if not self.packed:
+            return ceil_div(size, 4)
+        return max(size // self.vector, 1) if self.rows else size
+
+    def tiling(self, packs: int, most_members: int, block: int = BLOCK) -> Tiling:
+        """A block for each tile of up to `most_members` threads with up to `packs` packs each."""
+        members = clamp(ceil_div(self.packs, packs), 1, most_members)
+        if self.rows:
+            # A row's members read neighbouring addresses: let them cover whole sectors.
+            least = 2 * self.vector if self.packed and self.ragged else min(self.packs, 4)
+            members = max(members, least)
+        if self.rows and members > WARP:
+            members, slots = round_up(members, WARP), 1
+        else:
+            members = next_power_of_two(members)
+            slots = clamp(next_power_of_two(self.slots), ceil_div(WARP, members), block // members)
+        packs = min(packs, next_power_of_two(ceil_div(self.packs, members)))
+        return Tiling(packs, members, slots, ceil_div(self.packs, members * packs))
+
+    def launch(self, kernel: str, tiling: Tiling, *extra: bool, cluster: int = 1) -> Launch:
+        walk = f"k{'Row' if self.rows else 'Column'}{'Packs' if self.packed else 'Elements'}"
+        rank = next_power_of_two(len(self.across))
+        across = (*self.across, *[Axis(1)] * (rank - len(self.across)))
+        source, name, weight, eps = self.operator
+        threads = (tiling.members, tiling.slots) if self.rows else (tiling.slots, tiling.members)
+        warps = tiling.members * tiling.slots // WARP
+        states = warps if self.rows else warps * min(tiling.slots, WARP) * self.lines_in_slot
+        return Launch(
+            Kernel(source, instance(kernel, name, walk, tiling.packs, rank, *extra)),
+            blocks=ceil_div(self.slots, tiling.slots) * tiling.splits,
+            threads=threads,
+            shape=(self.along, across, self.count, tiling.splits, tiling.tiles, (weight, eps)),
+            shared_bytes=states * STATE_BYTES * (kernel != "apply" and tiling.members > 1),
+            cluster=cluster,
+        )
+
+
+def plan_reduce(card: Card, lines: Lines) -> Plan:
+    """Leaves each line's result."""
+    tiling = lines.tiling(STREAMING_PACKS, _streaming_members(lines))
+    tiles = tiling.splits
+    wanted = ceil_div(BLOCKS_PER_SM * card.sms, ceil_div(lines.slots, tiling.slots))
+    # A second launch costs about what a few tiles do.
+    each = clamp(ceil_div(tiles, wanted), 2, MOST_TILES) if tiles > 4 else tiles
+    splits = ceil_div(tiles, each)
+    tiling = tiling._replace(splits=splits, tiles=ceil_div(tiles, splits))
+    reduce = lines.launch("reduce", tiling)
+    if splits == 1:
+        return Plan((reduce,))
+    workspace_bytes = lines.count * (RESULT_BYTES + splits * STATE_BYTES)
+    return Plan((reduce, _merge(lines, splits)), workspace_bytes)
+
+
+def plan_apply(lines: Lines) -> Plan:
+    """Maps each element, given its line's factor."""
+    tiling = lines.tiling(STREAMING_PACKS, _streaming_members(lines))
+    return Plan((lines.launch("apply", tiling),))
+
+
+def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
+    """Reads the inputs once if a line fits in registers, and twice if not."""
+    if tiling := _resident_tiling(card, lines):
+        return Plan((lines.launch("resident", tiling, tiling.splits > 1, cluster=tiling.splits),))
+    reduce = plan_reduce(card, lines)
+    workspace_bytes = max(reduce.workspace_bytes, lines.count * RESULT_BYTES)
+    return Plan(reduce.launches + plan_apply(lines).launches, workspace_bytes)
+
+
+def _streaming_members(lines: Lines) -> int:
+    if lines.rows:
+        return BLOCK
+    return BLOCK // min(next_power_of_two(lines.slots), WARP)
+
+
+def _resident_tiling(card: Card, lines: Lines) -> Tiling | None:
+    """The lightest blocks that hold a whole line: many small ones overlap loads with stores."""
+    most_packs = RESIDENT_PACKS // lines.inputs
+    choices = [(packs, BLOCK) for packs in (STREAMING_PACKS, 8, most_packs)]
+    choices.append((most_packs, LARGEST_BLOCK))
+    if lines.rows:
+        for packs, block in choices:
+            may_cluster = card.clusters and packs == most_packs
+            splits = ceil_div(lines.packs, packs * block)
+            if splits <= (LARGEST_CLUSTER if may_cluster else 1):
+                return lines.tiling(packs, ceil_div(lines.packs, packs * next_power_of_two(splits)))
+        return None
+    # A block's columns span a whole cache line if they can, and half of one if they must.
+    widest = min(next_power_of_two(lines.slots), 8 if lines.packed else WARP)
+    for width in (widest, max(widest // 2, 1)):
+        for packs, block in choices:
+            if lines.packs <= packs * block // width:
+                return lines.tiling(packs, block // width, block)
+    return None
+
+
+def _merge(lines: Lines, splits: int) -> Launch:
+    width = min(next_power_of_two(lines.count), 8)
+    height = clamp(next_power_of_two(ceil_div(splits, 4)), WARP // width, BLOCK // width)
+    source, name, weight, eps = lines.operator
+    return Launch(
+        Kernel(source, instance("merge", name)),
+        blocks=ceil_div(lines.count, width),
+        threads=(width, height),
+        shape=(lines.count, splits, (weight, eps)),
+        shared_bytes=width * width * height // WARP * TOTAL_BYTES,
+    )

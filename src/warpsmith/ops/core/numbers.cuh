@@ -1,0 +1,146 @@
+// The storage types, and how they become float and back.
+#ifndef WARPSMITH_NUMBERS_CUH
+#define WARPSMITH_NUMBERS_CUH
+
+#include "ptx.cuh"
+
+#define UNROLL _Pragma("unroll")
+#define NO_UNROLL _Pragma("unroll 1")
+
+using i64 = long long;
+using u32 = unsigned;
+using u16 = unsigned short;
+
+constexpr float kLargest = 3.402823466e38f;
+constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000u);
+constexpr float kLog2E = 1.4426950408889634f;
+constexpr float kLn2 = 0.6931471805599453f;
+
+struct Half {
+  u16 bits;
+};
+
+struct BFloat {
+  u16 bits;
+};
+
+template <class A, class B>
+constexpr bool kSame = false;
+template <class A>
+constexpr bool kSame<A, A> = true;
+
+template <bool kFirst, class A, class B>
+struct Choice {
+  using Type = A;
+};
+template <class A, class B>
+struct Choice<false, A, B> {
+  using Type = B;
+};
+template <bool kFirst, class A, class B>
+using Either = typename Choice<kFirst, A, B>::Type;
+
+__device__ inline float to_float(float x) { return x; }
+__device__ inline float to_float(bool x) { return x; }
+__device__ inline float to_float(Half x) { return ptx::from_half(x.bits); }
+__device__ inline float to_float(BFloat x) { return __uint_as_float(u32(x.bits) << 16); }
+
+// Two 16-bit numbers in one register.
+template <class T>
+__device__ u32 to_pair(float low, float high) {
+  return kSame<T, Half> ? ptx::to_halves(low, high) : ptx::to_bfloats(low, high);
+}
+
+template <class T>
+__device__ T from_float(float x) {
+  if constexpr (kSame<T, float>) {
+    return x;
+  } else {
+    return T{u16(to_pair<T>(x, 0.0f))};
+  }
+}
+
+// N neighbouring elements, moved by one instruction and left packed in their registers.
+template <class T, int N = 16 / sizeof(T)>
+struct alignas(N * sizeof(T)) Pack {
+  static constexpr int kSize = N;
+  static constexpr int kWords = N * sizeof(T) / 4;
+  u32 words[kWords];
+
+  template <class Element>
+  __device__ static Pack of(Element element) {
+    Pack pack;
+    UNROLL for (int w = 0; w < kWords; ++w) {
+      if constexpr (kSame<T, float>) {
+        pack.words[w] = __float_as_uint(element(w));
+      } else {
+        pack.words[w] = to_pair<T>(element(2 * w), element(2 * w + 1));
+      }
+    }
+    return pack;
+  }
+
+  __device__ static Pack filled(float value) {
+    return of([=](int) { return value; });
+  }
+
+  __device__ static Pack load(const T* first) {
+    if constexpr (kWords == 2) {
+      const uint2 raw = __ldg(reinterpret_cast<const uint2*>(first));
+      return {raw.x, raw.y};
+    } else {
+      const uint4 raw = __ldg(reinterpret_cast<const uint4*>(first));
+      return {raw.x, raw.y, raw.z, raw.w};
+    }
+  }
+
+  __device__ void store(T* first) const { *reinterpret_cast<Pack*>(first) = *this; }
+
+  // For data that is touched once, and should be the first to leave the caches.
+  __device__ static Pack load_streaming(const T* first) {
+    const uint4 raw = __ldcs(reinterpret_cast<const uint4*>(first));
+    return {raw.x, raw.y, raw.z, raw.w};
+  }
+
+  __device__ void store_streaming(T* first) const {
+    __stcs(reinterpret_cast<uint4*>(first), uint4{words[0], words[1], words[2], words[3]});
+  }
+
+  __device__ float operator[](int i) const {
+    if constexpr (kSame<T, float>) {
+      return __uint_as_float(words[i]);
+    } else if constexpr (kSame<T, BFloat>) {
+      return __uint_as_float(i % 2 ? words[i / 2] & 0xffff0000u : words[i / 2] << 16);
+    } else {
+      return ptx::from_half(u16(words[i / 2] >> (i % 2 * 16)));
+    }
+  }
+};
+
+// A vector or matrix whose type is known only at run time. Small operands are read this way, so
+// they need neither a copy nor a kernel variant. See operand.py.
+struct Operand {
+  enum : i64 { kFloat, kHalf, kBFloat };
+  i64 type, row_stride, column_stride;
+
+  __device__ float load(const void* data, i64 row, i64 column) const {
+    const i64 at = row * row_stride + column * column_stride;
+    if (type == kFloat) return __ldg(static_cast<const float*>(data) + at);
+    const u16 bits = __ldg(static_cast<const u16*>(data) + at);
+    return type == kHalf ? to_float(Half{bits}) : to_float(BFloat{bits});
+  }
+
+  __device__ void store(void* data, i64 row, i64 column, float value) const {
+    const i64 at = row * row_stride + column * column_stride;
+    if (type == kFloat) {
+      static_cast<float*>(data)[at] = value;
+    } else {
+      static_cast<u16*>(data)[at] =
+          type == kHalf ? from_float<Half>(value).bits : from_float<BFloat>(value).bits;
+    }
+  }
+};
+
+__device__ inline float fast_exp(float x) { return ptx::exp2(x * kLog2E); }
+
+#endif

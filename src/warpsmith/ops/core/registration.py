@@ -1,0 +1,186 @@
+"""Makes a forward and a backward pass behave like one of PyTorch's own operators."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+
+Function = Callable[..., Any]
+
+
+@dataclass(frozen=True)
+class Pass:
+    """One direction of an operator. The two functions take the same arguments."""
+
+    run: Function
+    allocate: Function
+    """Makes the outputs without filling them, and so serves fake tensors too."""
+    batched: int = 0
+    """This many leading arguments may share extra leading dimensions, which the outputs then get
+    too. Over any other argument, vmap loops."""
+
+
+def register(
+    name: str,
+    *,
+    inputs: str,
+    options: str = "",
+    outputs: Sequence[str],
+    side_outputs: Sequence[str] = (),
+    kept: Sequence[str] = (),
+    forward: Pass,
+    backward: Pass,
+    definition: Function,
+) -> Function:
+    """Registers `warpsmith::{name}` and `warpsmith::{name}_backward`, and returns the first.
+
+    `inputs` (the tensors) and `options` (the rest) are in PyTorch's schema syntax. The passes are
+
+        forward(*inputs, *options) -> (*outputs, *side_outputs)
+        backward(*gradients of outputs, *kept, *inputs, *options, needs) -> gradients of inputs
+
+    Side outputs carry no gradient, and `kept` names the results that the backward pass reads. The
+    gradient of an unused output is None. `needs` says which inputs want one; the others get an empty
+    tensor. Higher derivatives come from `definition(*kept, *inputs, *options) -> outputs`, which
+    must take no gradient from `kept`.
+    """
+    results = [*outputs, *side_outputs]
+    input_count = len(inputs.split(","))
+    arguments = ", ".join(filter(None, (inputs, options)))
+    received = [f"Tensor? grad_{output}" for output in outputs] + [f"Tensor {k}" for k in kept]
+    backward_arguments = ", ".join((*received, arguments, "bool[] needs"))
+    gradients = _differentiable(
+        _define(f"{name}_backward", backward_arguments, input_count, backward),
+        _save_arguments,
+        lambda ctx, *cotangents: _second_derivatives(
+            definition, len(outputs), len(kept), _saved(ctx), cotangents
+        ),
+    )
+
+    def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        values = _as_tuple(output)
+        ctx.mark_non_differentiable(*values[len(outputs) :])
+        _save_arguments(ctx, (*(values[results.index(k)] for k in kept), *inputs), output)
+
+    def first_derivatives(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        needs, grads = list(ctx.needs_input_grad), grads[: len(outputs)]
+        if all(grad is None for grad in grads):
+            return (None,) * len(needs)
+        found = _as_tuple(gradients(*grads, *_saved(ctx), needs[:input_count]))
+        return tuple(found[i] if needed else None for i, needed in enumerate(needs))
+
+    operator = _define(name, arguments, len(results), forward)
+    return _differentiable(operator, setup_context, first_derivatives)
+
+
+def gradients_like(inputs: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor, ...]:
+    """Uninitialised contiguous gradients, empty where none is needed."""
+    lead = next(tensor for tensor in inputs if tensor is not None)
+    return tuple(
+        tensor.new_empty(tensor.shape) if needed and tensor is not None else lead.new_empty(0)
+        for tensor, needed in zip(inputs, needs, strict=True)
+    )
+
+
+def _define(name: str, arguments: str, result_count: int, implementation: Pass) -> Any:
+    returns = "Tensor" if result_count == 1 else f"({', '.join(['Tensor'] * result_count)})"
+    _LIBRARY.define(f"{name}({arguments}) -> {returns}", tags=_TAGS)
+    _LIBRARY.impl(name, implementation.run, "CUDA")
+    operator = getattr(torch.ops.warpsmith, name).default
+    torch.library.register_fake(operator, implementation.allocate, lib=_LIBRARY)
+    torch.library.register_vmap(
+        operator, _vmap_rule(operator, implementation.batched), lib=_LIBRARY
+    )
+    return operator
+
+
+def _differentiable(operator: Any, setup_context: Function, backward: Function) -> Function:
+    """torch.func needs an autograd.Function; all else is best served by the operator itself."""
+    torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_LIBRARY)
+    function: Any = type(
+        operator.name().replace("::", "_"),
+        (torch.autograd.Function,),
+        {
+            "generate_vmap_rule": True,
+            "forward": staticmethod(lambda *arguments: operator(*arguments)),
+            "setup_context": staticmethod(setup_context),
+            "backward": staticmethod(backward),
+        },
+    )
+
+    def call(*arguments: Any) -> Any:
+        if torch._C._are_functorch_transforms_active():
+            return function.apply(*arguments)
+        return operator(*arguments)
+
+    return call
+
+
+def _save_arguments(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+    ctx.set_materialize_grads(False)
+    ctx.save_for_backward(*(value for value in inputs if isinstance(value, Tensor)))
+    ctx.slots = [Tensor if isinstance(value, Tensor) else value for value in inputs]
+
+
+def _saved(ctx: Any) -> list[Any]:
+    tensors = iter(ctx.saved_tensors)
+    return [next(tensors) if slot is Tensor else slot for slot in ctx.slots]
+
+
+def _second_derivatives(
+    definition: Function,
+    grad_count: int,
+    kept_count: int,
+    arguments: list[Any],
+    cotangents: Sequence[Tensor | None],
+) -> tuple[Tensor | None, ...]:
+    """Differentiates the backward pass, written as the pullback of the definition."""
+    first_input = grad_count + kept_count
+    given = [i for i in range(grad_count) if arguments[i] is not None]
+    wanted = [first_input + i for i, needed in enumerate(arguments[-1]) if needed]
+
+    def outputs(inputs: dict[int, Tensor]) -> list[Tensor]:
+        values = [inputs.get(i, value) for i, value in enumerate(arguments)]
+        results = _as_tuple(definition(*values[grad_count:-1]))
+        return [results[i] for i in given]
+
+    def gradients(moving: dict[int, Tensor]) -> dict[int, Tensor]:
+        pullback = torch.func.vjp(outputs, {i: moving[i] for i in wanted})[1]
+        found: dict[int, Tensor] = pullback([moving[i] for i in given])[0]
+        return {i: found[i] for i in weights}
+
+    weights = {i: c for i in wanted if (c := cotangents[i - first_input]) is not None}
+    if not weights:
+        return (None,) * len(arguments)
+    pullback = torch.func.vjp(gradients, {i: arguments[i] for i in given + wanted})[1]
+    (found,) = pullback(weights)
+    return tuple(found.get(i) for i in range(len(arguments)))
+
+
+def _vmap_rule(operator: Any, batched: int) -> Function:
+    def rule(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
+        dims = [dim if isinstance(dim, int) else None for dim in in_dims]
+        moved = [a if d is None else a.movedim(d, 0) for a, d in zip(arguments, dims, strict=True)]
+        if all(dim is None for dim in dims[batched:]):
+            for i, value in enumerate(moved[:batched]):
+                if value is not None and dims[i] is None:
+                    moved[i] = value.expand(info.batch_size, *value.shape)
+            results = _as_tuple(operator(*moved))
+        else:
+            calls = [
+                _as_tuple(operator(*(a if d is None else a[i] for a, d in zip(moved, dims))))  # noqa: B905
+                for i in range(info.batch_size)
+            ]
+            results = tuple(torch.stack(parts) for parts in zip(*calls, strict=True))
+        return (results[0], 0) if len(results) == 1 else (results, (0,) * len(results))
+
+    return rule
+
+
+def _as_tuple(results: Any) -> tuple[Any, ...]:
+    return tuple(results) if isinstance(results, tuple | list) else (results,)

@@ -1,0 +1,46 @@
+"""Which of three routes a call takes: straight to the kernels, through PyTorch's dispatcher to
+the same kernels, or to the plain PyTorch definition."""
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from warpsmith.ops.core.checks import KERNEL_DTYPES
+
+_PLAIN_TYPES = (Tensor, torch.nn.Parameter)
+
+
+def is_direct(lead: Tensor, *others: Tensor) -> bool:
+    """Whether the kernels apply and nothing needs to see the call, so that it can skip the
+    dispatcher, which costs more than a small kernel does."""
+    if (
+        torch.compiler.is_compiling()
+        or type(lead) not in _PLAIN_TYPES
+        or not lead.is_cuda
+        or lead.dtype not in KERNEL_DTYPES
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._is_tracing()  # type: ignore[attr-defined]
+    ):
+        return False
+    records = torch.is_grad_enabled()
+    for tensor in (lead, *others):
+        if (
+            type(tensor) not in _PLAIN_TYPES
+            or (records and tensor.requires_grad)
+            or tensor.is_neg()
+        ):
+            return False
+    return True
+
+
+def has_kernels(lead: Tensor) -> bool:
+    """Whether kernels can serve a call at all. They have no forward-mode derivatives, and
+    torch.compile can't trace their autograd functions inside a torch.func transform."""
+    return (
+        lead.is_cuda
+        and lead.dtype in KERNEL_DTYPES
+        and forward_ad._current_level < 0
+        and not (torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active())
+    )

@@ -1,0 +1,1 @@
+"""`warpsmith.importance_sampling`: its definition, public function, launch plans and kernels."""

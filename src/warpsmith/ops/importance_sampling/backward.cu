@@ -1,0 +1,220 @@
+// One more pass over the samples, which recomputes their weights from the saved (top, Σw).
+//
+// With normalised weights w, a sample's log weight has the gradient
+//   a = w · (dmean · (x - mean) + 2 · dess · ess · (1 - w · ess) + dlog_evidence).
+// Gaussian k takes the share c = a · weight_k · N_k(x) / p(x) of it, and q takes c = -a. Then, with
+// z = (x - mu) / std:
+//   dx = w · dmean - Σ_k c · z / std      dmu  = Σ_x c · z / std
+//   dweight = Σ_x a · N_k(x) / p(x)       dstd = Σ_x c · (z² - 1) / std
+//
+// Each warp adds the parameters' sums into a slot of its own, and a second launch adds the slots
+// in a fixed order, so the result is the same on every run.
+#include "samples.cuh"
+
+struct Tensors {
+  Inputs in;
+  const float *mean, *ess, *normalizer;
+  const float *grad_mean, *grad_ess, *grad_log_evidence, *grad_log_prob;  // null if unused
+  void* grad_samples;                                                     // null if unwanted
+  void *grad_mix_weights, *grad_mix_mus, *grad_mix_stds, *grad_q_mu, *grad_q_std;
+  void* grad_log_weights;
+  char* workspace;
+};
+
+constexpr int kWarpsOfBlock = 4;
+
+// For each Gaussian: Σ c·z and Σ c·(z² - 1) of each dimension, dweight, and then room for its
+// log-density of the current tile.
+template <class L>
+struct Slot {
+  static constexpr int kDensities = L::kOwned * kWarp;
+  float* first;
+  i64 sums;
+
+  __device__ Slot(char* workspace, const Shape& shape, i64 warp) : sums(2 * shape.dim + 1) {
+    first = reinterpret_cast<float*>(workspace + shape.table_bytes) +
+            warp * shape.gaussians * (sums + kDensities);
+  }
+
+  __device__ float* of(i64 k) const { return first + k * (sums + kDensities); }
+  __device__ float& density(int k, int o) const { return of(k)[sums + o * kWarp + threadIdx.x % kWarp]; }
+};
+
+// a and w of the owned samples. Both are 0 for a sample of no weight.
+template <class L, Task kTask>
+__device__ void weigh(const Tensors& tensors, const Table<L>& table, SampleTile<L>& tile, i64 batch,
+                      const float (&log_p)[L::kOwned], float (&a)[L::kOwned],
+                      float (&w)[L::kOwned]) {
+  float log_weights[L::kOwned], pull[L::kSamples] = {};
+  tile.template log_weights<kTask>(table, tensors.in, batch, log_p, log_weights);
+  if (tensors.grad_mean) {
+    tile.for_each_chunk([&](i64 chunk) {
+      UNROLL for (int e = 0; e < L::kDims; ++e) {
+        const i64 d = tile.dimension(chunk, e), at = batch * tile.shape.dim + d;
+        const float dmean = d < tile.shape.dim ? __ldg(tensors.grad_mean + at) : 0.0f;
+        const float mean = d < tile.shape.dim ? __ldg(tensors.mean + at) : 0.0f;
+        UNROLL for (int s = 0; s < L::kSamples; ++s) pull[s] += dmean * (tile.x[s][e] - mean);
+      }
+    });
+    L::Owners::reduce(pull, tile.lane);
+  }
+  const float top = tensors.normalizer[2 * batch];
+  const float inverse_sum = 1.0f / tensors.normalizer[2 * batch + 1];
+  const float ess = tensors.ess[batch];
+  const float dess = tensors.grad_ess ? tensors.grad_ess[batch] : 0.0f;
+  const float dlog_evidence = tensors.grad_log_evidence ? tensors.grad_log_evidence[batch] : 0.0f;
+  UNROLL for (int o = 0; o < L::kOwned; ++o) {
+    const bool weightless = log_weights[o] == -kInfinity;
+    w[o] = weightless ? 0.0f : fast_exp(log_weights[o] - top) * inverse_sum;
+    const float slope = pull[o] + 2.0f * dess * ess * (1.0f - w[o] * ess) + dlog_evidence;
+    a[o] = weightless ? 0.0f : w[o] * slope;
+  }
+}
+
+// Gaussian k's part of dx, and its parameters' sums, for the chunk in the tile.
+template <class L>
+__device__ void through_gaussian(const Table<L>& table, const SampleTile<L>& tile, int k, i64 chunk,
+                                 const float (&shares)[L::kOwned], float* slot_sums,
+                                 float (&dx)[L::kSamples][L::kDims]) {
+  float c[L::kSamples], all_c = 0.0f;
+  UNROLL for (int s = 0; s < L::kSamples; ++s) all_c += c[s] = tile.from_owner(shares, s);
+  float sums[2 * L::kDims];
+  const auto* const terms = table.of(k, chunk, tile.lane_in_group);
+  UNROLL for (int e = 0; e < L::kDims; ++e) {
+    const auto pair = terms[e / 2 * L::kLanes];
+    float first = 0.0f, second = -all_c;
+    UNROLL for (int s = 0; s < L::kSamples; ++s) {
+      const float z = (tile.x[s][e] - pair.mu[e % 2]) * pair.precision[e % 2], cz = c[s] * z;
+      first += cz;
+      second = fmaf(cz, z, second);
+      dx[s][e] = fmaf(-cz, pair.precision[e % 2], dx[s][e]);
+    }
+    sums[2 * e] = first;
+    sums[2 * e + 1] = second;
+  }
+  if (!slot_sums) return;
+  using Groups = Fold<2 * L::kDims, L::kLanes, kWarp>;
+  Groups::reduce(sums, tile.lane);
+  UNROLL for (int i = 0; i < Groups::kKept; ++i) {
+    const int at = Groups::first(tile.lane) + i;
+    const i64 d = tile.dimension(chunk, at / 2);
+    // One lane owns the address. An atomic only spares it the wait for the old value.
+    if (Groups::leads(tile.lane) && d < tile.shape.dim) atomicAdd(slot_sums + 2 * d + at % 2, sums[i]);
+  }
+}
+
+template <class L>
+__device__ void store_gradient(typename L::T* batch, const SampleTile<L>& tile, i64 chunk,
+                               const float (&dx)[L::kSamples][L::kDims]) {
+  using T = typename L::T;
+  UNROLL for (int s = 0; s < L::kSamples; ++s) {
+    UNROLL for (int e = 0; e < L::kDims; e += L::kPacked ? 4 : 1) {
+      const i64 d = tile.dimension(chunk, e);
+      if (tile.sample(s) >= tile.shape.count || d >= tile.shape.dim) continue;
+      T* const to = batch + tile.sample(s) * tile.shape.dim + d;
+      if constexpr (L::kPacked) {
+        Pack<T, 4>::of([&](int i) { return dx[s][e + i]; }).store(to);
+      } else {
+        *to = from_float<T>(dx[s][e]);
+      }
+    }
+  }
+}
+
+template <class L, Task kTask, bool kSharedTable, bool kParameters>
+__global__ void __launch_bounds__(kWarpsOfBlock * kWarp, 3) backward(const Tensors tensors, const Shape shape) {
+  const auto table = open_table<L, kSharedTable>(tensors.in, shape, tensors.workspace);
+  const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
+  const Slot<L> slot(tensors.workspace, shape, warp);
+  if constexpr (kParameters) {
+    for (i64 k = 0; k < shape.gaussians; ++k) {
+      for (i64 i = threadIdx.x % kWarp; i < slot.sums; i += kWarp) slot.of(k)[i] = 0.0f;
+    }
+    __syncwarp();
+  }
+
+  const i64 tiles = (shape.count + L::kTile - 1) / L::kTile;
+  for (i64 index = warp; index < shape.batches * tiles; index += shape.blocks * kWarpsOfBlock) {
+    const i64 batch = index / tiles;
+    SampleTile<L> tile(tensors.in, shape, batch, (index - batch * tiles) * L::kTile);
+    const bool leads = L::Owners::leads(tile.lane);
+    float log_p[L::kOwned] = {}, a[L::kOwned], w[L::kOwned] = {};
+    if constexpr (kTask != kGiven) {
+      tile.log_prob(table, log_p, [&](int k, const float* densities) {
+        UNROLL for (int o = 0; o < L::kOwned; ++o) slot.density(k, o) = densities[o];
+      });
+    }
+    if constexpr (kTask != kLogProb) weigh<L, kTask>(tensors, table, tile, batch, log_p, a, w);
+    UNROLL for (int o = 0; o < L::kOwned; ++o) {
+      const i64 n = tile.owned_sample(o), at = batch * shape.count + n;
+      if constexpr (kTask == kLogProb) a[o] = n < shape.count ? tensors.grad_log_prob[at] : 0.0f;
+      if (kTask == kGiven && tensors.grad_log_weights && leads && n < shape.count) {
+        Operand{shape.log_weights.type, 0, 1}.store(tensors.grad_log_weights, 0, at, a[o]);
+      }
+    }
+
+    tile.for_each_chunk([&](i64 chunk) {
+      float dx[L::kSamples][L::kDims] = {};
+      if (tensors.grad_mean) {
+        UNROLL for (int s = 0; s < L::kSamples; ++s) {
+          const float weight = tile.from_owner(w, s);
+          UNROLL for (int e = 0; e < L::kDims; ++e) {
+            const i64 d = tile.dimension(chunk, e);
+            if (d < shape.dim) dx[s][e] = weight * __ldg(tensors.grad_mean + batch * shape.dim + d);
+          }
+        }
+      }
+      NO_UNROLL for (int k = 0; kTask != kGiven && k < int(shape.gaussians); ++k) {
+        float shares[L::kOwned], dweight = 0.0f;
+        UNROLL for (int o = 0; o < L::kOwned; ++o) {
+          shares[o] = -a[o];
+          if (k == shape.components) continue;
+          // Without its weight, so that a weight of 0 has a gradient too. The cap keeps that finite.
+          const float ratio = log_p[o] == -kInfinity ? -kInfinity : slot.density(k, o) - log_p[o];
+          shares[o] = a[o] * fast_exp(ratio + table.constants[k].log_weight);
+          if (leads) dweight += a[o] * fast_exp(ratio > 80.0f ? 80.0f : ratio);
+        }
+        through_gaussian(table, tile, k, chunk, shares, kParameters ? slot.of(k) : nullptr, dx);
+        if (kParameters && chunk == 0) {
+          dweight = warp_reduce(dweight);
+          if (tile.lane == 0) atomicAdd(slot.of(k) + 2 * shape.dim, dweight);
+        }
+      }
+      if (auto* const to = static_cast<typename L::T*>(tensors.grad_samples)) {
+        store_gradient(to + batch * shape.count * shape.dim, tile, chunk, dx);
+      }
+    });
+  }
+}
+
+// threadIdx.x picks one of the slots' sums, and threadIdx.y the slots.
+template <class L>
+__global__ void add_slots(const Tensors tensors, const Shape shape) {
+  const i64 sums = 2 * shape.dim + 1, index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const i64 k = index / sums, i = index % sums, d = i / 2;
+  double total = 0.0;
+  _Pragma("unroll 8") for (i64 warp = threadIdx.y; warp < shape.blocks * kWarpsOfBlock; warp += blockDim.y) {
+    if (k < shape.gaussians) total += Slot<L>(tensors.workspace, shape, warp).of(k)[i];
+  }
+  double* const totals = ptx::shared_memory<double>() + threadIdx.x;
+  totals[threadIdx.y * blockDim.x] = total;
+  __syncthreads();
+  if (threadIdx.y > 0 || k >= shape.gaussians) return;
+  for (int part = 1; part < blockDim.y; ++part) total += totals[part * blockDim.x];
+
+  const auto store = [](const Operand& input, void* gradient, i64 at, double value) {
+    if (gradient) Operand{input.type, 0, 1}.store(gradient, 0, at, value);
+  };
+  if (k == shape.components) {
+    if (d == shape.dim) return;
+    total /= shape.q_std.load(tensors.in.q_std, 0, d);
+    if (i % 2 == 0) store(shape.q_mu, tensors.grad_q_mu, d, total);
+    if (i % 2 == 1) store(shape.q_std, tensors.grad_q_std, d, total);
+  } else if (d == shape.dim) {
+    store(shape.mix_weights, tensors.grad_mix_weights, k, total);
+  } else {
+    total /= shape.mix_stds.load(tensors.in.mix_stds, k, d);
+    if (i % 2 == 0) store(shape.mix_mus, tensors.grad_mix_mus, k * shape.dim + d, total);
+    if (i % 2 == 1) store(shape.mix_stds, tensors.grad_mix_stds, k * shape.dim + d, total);
+  }
+}

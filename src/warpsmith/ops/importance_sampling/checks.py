@@ -1,0 +1,75 @@
+"""What the arguments of the importance-sampling functions must be."""
+
+from warpsmith.ops.core.checks import (
+    Described,
+    accumulator,
+    check_device,
+    check_dtype,
+    check_floating,
+    check_rank,
+    check_shape,
+)
+
+
+def check_mixture(
+    samples: Described, mix_weights: Described, mix_mus: Described, mix_stds: Described
+) -> None:
+    _check_samples("samples", samples)
+    check_rank("mix_weights", mix_weights, 1, "(K,)")
+    (components,) = mix_weights.shape
+    if components == 0:
+        raise ValueError("mix_weights must have shape (K,) with K at least 1, not (0,)")
+    shape = (components, samples.shape[-1])
+    _check_beside("samples", samples, "mix_weights", mix_weights, (components,), "(K,)")
+    _check_beside("samples", samples, "mix_mus", mix_mus, shape, "(K, D)")
+    _check_beside("samples", samples, "mix_stds", mix_stds, shape, "(K, D)")
+
+
+def check_importance(
+    samples: Described,
+    mix_weights: Described,
+    mix_mus: Described,
+    mix_stds: Described,
+    q_mu: Described,
+    q_std: Described,
+    allow_empty: bool = False,
+) -> None:
+    check_mixture(samples, mix_weights, mix_mus, mix_stds)
+    _check_beside("samples", samples, "q_mu", q_mu, (samples.shape[-1],), "(D,)")
+    _check_beside("samples", samples, "q_std", q_std, (samples.shape[-1],), "(D,)")
+    if not allow_empty:
+        _check_some("samples", samples)
+
+
+def check_weighted(values: Described, log_weights: Described, allow_empty: bool = False) -> None:
+    _check_samples("values", values)
+    shape = tuple(values.shape[:-1])
+    _check_beside("values", values, "log_weights", log_weights, shape, "(..., N)")
+    if not allow_empty:
+        _check_some("values", values)
+
+
+def _check_samples(name: str, samples: Described) -> None:
+    check_floating(name, samples)
+    check_rank(name, samples, max(len(samples.shape), 2), "(..., N, D)")
+
+
+def _check_some(name: str, samples: Described) -> None:
+    if samples.shape[-2] == 0:
+        raise ValueError(
+            f"{name} must hold at least one sample for an estimate, "
+            f"but has shape {tuple(samples.shape)}"
+        )
+
+
+def _check_beside(
+    lead_name: str,
+    lead: Described,
+    name: str,
+    tensor: Described,
+    shape: tuple[int, ...],
+    symbols: str,
+) -> None:
+    check_shape(name, tensor, shape, symbols)
+    check_dtype(name, tensor, (lead.dtype, accumulator(lead.dtype)), f" to go with {lead_name}")
+    check_device(name, tensor, lead_name, lead)

@@ -1,0 +1,88 @@
+"""Importance sampling in plain PyTorch."""
+
+import math
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.core.checks import accumulator
+
+_LARGEST_LOG_RATIO = 80.0  # Only a component of weight 0 can outweigh the mixture by this much.
+
+
+class Estimate(NamedTuple):
+    """A self-normalised estimate, with weights `w = softmax(log_w)`."""
+
+    mean: Tensor
+    """`Σ w·x`, of shape (..., D)."""
+    ess: Tensor
+    """The effective sample size `1 / Σ w²`, of shape (...)."""
+    log_evidence: Tensor
+    """`logsumexp(log_w) − log N`, of shape (...)."""
+
+
+class Weighed(NamedTuple):
+    """An estimate, and what merging it with another or differentiating it needs."""
+
+    mean: Tensor
+    ess: Tensor
+    log_evidence: Tensor
+    normalizer: Tensor
+    """`(top, Σ exp(log_w − top))`, of shape (..., 2). It carries no gradient."""
+
+
+def gaussian_log_prob(x: Tensor, mu: Tensor, std: Tensor) -> Tensor:
+    x, mu, std = (tensor.to(accumulator(x.dtype)) for tensor in (x, mu, std))
+    log_scale = -(std.log() + 0.5 * math.log(2 * math.pi)).sum(-1)
+    return log_scale - 0.5 * ((x - mu) / std).square().sum(-1)
+
+
+def mixture_log_prob(
+    samples: Tensor, mix_weights: Tensor, mix_mus: Tensor, mix_stds: Tensor
+) -> Tensor:
+    densities = gaussian_log_prob(samples.unsqueeze(-2), mix_mus, mix_stds)
+    weights = mix_weights.to(densities.dtype)
+    top = _finite_top(densities + weights.log())
+    # The weights stay outside the logarithm, so that a weight of 0 has a gradient too.
+    total = (weights * (densities - top).clamp_max(_LARGEST_LOG_RATIO).exp()).sum(-1)
+    return top.squeeze(-1) + _log(total)
+
+
+def importance_sampling(
+    samples: Tensor,
+    mix_weights: Tensor,
+    mix_mus: Tensor,
+    mix_stds: Tensor,
+    q_mu: Tensor,
+    q_std: Tensor,
+) -> Weighed:
+    log_p = mixture_log_prob(samples, mix_weights, mix_mus, mix_stds)
+    return self_normalize(samples, log_p - gaussian_log_prob(samples, q_mu, q_std))
+
+
+def self_normalize(values: Tensor, log_weights: Tensor) -> Weighed:
+    values, log_weights = (t.to(accumulator(values.dtype)) for t in (values, log_weights))
+    top = _finite_top(log_weights)
+    weights = (log_weights - top).exp()
+    total = weights.sum(-1)
+    # With no weight at all, the quotients go by way of 1, so that the gradients are 0 and not NaN.
+    void = total == 0
+    values = values.masked_fill((log_weights == -math.inf).unsqueeze(-1), 0)
+    mean = (weights.unsqueeze(-1) * values).sum(-2) / total.masked_fill(void, 1).unsqueeze(-1)
+    return Weighed(
+        mean=mean.masked_fill(void.unsqueeze(-1), math.nan),
+        ess=total / weights.square().sum(-1).masked_fill(void, 1) * total,
+        log_evidence=top.squeeze(-1) + _log(total / values.shape[-2]),
+        normalizer=torch.stack((top.squeeze(-1), total.detach()), -1),
+    )
+
+
+def _finite_top(logs: Tensor) -> Tensor:
+    largest = torch.finfo(logs.dtype).max
+    return logs.detach().amax(-1, keepdim=True).clamp(-largest, largest)
+
+
+def _log(x: Tensor) -> Tensor:
+    """The logarithm, with a gradient of 0 at 0."""
+    return x.masked_fill(x == 0, 1).log().masked_fill(x == 0, -math.inf)

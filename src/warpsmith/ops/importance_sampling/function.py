@@ -1,0 +1,93 @@
+"""The public importance_sampling, and its two halves."""
+
+from torch import Tensor
+
+from warpsmith.ops.core.checks import check_tensors
+from warpsmith.ops.core.routes import has_kernels, is_direct
+from warpsmith.ops.importance_sampling import definition, passes
+from warpsmith.ops.importance_sampling.checks import check_importance, check_mixture, check_weighted
+from warpsmith.ops.importance_sampling.definition import Estimate as Estimate
+from warpsmith.ops.importance_sampling.definition import Weighed
+
+
+def importance_sampling(
+    samples: Tensor,
+    mix_weights: Tensor,
+    mix_mus: Tensor,
+    mix_stds: Tensor,
+    q_mu: Tensor,
+    q_std: Tensor,
+) -> Estimate:
+    """Self-normalised importance sampling of a Gaussian mixture p, in one pass over the samples.
+
+    `samples` (..., N, D) were drawn from the diagonal Gaussian q (`q_mu`, `q_std`: (D,)). p has K
+    diagonal components (`mix_weights`: (K,), used as given; `mix_mus`, `mix_stds`: (K, D)). This is
+    `self_normalize(samples, log p(samples) - log q(samples))`.
+
+    >>> import torch
+    >>> mu, std = torch.zeros(2), torch.ones(2)
+    >>> importance_sampling(torch.randn(100, 2), torch.ones(1), mu[None], std[None], mu, std).ess
+    tensor(100.)
+    """
+    tensors = (samples, mix_weights, mix_mus, mix_stds, q_mu, q_std)
+    if is_direct(*tensors) and samples.numel():
+        return Estimate(*passes.estimate((*tensors, None)))
+    return Estimate(*weigh_samples(*tensors)[:3])
+
+
+def mixture_log_prob(
+    samples: Tensor, mix_weights: Tensor, mix_mus: Tensor, mix_stds: Tensor
+) -> Tensor:
+    """The log-density (..., N) of `samples` (..., N, D) under a mixture of diagonal Gaussians.
+
+    >>> import torch
+    >>> mixture_log_prob(torch.zeros(1, 1), torch.ones(1), torch.zeros(1, 1), torch.ones(1, 1))
+    tensor([-0.9189])
+    """
+    tensors = (samples, mix_weights, mix_mus, mix_stds)
+    if is_direct(*tensors) and samples.numel():
+        return passes.log_prob(*tensors)
+    check_tensors(samples=samples, mix_weights=mix_weights, mix_mus=mix_mus, mix_stds=mix_stds)
+    check_mixture(*tensors)
+    route = passes if has_kernels(samples) and samples.numel() else definition
+    log_prob: Tensor = route.mixture_log_prob(*tensors)
+    return log_prob
+
+
+def self_normalize(values: Tensor, log_weights: Tensor) -> Estimate:
+    """The estimate from `values` (..., N, D) under the weights `softmax(log_weights)` (..., N).
+
+    A value whose log weight is `-inf` adds nothing, even if it is NaN, but counts in N.
+
+    >>> import torch
+    >>> self_normalize(torch.eye(2), torch.tensor([-1000.0, -1001.0])).mean
+    tensor([0.7311, 0.2689])
+    """
+    if is_direct(values, log_weights) and values.numel() and values.ndim <= 3:
+        return Estimate(*passes.estimate((values, None, None, None, None, None, log_weights)))
+    return Estimate(*weigh_values(values, log_weights)[:3])
+
+
+def weigh_samples(
+    samples: Tensor,
+    mix_weights: Tensor,
+    mix_mus: Tensor,
+    mix_stds: Tensor,
+    q_mu: Tensor,
+    q_std: Tensor,
+) -> Weighed:
+    """`importance_sampling`, with what it takes to merge the estimate with others."""
+    check_tensors(samples=samples, mix_weights=mix_weights, mix_mus=mix_mus, mix_stds=mix_stds)
+    check_tensors(q_mu=q_mu, q_std=q_std)
+    tensors = (samples, mix_weights, mix_mus, mix_stds, q_mu, q_std)
+    check_importance(*tensors)
+    route = passes if has_kernels(samples) and samples.numel() else definition
+    return Weighed(*route.importance_sampling(*tensors))
+
+
+def weigh_values(values: Tensor, log_weights: Tensor) -> Weighed:
+    """`self_normalize`, with what it takes to merge the estimate with others."""
+    check_tensors(values=values, log_weights=log_weights)
+    check_weighted(values, log_weights)
+    route = passes if has_kernels(values) and values.numel() else definition
+    return Weighed(*route.self_normalize(values, log_weights))

@@ -1,0 +1,1 @@
+"""`warpsmith.l1_normalize`: its definition, public function, launch plans and kernels."""

@@ -1,0 +1,70 @@
+"""The public l1_normalize."""
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.core.checks import check_floating, check_tensors, from_end
+from warpsmith.ops.core.registration import Pass, register
+from warpsmith.ops.core.routes import has_kernels, is_direct
+from warpsmith.ops.l1_normalize import definition
+from warpsmith.ops.l1_normalize.plan import plan_l1
+from warpsmith.runtime.program import planned
+
+
+def l1_normalize(x: Tensor, dim: int = 1, *, reduction: str = "mean", eps: float = 0.0) -> Tensor:
+    """`x / max(mean(|x|, dim), eps)`.
+
+    The default divides by the mean magnitude, where `F.normalize(x, p=1)` divides by the sum: pass
+    `reduction="sum"` for that. A line of zeros gives NaN unless `eps` is positive.
+
+    >>> l1_normalize(torch.tensor([[1.0, -3.0]]))
+    tensor([[ 0.5000, -1.5000]])
+    """
+    check_tensors(x=x)
+    check_options(reduction, eps)
+    dim = from_end(dim, x.ndim)
+    if x.ndim and is_direct(x):
+        return _forward(x, dim, reduction, float(eps))
+    if x.ndim and has_kernels(x):
+        out: Tensor = _operator(x, dim, reduction, float(eps))
+        return out
+    if not x.is_complex():
+        check_floating("x", x)
+    return definition.l1_normalize(x, dim, reduction=reduction, eps=eps)
+
+
+def check_options(reduction: str, eps: float) -> None:
+    if reduction not in ("mean", "sum"):
+        raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if not eps >= 0:
+        raise ValueError(f"eps must be 0 or more, not {eps}")
+
+
+_prepare = planned(plan_l1)
+
+
+def _run(x: Tensor, grad: Tensor | None, dim: int, reduction: str, eps: float) -> Tensor:
+    out = torch.empty_like(x)
+    _prepare((x, grad, out), dim, reduction == "mean", eps)(x, grad, out, None)
+    return out
+
+
+def _forward(x: Tensor, dim: int, reduction: str, eps: float) -> Tensor:
+    return _run(x, None, dim, reduction, eps)
+
+
+_operator = register(
+    "l1_normalize",
+    inputs="Tensor x",
+    options="int dim, str reduction, float eps",
+    outputs=["out"],
+    forward=Pass(_forward, lambda x, *_: torch.empty_like(x), batched=1),
+    backward=Pass(
+        lambda grad, x, dim, reduction, eps, _: _run(x, grad, dim, reduction, eps),
+        lambda grad, x, *_: torch.empty_like(x),
+        batched=2,
+    ),
+    definition=lambda x, dim, reduction, eps: definition.l1_normalize(
+        x, dim, reduction=reduction, eps=eps
+    ),
+)

@@ -1,0 +1,28 @@
+"""Launch plans of l1_normalize."""
+
+from pathlib import Path
+
+from warpsmith.ops.core.lines import Axis, Lines, Operator, merge_axes, plan_reduce_and_apply
+from warpsmith.runtime.card import Card
+from warpsmith.runtime.plan import Plan, View, contiguous_strides, instance
+
+_SOURCE = Path(__file__).with_name("kernels.cu")
+
+
+def plan_l1(
+    card: Card, x: View, grad: View | None, out: View, dim: int, mean: bool, eps: float
+) -> Plan:
+    """The forward pass, or the backward pass if there is a `grad`."""
+    if 0 in x.shape:
+        return Plan(())
+    grad_strides = grad.strides if grad else (0,) * len(x.shape)
+    axes = list(map(Axis, x.shape, x.strides, grad_strides, out.strides))
+    along = axes.pop(dim)
+    # Number the lines in the output's order, so that their factors are read in order.
+    across = merge_axes(axes, "out")
+    numbering = contiguous_strides(tuple(axis.size for axis in reversed(across)))[::-1]
+    across = [axis._replace(line=stride) for axis, stride in zip(across, numbering, strict=True)]
+    name = instance("L1", x.dtype, grad is not None)
+    operator = Operator(_SOURCE, name, weight=1 / along.size if mean else 1.0, eps=eps)
+    views = {"x": x, "out": out} | ({"grad": grad} if grad else {})
+    return plan_reduce_and_apply(card, Lines.cut(operator, along, across, **views))

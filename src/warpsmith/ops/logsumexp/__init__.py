@@ -1,0 +1,1 @@
+"""`warpsmith.logsumexp`: its definition, public function, launch plans and kernels."""

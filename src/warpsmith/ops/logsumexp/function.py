@@ -1,0 +1,99 @@
+"""The public logsumexp."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.core.checks import check_floating, check_tensors, from_end
+from warpsmith.ops.core.registration import Pass, register
+from warpsmith.ops.core.routes import has_kernels, is_direct
+from warpsmith.ops.logsumexp import definition
+from warpsmith.ops.logsumexp.plan import plan_backward, plan_forward, reduced_shape
+from warpsmith.runtime.program import planned
+
+
+def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
+    """`torch.logsumexp`, in one pass over `x`.
+
+    Where every element is `-inf` the gradient is zero, and not NaN as in PyTorch.
+
+    >>> logsumexp(torch.tensor([20, 30, 100]), 0)
+    tensor(100.)
+    """
+    check_tensors(x=x)
+    dims = dims_from_end(dim, x.ndim)
+    if x.ndim and is_direct(x):
+        return _forward(x, dims, keepdim, result_dtype(x))
+    return unrounded_logsumexp(x, dims, keepdim).to(result_dtype(x))
+
+
+def unrounded_logsumexp(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    """logsumexp in float32 or wider, which is what gradients and further merges need."""
+    if x.is_floating_point():
+        check_floating("x", x)
+    elif not x.is_complex():
+        x = x.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
+    if x.ndim and has_kernels(x):
+        out: Tensor = _operator(x, dims, keepdim)
+        return out
+    return definition.logsumexp(x, dims, keepdim)
+
+
+def result_dtype(x: Tensor) -> torch.dtype:
+    """The dtype that `torch.logsumexp` gives."""
+    dtype = x.dtype
+    if dtype.is_floating_point:
+        widens = dtype.itemsize == 2 and x.is_cuda and torch.is_autocast_enabled("cuda")
+        return torch.float32 if widens else dtype
+    return dtype if dtype.is_complex else torch.get_default_dtype()
+
+
+def dims_from_end(dim: int | Sequence[int], rank: int) -> tuple[int, ...]:
+    """As in `torch.sum`, no dimension at all stands for every one."""
+    if not isinstance(dim, (tuple, list)):
+        return (from_end(dim, rank),)  # type: ignore[arg-type]
+    dims = tuple([from_end(d, rank) for d in dim or range(rank or 1)])
+    if len(set(dims)) < len(dims):
+        raise ValueError(f"dim must name each dimension once, not {tuple(dim)}")
+    return dims
+
+
+_prepare_forward = planned(plan_forward)
+_prepare_backward = planned(plan_backward)
+
+
+def _forward(
+    x: Tensor, dims: Sequence[int], keepdim: bool, dtype: torch.dtype = torch.float32
+) -> Tensor:
+    program = _prepare_forward((x,), tuple(dims), bool(keepdim), dtype)
+    stage = program.plan
+    out = x.new_empty(stage.shape, dtype=stage.dtype)
+    program(x, None, None, out)
+    return out if stage.finishes else _forward(out, dims, keepdim, dtype)
+
+
+def _backward(
+    grad: Tensor, result: Tensor, x: Tensor, dims: list[int], keepdim: bool, _needs: list[bool]
+) -> Tensor:
+    shape = reduced_shape(x.shape, dims, keepdim=True)
+    grad, result = grad.view(shape).expand_as(x), result.view(shape).expand_as(x)
+    out = torch.empty_like(x)
+    _prepare_backward((x, grad, out, result), tuple(dims))(x, grad, out, result)
+    return out
+
+
+def _allocate(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
+    return x.new_empty(reduced_shape(x.shape, dims, keepdim), dtype=torch.float32)
+
+
+_operator = register(
+    "logsumexp",
+    inputs="Tensor x",
+    options="int[] dims, bool keepdim",
+    outputs=["out"],
+    kept=["out"],
+    forward=Pass(_forward, _allocate, batched=1),
+    backward=Pass(_backward, lambda grad, result, x, *_: torch.empty_like(x), batched=3),
+    definition=lambda _, *arguments: definition.logsumexp(*arguments),
+)

@@ -1,0 +1,81 @@
+"""Launch plans of logsumexp."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from warpsmith.ops.core.lines import Axis, Lines, Operator, merge_axes, plan_apply, plan_reduce
+from warpsmith.runtime.card import Card
+from warpsmith.runtime.plan import Plan, View, contiguous_strides, instance
+
+_SOURCE = Path(__file__).with_name("kernels.cu")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stage(Plan):
+    """Reduces dimensions that lie along one axis in memory. Any others take a further stage."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+    finishes: bool
+
+
+def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> tuple[int, ...]:
+    sizes = zip(range(-len(shape), 0), shape, strict=True)
+    return tuple(1 if d in dims else size for d, size in sizes if keepdim or d not in dims)
+
+
+def plan_forward(
+    card: Card, x: View, dims: tuple[int, ...], keepdim: bool, dtype: torch.dtype
+) -> Stage:
+    """`dims` count from the end."""
+    shape = reduced_shape(x.shape, dims, keepdim)
+    if 0 in shape:
+        return Stage((), shape=shape, dtype=dtype, finishes=True)
+    runs = _runs(x, dims)
+    run = max(runs, key=lambda run: _axis(x, run).size)
+    finishes = len(runs) == 1
+    kept_shape = reduced_shape(x.shape, run, keepdim=True)
+    if not finishes:
+        shape, dtype = kept_shape, torch.float32
+    across = [
+        Axis(size, x=stride, line=line)
+        for size, stride, line in zip(
+            kept_shape, x.strides, contiguous_strides(kept_shape), strict=True
+        )
+    ]
+    operator = Operator(_SOURCE, instance("LogSumExp", x.dtype, dtype))
+    plan = plan_reduce(card, Lines.cut(operator, _axis(x, run), across, x=x))
+    return Stage(plan.launches, plan.workspace_bytes, shape=shape, dtype=dtype, finishes=finishes)
+
+
+def plan_backward(
+    card: Card, x: View, grad: View, out: View, result: View, dims: tuple[int, ...]
+) -> Plan:
+    """`grad` and `result` are expanded to the shape of x."""
+    if 0 in x.shape:
+        return Plan(())
+    axes = list(map(Axis, x.shape, x.strides, grad.strides, out.strides, result.strides))
+    along, *others = merge_axes((axes[d] for d in dims), "out") or [Axis(1)]
+    across = [axes[d] for d in range(-len(axes), 0) if d not in dims] + others
+    operator = Operator(_SOURCE, instance("LogSumExpBackward", x.dtype))
+    return plan_apply(Lines.cut(operator, along, across, x=x, out=out))
+
+
+def _runs(x: View, dims: tuple[int, ...]) -> list[list[int]]:
+    """Groups `dims` into those that one stride can step through, the densest of each first."""
+    if 0 in x.shape:
+        return [sorted(dims, key=lambda d: x.shape[d])]
+    runs: list[list[int]] = []
+    for dim in sorted((d for d in dims if x.shape[d] > 1), key=lambda d: x.strides[d]):
+        if runs and x.strides[dim] == x.strides[runs[-1][-1]] * x.shape[runs[-1][-1]]:
+            runs[-1].append(dim)
+        else:
+            runs.append([dim])
+    return runs or [list(dims)]
+
+
+def _axis(x: View, run: list[int]) -> Axis:
+    return Axis(torch.Size(x.shape[d] for d in run).numel(), x=x.strides[run[0]])

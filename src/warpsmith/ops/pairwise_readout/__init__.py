@@ -1,0 +1,1 @@
+"""`warpsmith.pairwise_readout`: its definition, public function, launch plans and kernels."""

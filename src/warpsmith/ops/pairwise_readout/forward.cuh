@@ -1,0 +1,64 @@
+// What the readout's two forward kernels share.
+//
+// Split by input, the hidden layer is own[i] + other[j] + pair[i, j] · Wp. project.cu computes
+// `own` and `other` once for each node and lays out the weights; pool.cu does the work of each edge.
+#ifndef WARPSMITH_READOUT_FORWARD_CUH
+#define WARPSMITH_READOUT_FORWARD_CUH
+
+#include "mma.cuh"
+
+struct Tensors {
+  const void *nodes, *pair_feats, *edge_mask, *w1, *b1, *w2, *b2, *norm_weight, *norm_bias;
+  void* out;
+  float* pooled;  // null unless the backward pass needs it
+  int* winners;   // likewise
+  char* workspace;
+};
+
+struct Shape {
+  i64 graphs, nodes, dim, pair_dim, hidden;  // B, N, D, P, H
+  i64 hidden_blocks, pair_blocks;            // of 16, after padding
+  i64 chunks, chunk_blocks;                  // D goes in chunks of so many blocks of 16
+  i64 own_at, other_at, pooled_at;           // bytes into the workspace, after the weights
+  i64 node_graph_stride;
+  Operand node, w1, b1, w2, b2, norm_weight, norm_bias, out;
+  i64 pair_strides[4], mask_strides[3];
+  i64 pairs_packed;  // whether four pair features load at once
+  float eps;
+};
+
+// A lane loads 16 bytes of other[j] at a time: its four hidden units of kBlocks blocks.
+template <class T>
+struct Hidden {
+  static constexpr int kBlocks = Pack<T>::kSize / 4;
+
+  // The first of the four units that lane 4g + t has of a block.
+  __device__ static int unit(int block, int t) {
+    return block / kBlocks * kBlocks * 16 + t * 4 * kBlocks + block % kBlocks * 4;
+  }
+
+  // The unit in column g of a block's half. A product's result is then the next one's A operand.
+  __device__ static int column(int block, int half, int g) {
+    return unit(block, g / 2) + 2 * half + g % 2;
+  }
+
+  // In 16 bits, silu(h) = h/2 + h/2 · tanh(h/2) takes one special function and not two. The
+  // halving is folded into the first layer.
+  static constexpr float kScale = kSame<T, float> ? 1.0f : 0.5f;
+
+  __device__ static float silu(float scaled) {
+    if constexpr (kSame<T, float>) return scaled * ptx::reciprocal(1.0f + fast_exp(-scaled));
+    return fmaf(scaled, ptx::tanh(scaled), scaled);
+  }
+};
+
+// The weight blocks: Wp as [hidden block][pair block], then w2 as [chunk][hidden block][block].
+__device__ inline int pair_weight_blocks(const Shape& shape) {
+  return shape.hidden_blocks * shape.pair_blocks;
+}
+
+__device__ inline int all_weight_blocks(const Shape& shape) {
+  return pair_weight_blocks(shape) + shape.chunks * shape.hidden_blocks * shape.chunk_blocks;
+}
+
+#endif

@@ -1,0 +1,86 @@
+"""The public pairwise_readout."""
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.core.checks import KERNEL_DTYPES, check_tensors
+from warpsmith.ops.core.routes import has_kernels, is_direct
+from warpsmith.ops.pairwise_readout import definition, passes
+from warpsmith.ops.pairwise_readout.checks import check_readout
+
+_MASK_DTYPES = (torch.bool, *KERNEL_DTYPES)
+
+
+def pairwise_readout(
+    nodes: Tensor,
+    pair_feats: Tensor,
+    edge_mask: Tensor | None,
+    w1: Tensor,
+    b1: Tensor,
+    w2: Tensor,
+    b2: Tensor,
+    norm_weight: Tensor,
+    norm_bias: Tensor,
+    eps: float = 1e-5,
+) -> Tensor:
+    """A dense scene-graph readout of `nodes` (B, N, D) and `pair_feats` (B, N, N, P):
+
+        message[i, j] = w2 · silu(w1 · [nodes[i], nodes[j], pair_feats[i, j]] + b1) + b2
+        pooled[i]     = max of message[i, j] over the j with edge_mask[i, j] >= 0.5
+        out[i]        = nodes[i] + layer_norm(pooled[i])
+
+    `edge_mask` (B, N, N) is float, bool, or None for every edge. A node with no edge pools to zeros.
+    """
+    weights = (w1, b1, w2, b2, norm_weight, norm_bias)
+    masks = () if edge_mask is None else (edge_mask,)
+    if is_direct(nodes, pair_feats, *masks, *weights):
+        inputs = (nodes, pair_feats, _readable(edge_mask), *weights)
+        return passes.infer(inputs, float(eps), _autocast_dtype("cuda"))
+
+    check_tensors(nodes=nodes, pair_feats=pair_feats, w1=w1, b1=b1, w2=w2, b2=b2)
+    check_tensors(norm_weight=norm_weight, norm_bias=norm_bias)
+    if edge_mask is not None:
+        check_tensors(edge_mask=edge_mask)
+    autocast = _autocast_dtype(nodes.device.type) if nodes.dtype in KERNEL_DTYPES else None
+    check_readout(nodes, pair_feats, edge_mask, *weights, autocast)
+    if has_kernels(nodes) and nodes.numel():
+        options = (float(eps), autocast, torch.is_grad_enabled())
+        out: Tensor = passes.pairwise_readout(
+            nodes, pair_feats, _readable(edge_mask), *weights, *options
+        )[0]
+        return out
+    out = definition.pairwise_readout(nodes, pair_feats, edge_mask, *weights, eps)
+    return out if autocast and nodes.is_cuda else out.to(nodes.dtype)
+
+
+def winning_edges(
+    nodes: Tensor,
+    pair_feats: Tensor,
+    edge_mask: Tensor | None,
+    w1: Tensor,
+    b1: Tensor,
+    w2: Tensor,
+    b2: Tensor,
+) -> Tensor:
+    """The j (B, N, D) of the edge that each maximum, and so its gradient, comes from; -1 where a
+    node has no edge."""
+    if not has_kernels(nodes):
+        return definition.winning_edges(nodes, pair_feats, edge_mask, w1, b1, w2).int()
+    inputs = (nodes, pair_feats, _readable(edge_mask), w1, b1, w2, b2, b2, b2)
+    winners: Tensor = passes.pairwise_readout(*inputs, 1.0, _autocast_dtype("cuda"), True)[2]
+    return winners
+
+
+def _readable(edge_mask: Tensor | None) -> Tensor | None:
+    """The mask as the kernel takes it. It is a step function, and gets no gradient."""
+    if edge_mask is None:
+        return None
+    if edge_mask.dtype not in _MASK_DTYPES and not edge_mask.is_complex():
+        return edge_mask >= 0.5
+    return edge_mask.detach() if edge_mask.requires_grad else edge_mask
+
+
+def _autocast_dtype(device_type: str) -> torch.dtype | None:
+    if device_type in ("cuda", "cpu") and torch.is_autocast_enabled(device_type):
+        return torch.get_autocast_dtype(device_type)
+    return None

@@ -1,0 +1,139 @@
+// 16×16 by 16×8 products on the tensor cores, for each storage type.
+//
+// Lane 4g + t supplies four terms of A's rows g and g + 8, and the same four terms of B's column
+// g. It receives C's rows g and g + 8 in columns 2t and 2t + 1. Which four terms a lane takes is
+// free as long as A and B agree, so lanes take neighbours in memory.
+#ifndef WARPSMITH_MMA_CUH
+#define WARPSMITH_MMA_CUH
+
+#include "../core/warp.cuh"
+
+struct alignas(16) Quad {
+  float at[4] = {};
+};
+
+// Four neighbours of a row of `size` elements, from `first` on, and zeros past its end.
+template <class T>
+__device__ Quad load_quad(const T* row, i64 first, i64 size, i64 stride, bool packed) {
+  Quad quad;
+  if (packed) {
+    auto pack = Pack<T, 4>::filled(0.0f);
+    if (first < size) pack = Pack<T, 4>::load(row + first);
+    UNROLL for (int i = 0; i < 4; ++i) quad.at[i] = pack[i];
+  } else {
+    UNROLL for (int i = 0; i < 4; ++i) {
+      T element = {};
+      if (first + i < size) element = row[(first + i) * stride];
+      quad.at[i] = to_float(element);
+    }
+  }
+  return quad;
+}
+
+template <class T>
+struct Mma {
+  struct A {
+    u32 words[4];
+  };
+  struct B {
+    u32 words[2];
+  };
+
+  __device__ static A rows(Quad upper, Quad lower) {
+    const B u = column(upper), l = column(lower);
+    return {u.words[0], l.words[0], u.words[1], l.words[1]};
+  }
+
+  __device__ static B column(Quad q) {
+    return {to_pair<T>(q.at[0], q.at[1]), to_pair<T>(q.at[2], q.at[3])};
+  }
+
+  __device__ static void multiply(float (&c)[4], const A& a, const B& b) {
+    if constexpr (kSame<T, Half>) {
+      ptx::mma_half(c, a.words, b.words);
+    } else {
+      ptx::mma_bfloat(c, a.words, b.words);
+    }
+  }
+};
+
+// float32 accuracy from narrower products. With x = big + rest, where big has TF32's 11 bits,
+//   a · b ≈ big(a) · big(b) + rest(a) · b + a · rest(b).
+// The corrections are 2^-11 of the whole, so bfloat16 does for them: that costs two thirds of three
+// TF32 products, and keeps float32's range.
+template <>
+struct Mma<float> {
+  using Coarse = Mma<BFloat>;
+  struct A {
+    u32 big[8];
+    Coarse::A whole, rest;
+  };
+  struct B {
+    u32 big[4];
+    Coarse::B whole, rest;
+  };
+
+  __device__ static B column(Quad q) {
+    B b;
+    Quad rest;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      b.big[i] = (__float_as_uint(q.at[i]) + 0x1000u) & 0xffffe000u;
+      rest.at[i] = q.at[i] - __uint_as_float(b.big[i]);
+    }
+    b.whole = Coarse::column(q);
+    b.rest = Coarse::column(rest);
+    return b;
+  }
+
+  __device__ static A rows(Quad upper, Quad lower) {
+    const B u = column(upper), l = column(lower);
+    A a;
+    UNROLL for (int i = 0; i < 8; ++i) a.big[i] = (i % 2 ? l : u).big[i / 2];
+    UNROLL for (int i = 0; i < 4; ++i) {
+      a.whole.words[i] = (i % 2 ? l : u).whole.words[i / 2];
+      a.rest.words[i] = (i % 2 ? l : u).rest.words[i / 2];
+    }
+    return a;
+  }
+
+  // The tensor cores truncate their sums, a bias that would grow with the length of the product. So
+  // they start from zero, and the running sum is rounded properly outside them.
+  __device__ static void multiply(float (&c)[4], const A& a, const B& b) {
+    float product[4] = {};
+    Coarse::multiply(product, a.rest, b.whole);
+    Coarse::multiply(product, a.whole, b.rest);
+    ptx::mma_tf32(product, a.big, b.big);
+    ptx::mma_tf32(product, a.big + 4, b.big + 2);
+    UNROLL for (int i = 0; i < 4; ++i) c[i] += product[i];
+  }
+};
+
+// A 16×16 block of weights as two B operands. In memory the lanes' 16-byte pieces interleave, so
+// that a warp reads them without bank conflicts.
+template <class T>
+struct WeightBlock {
+  typename Mma<T>::B half[2];
+
+  static constexpr int kPieces = sizeof(half) / sizeof(uint4);
+  static constexpr int kSize = kPieces * kWarp;  // in uint4
+  struct Pieces {
+    uint4 at[kPieces];
+  };
+
+  __device__ static WeightBlock load(const uint4* blocks, int index) {
+    Pieces pieces;
+    UNROLL for (int i = 0; i < kPieces; ++i) {
+      pieces.at[i] = blocks[index * kSize + i * kWarp + threadIdx.x % kWarp];
+    }
+    return __builtin_bit_cast(WeightBlock, pieces);
+  }
+
+  __device__ void store(uint4* blocks, int index) const {
+    const Pieces pieces = __builtin_bit_cast(Pieces, *this);
+    UNROLL for (int i = 0; i < kPieces; ++i) {
+      blocks[index * kSize + i * kWarp + threadIdx.x % kWarp] = pieces.at[i];
+    }
+  }
+};
+
+#endif

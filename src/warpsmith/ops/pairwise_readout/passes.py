@@ -1,0 +1,122 @@
+"""The kernels' forward and backward passes, and their registration with PyTorch."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.core.registration import Pass, gradients_like, register
+from warpsmith.ops.pairwise_readout import definition
+from warpsmith.ops.pairwise_readout.plan import plan_backward, plan_forward
+from warpsmith.runtime.program import planned
+
+_prepare_forward = planned(plan_forward)
+_prepare_backward = planned(plan_backward)
+
+
+def infer(inputs: tuple[Any, ...], eps: float, autocast: torch.dtype | None) -> Tensor:
+    """The forward pass where no gradient can follow, which need not track the winners."""
+    program = _prepare_forward(inputs, eps, autocast, False)
+    out = _allocate_out(inputs[0], autocast)
+    program(*inputs, out, None, None)
+    return out
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *inputs, eps, autocast, track = arguments
+    program = _prepare_forward(tuple(inputs), eps, autocast, track)
+    outputs = _allocate(*arguments)
+    program(*inputs, *outputs)
+    return outputs
+
+
+def _allocate_out(nodes: Tensor, autocast: torch.dtype | None) -> Tensor:
+    """Under autocast, LayerNorm and so the plain module give float32."""
+    return nodes.new_empty(nodes.shape, dtype=torch.float32 if autocast else nodes.dtype)
+
+
+def _allocate(nodes: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
+    *_, autocast, track = others
+    shape = nodes.shape if track else (0,)
+    pooled = nodes.new_empty(shape, dtype=torch.float32)
+    return _allocate_out(nodes, autocast), pooled, nodes.new_empty(shape, dtype=torch.int32)
+
+
+@torch.autocast("cuda", enabled=False)
+def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    """The edges are our kernels' work. The dense products for each node are cuBLAS's."""
+    *inputs, eps, _, track, needs = arguments
+    if not track:  # The call was traced where no gradient was wanted.
+        _, pooled, winners = _forward(*arguments[:-2], True)
+    nodes, pair_feats, _, w1, b1, w2, _, norm_weight, _ = inputs
+    dim, hidden = w2.shape
+    grad, rows = grad.reshape(-1, dim).float(), nodes.reshape(-1, dim).float()
+    winners, w1, w2 = winners.contiguous().view(-1, dim), w1.float(), w2.float().contiguous()
+    grad_pooled, grad_norm_weight, grad_norm_bias = _through_norm(
+        grad, pooled.reshape(-1, dim), norm_weight.float(), eps
+    )
+
+    node_weight = torch.cat((w1[:, :dim], w1[:, dim : 2 * dim]))
+    bias = torch.nn.functional.pad(b1.float(), (0, hidden))
+    projected = torch.addmm(bias, rows, node_weight.T)
+    pair_weight = w1[:, 2 * dim :].T.contiguous()
+    grad_pairs = pair_feats.new_zeros(pair_feats.shape) if needs[1] else None
+
+    deterministic = torch.are_deterministic_algorithms_enabled()
+    wants_pairs = needs[1] and pair_feats.shape[3] > 0
+    program = _prepare_backward((pair_feats, w2), wants_pairs, deterministic)
+    copies = projected.new_zeros((program.plan.copies, *projected.shape))
+    slots = projected.new_zeros((program.plan.slots, dim + len(pair_weight), hidden))
+    read = (pair_feats, winners, grad_pooled, projected, pair_weight, w2)
+    program(*read, copies, slots, grad_pairs if wants_pairs else None)
+
+    grad_projected = copies.sum(0) if deterministic else copies[0]
+    grad_w2, grad_pair_weight = slots.sum(0).split((dim, len(pair_weight)))
+    gradients = (
+        lambda: torch.addmm(grad, grad_projected, node_weight).view(nodes.shape),
+        lambda: grad_pairs,
+        lambda: inputs[2].new_zeros(inputs[2].shape),
+        lambda: torch.cat((*(grad_projected.T @ rows).tensor_split(2), grad_pair_weight.T), dim=1),
+        lambda: grad_projected[:, :hidden].sum(0),
+        lambda: grad_w2.clone(),
+        lambda: grad_pooled.masked_fill(winners < 0, 0).sum(0),
+        lambda: grad_norm_weight,
+        lambda: grad_norm_bias,
+    )
+    return tuple(
+        gradient().to(tensor.dtype) if needed else nodes.new_empty(0)
+        for gradient, tensor, needed in zip(gradients, inputs, needs, strict=True)
+    )
+
+
+def _through_norm(grad: Tensor, pooled: Tensor, weight: Tensor, eps: float) -> Sequence[Tensor]:
+    """The gradients of layer_norm's input, weight and bias."""
+    shape = weight.shape
+    _, mean, inverse_std = torch.native_layer_norm(pooled, shape, None, None, eps)
+    gradients: Sequence[Tensor] = torch.ops.aten.native_layer_norm_backward(
+        grad.contiguous(), pooled, shape, mean, inverse_std, weight, weight, [True] * 3
+    )
+    return gradients
+
+
+def _definition(_pooled: Tensor, winners: Tensor, *arguments: Any) -> Tensor:
+    nodes, pair_feats, edge_mask, *weights, eps, autocast, track = arguments
+    if not track:
+        winners = definition.winning_edges(nodes, pair_feats, edge_mask, *weights[:3])
+    out = definition.along_winners(winners, nodes, pair_feats, *weights, eps=eps)
+    return out if autocast else out.to(nodes.dtype)
+
+
+pairwise_readout = register(
+    "pairwise_readout",
+    inputs="Tensor nodes, Tensor pair_feats, Tensor? edge_mask, Tensor w1, Tensor b1, Tensor w2, "
+    "Tensor b2, Tensor norm_weight, Tensor norm_bias",
+    options="float eps, ScalarType? autocast, bool track_winners",
+    outputs=["out"],
+    side_outputs=["pooled", "winners"],
+    kept=["pooled", "winners"],
+    forward=Pass(_forward, _allocate),
+    backward=Pass(_backward, lambda *arguments: gradients_like(arguments[3:12], arguments[-1])),
+    definition=_definition,
+)

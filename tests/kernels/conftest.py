@@ -1,0 +1,106 @@
+"""Runs the CUDA kernels on the CPU, so that a machine with no GPU tests their logic too.
+
+The emulator says nothing about speed or about races between blocks.
+"""
+
+import ctypes
+import functools
+import platform
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import torch
+
+import warpsmith
+from warpsmith.runtime import card, driver
+
+HEADER = Path(__file__).with_name("emulator.h")
+ENTRY = """
+#include "{source}"
+extern "C" void run(const int* sizes, const void* tensors, const void* shape) {{
+  emulator::launch({name}, sizes, tensors, shape);
+}}
+"""
+OPERATORS = [
+    "l1_normalize",
+    "logsumexp",
+    "importance_sampling",
+    "mixture_log_prob",
+    "self_normalize",
+    "pairwise_readout",
+]
+
+
+@functools.cache
+def build(kernel):
+    with tempfile.TemporaryDirectory() as folder:
+        library = Path(folder) / "kernel.so"
+        flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing"]
+        flags += ["-fno-gnu-unique", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        subprocess.run(
+            ["g++", *flags, "-include", HEADER, "-xc++", "-", "-o", library],
+            input=ENTRY.format(source=kernel.source, name=kernel.name).encode(),
+            check=True,
+        )
+        return ctypes.CDLL(str(library)).run
+
+
+class EmulatedLauncher:
+    def __init__(self, launches, _card, _index):
+        self.launches = launches
+
+    def __call__(self, pointers):
+        tensors = bytes((ctypes.c_uint64 * len(pointers))(*pointers))
+        for launch in self.launches:
+            shape = driver.pack(launch.shape)
+            sizes = (launch.blocks, *launch.threads, launch.shared_bytes, launch.cluster)
+            sizes = (ctypes.c_int * 7)(*sizes, len(tensors), len(shape))
+            build(launch.kernel)(sizes, tensors, shape)
+
+
+def small_card(_index):
+    """Few SMs, so that small inputs already fill it."""
+    hopper = not card.portable_forced
+    return card.Card(arch=90, sms=2, shared_bytes=(227 if hopper else 99) * 1024, clusters=hopper)
+
+
+@pytest.fixture
+def emulated(monkeypatch):
+    """CPU tensors take the kernels, through the registered operators."""
+    if not shutil.which("g++") or platform.system() != "Linux":
+        pytest.skip("the emulator needs g++ on Linux")
+    monkeypatch.setattr(driver, "Launcher", EmulatedLauncher)
+    monkeypatch.setattr(card, "describe_card", small_card)
+    cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
+    with torch.library._scoped_library("warpsmith", "IMPL") as library:
+        for name in OPERATORS:
+            module = sys.modules[getattr(warpsmith, name).__module__]
+            monkeypatch.setattr(module, "has_kernels", lambda lead: lead.dtype.itemsize <= 4)
+            for operator in (name, f"{name}_backward"):
+                on_cuda = functools.partial(
+                    getattr(torch.ops.warpsmith, operator).default.redispatch, cuda
+                )
+                library.impl(operator, poisoning(on_cuda), "CPU")
+        yield
+
+
+def poisoning(run):
+    """Outputs and workspaces start as NaN."""
+
+    def poisoned(*arguments):
+        with Poison():
+            return run(*arguments)
+
+    return poisoned
+
+
+class Poison(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, _types, arguments=(), keywords=None):
+        result = function(*arguments, **(keywords or {}))
+        if function in (torch.empty, torch.empty_like, torch.Tensor.new_empty):
+            result.untyped_storage().fill_(0xFF)
+        return result

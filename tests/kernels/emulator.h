@@ -1,0 +1,287 @@
+// Enough of CUDA to run the kernels' own source on a CPU, in place of ptx.cuh. A block is an OS
+// thread and its threads are coroutines, which switch at barriers and warp-wide instructions.
+#define WARPSMITH_PTX_CUH
+
+#include <math.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <ucontext.h>
+
+#define __device__
+#define __global__
+#define __launch_bounds__(...)
+#define __shared__ static thread_local
+
+struct alignas(8) uint2 {
+  unsigned x, y;
+};
+struct alignas(16) uint4 {
+  unsigned x, y, z, w;
+};
+struct Index {
+  unsigned x, y;
+};
+
+static thread_local Index threadIdx, blockIdx;
+static Index blockDim, gridDim;
+
+namespace emulator {
+
+constexpr int kStackBytes = 1 << 16, kGuardBytes = 256;
+
+struct Barrier {
+  int waiting, round;
+};
+
+struct Block {
+  ucontext_t scheduler, threads[1024];
+  bool finished[1024];
+  int running, alive;
+  long progress;
+  Barrier all, warps[32];
+  unsigned posts[32][2][32][6];  // [warp][parity of the round][lane]
+  char* shared;
+};
+
+static thread_local Block* block;
+static thread_local char anchor;  // a block's static shared memory lies at a fixed distance from it
+static char* anchors[8];
+static pthread_barrier_t cluster_barrier;
+
+inline void fail(const char* why) {
+  fprintf(stderr, "emulator: %s\n", why);
+  abort();
+}
+
+template <class Expected>
+void meet(Barrier& barrier, Expected expected) {
+  const int round = barrier.round;
+  ++barrier.waiting;
+  ++block->progress;
+  while (barrier.round == round) {
+    if (barrier.waiting == expected()) {
+      barrier = {0, round + 1};
+    } else {
+      swapcontext(&block->threads[block->running], &block->scheduler);
+    }
+  }
+}
+
+inline int lane() { return block->running % 32; }
+
+// Every lane of the warp posts some words, and then sees all lanes' posts.
+inline auto share(const void* words, int bytes) {
+  Barrier& barrier = block->warps[block->running / 32];
+  auto& posts = block->posts[block->running / 32][barrier.round % 2];
+  memcpy(posts[lane()], words, bytes);
+  meet(barrier, [] { return 32; });
+  return posts;
+}
+
+template <class T>
+T* aligned(T* address) {
+  if (reinterpret_cast<size_t>(address) % sizeof(T)) fail("misaligned address");
+  return address;
+}
+
+}  // namespace emulator
+
+template <class T>
+T min(T a, T b) {
+  return b < a ? b : a;
+}
+template <class T>
+T max(T a, T b) {
+  return a < b ? b : a;
+}
+inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
+inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
+
+template <class T>
+T __ldg(const T* address) {
+  return *emulator::aligned(address);
+}
+template <class T>
+T __ldcs(const T* address) {
+  return *emulator::aligned(address);
+}
+template <class T>
+void __stcs(T* address, T value) {
+  *emulator::aligned(address) = value;
+}
+template <class T>
+T atomicAdd(T* address, T value) {
+  *address += value;
+  return *address - value;
+}
+
+inline void __syncthreads() {
+  emulator::meet(emulator::block->all, [] { return emulator::block->alive; });
+}
+inline void __syncwarp() { emulator::share("", 0); }
+
+template <class T>
+T __shfl_sync(unsigned, T value, int source, int width = 32) {
+  const int lane = emulator::lane() / width * width + source % width;
+  return __builtin_bit_cast(T, emulator::share(&value, 4)[lane][0]);
+}
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, int bits) {
+  return __shfl_sync(lanes, value, emulator::lane() ^ bits);
+}
+inline unsigned __ballot_sync(unsigned, unsigned vote) {
+  const auto votes = emulator::share(&vote, 4);
+  unsigned bits = 0;
+  for (int lane = 0; lane < 32; ++lane) bits |= votes[lane][0] << lane;
+  return bits;
+}
+
+namespace ptx {
+
+inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
+inline unsigned to_halves(float low, float high) {
+  const auto bits = [](float x) -> unsigned { return __builtin_bit_cast(unsigned short, _Float16(x)); };
+  return bits(low) | bits(high) << 16;
+}
+inline unsigned to_bfloats(float low, float high) {
+  const auto bits = [](float x) {
+    const unsigned word = __float_as_uint(x);
+    return x != x ? 0x7fffu : (word + 0x7fffu + (word >> 16 & 1)) >> 16;
+  };
+  return bits(low) | bits(high) << 16;
+}
+
+inline float flushed(float x) { return fabsf(x) < 0x1p-126f ? copysignf(0.0f, x) : x; }
+inline float exp2(float x) { return flushed(exp2f(x)); }
+inline float log2(float x) { return log2f(flushed(x)); }
+inline float reciprocal(float x) { return flushed(1.0f / flushed(x)); }
+inline float tanh(float x) { return tanhf(x); }
+inline float max_or_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
+inline void forget_origin(unsigned&) {}
+inline void prefetch(const void*) {}
+
+template <class T>
+T* shared_memory() {
+  return reinterpret_cast<T*>(emulator::block->shared);
+}
+
+// term(word, i) is the i-th of the kTerms numbers in a register.
+template <int kTerms, class Term>
+void mma(float (&c)[4], const unsigned* a, const unsigned* b, Term term) {
+  const unsigned ours[6] = {a[0], a[1], a[2], a[3], b[0], b[1]};
+  const auto all = emulator::share(ours, sizeof(ours));
+  for (int at = 0; at < 4; ++at) {
+    const int row = emulator::lane() / 4, column = emulator::lane() % 4 * 2 + at % 2;
+    double sum = c[at];
+    for (int k = 0; k < 8 * kTerms; ++k) {
+      const int t = k / kTerms % 4, half = k / kTerms / 4;
+      sum += double(term(all[4 * row + t][2 * half + at / 2], k % kTerms)) *
+             term(all[4 * column + t][4 + half], k % kTerms);
+    }
+    c[at] = sum;
+  }
+}
+inline void mma_half(float (&c)[4], const unsigned* a, const unsigned* b) {
+  mma<2>(c, a, b, [](unsigned word, int i) { return from_half(word >> 16 * i); });
+}
+inline void mma_bfloat(float (&c)[4], const unsigned* a, const unsigned* b) {
+  mma<2>(c, a, b, [](unsigned word, int i) { return __uint_as_float(word >> 16 * i << 16); });
+}
+inline void mma_tf32(float (&c)[4], const unsigned* a, const unsigned* b) {
+  mma<1>(c, a, b, [](unsigned word, int) { return __uint_as_float(word & 0xffffe000u); });
+}
+
+inline void cluster_arrive() {}
+inline void cluster_wait() {
+  __syncthreads();
+  if (emulator::block->running == 0) pthread_barrier_wait(&emulator::cluster_barrier);
+  __syncthreads();
+}
+
+template <class T>
+const T* in_block(const T* shared, int rank) {
+  const auto distance = reinterpret_cast<const char*>(shared) - &emulator::anchor;
+  return reinterpret_cast<const T*>(emulator::anchors[rank] + distance);
+}
+
+}  // namespace ptx
+
+namespace emulator {
+
+static void (*body)();
+static int shared_bytes, cluster;
+
+inline void run_block(char* stacks) {
+  const int threads = blockDim.x * blockDim.y;
+  memset(block->shared, 0xff, shared_bytes + kGuardBytes);  // NaN, to show a read before a write
+  block->alive = threads;
+  for (int i = 0; i < threads; ++i) {
+    ucontext_t& thread = block->threads[i];
+    getcontext(&thread);
+    thread.uc_stack = {stacks + i * kStackBytes, 0, kStackBytes};
+    thread.uc_link = &block->scheduler;
+    block->finished[i] = false;
+    void (*start)() = [] {
+      body();
+      block->finished[block->running] = true;
+      --block->alive;
+      ++block->progress;
+    };
+    makecontext(&thread, start, 0);
+  }
+  while (block->alive) {
+    const long before = block->progress;
+    for (int i = 0; i < threads; ++i) {
+      if (block->finished[i]) continue;
+      block->running = i;
+      threadIdx = {i % blockDim.x, i / blockDim.x};
+      swapcontext(&block->scheduler, &block->threads[i]);
+    }
+    if (block->progress == before) fail("threads wait at a barrier that others never reach");
+  }
+  for (int i = 0; i < kGuardBytes; ++i) {
+    if (block->shared[shared_bytes + i] != char(0xff)) fail("write past the end of shared memory");
+  }
+}
+
+// Runs the blocks that have one rank in their clusters.
+inline void* run_rank(void* rank_as_pointer) {
+  const unsigned rank = reinterpret_cast<size_t>(rank_as_pointer);
+  anchors[rank] = &anchor;
+  block = static_cast<Block*>(calloc(1, sizeof(Block)));
+  block->shared = static_cast<char*>(malloc(shared_bytes + kGuardBytes));
+  char* const stacks = static_cast<char*>(malloc(blockDim.x * blockDim.y * kStackBytes));
+  for (blockIdx.x = rank; blockIdx.x < gridDim.x; blockIdx.x += cluster) run_block(stacks);
+  free(stacks);
+  free(block->shared);
+  free(block);
+  return nullptr;
+}
+
+template <class Tensors, class Shape>
+void launch(void (*kernel)(Tensors, Shape), const int* sizes, const void* tensors, const void* shape) {
+  if (sizes[5] != sizeof(Tensors) || sizes[6] != sizeof(Shape)) fail("arguments of another size");
+  static auto chosen = kernel;
+  static Tensors first;
+  static Shape second;
+  chosen = kernel;
+  memcpy(&first, tensors, sizeof(first));
+  memcpy(&second, shape, sizeof(second));
+  body = [] { chosen(first, second); };
+  gridDim = {unsigned(sizes[0]), 1};
+  blockDim = {unsigned(sizes[1]), unsigned(sizes[2])};
+  shared_bytes = sizes[3];
+  cluster = sizes[4];
+
+  pthread_t ranks[8];
+  pthread_barrier_init(&cluster_barrier, nullptr, cluster);
+  for (size_t i = 0; i < cluster; ++i) pthread_create(ranks + i, nullptr, run_rank, (void*)i);
+  for (size_t i = 0; i < cluster; ++i) pthread_join(ranks[i], nullptr);
+  pthread_barrier_destroy(&cluster_barrier);
+}
+
+}  // namespace emulator

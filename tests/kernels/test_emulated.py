@@ -1,0 +1,172 @@
+"""Each kind of launch plan, forward and backward, against float64."""
+
+import pytest
+import torch
+
+import warpsmith as ws
+from warpsmith.ops.pairwise_readout.definition import along_winners
+from warpsmith.ops.pairwise_readout.function import winning_edges
+from warpsmith.runtime import portable
+
+pytestmark = pytest.mark.usefixtures("emulated")
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+TOLERANCE = {F32: 1e-5, F16: 1e-3, BF16: 8e-3}
+
+
+def assert_close(got, expected, tolerance):
+    assert got.shape == expected.shape
+    assert (got.double() - expected).norm() <= tolerance * expected.norm()
+
+
+def check(function, *inputs, reference=None, slack=1):
+    """The float64 inputs take the PyTorch path."""
+    tolerance = slack * TOLERANCE[inputs[0].dtype]
+    inputs = [x.detach().requires_grad_() for x in inputs]
+    exact = [x.detach().double().requires_grad_() for x in inputs]
+    outputs, expected = function(*inputs), (reference or function)(*exact)
+    if isinstance(outputs, torch.Tensor):
+        outputs, expected = [outputs], [expected]
+    seeds = [torch.randn(out.shape).to(out.dtype) for out in outputs]
+    outputs = [*outputs, *torch.autograd.grad(outputs, inputs, seeds)]
+    expected = [*expected, *torch.autograd.grad(expected, exact, [s.double() for s in seeds])]
+    for got, wanted in zip(outputs, expected, strict=True):
+        assert_close(got, wanted, tolerance)
+
+
+def same(x):
+    return x
+
+
+LINES = [
+    ((70, 3), 1, F32, same),
+    ((9, 64), 1, BF16, same),
+    ((5, 133), 1, F16, same),
+    ((3, 5001), 1, F32, same),
+    ((2, 40001), 1, F32, same),
+    ((1, 270001), 1, F32, same),
+    ((4, 701), 1, BF16, lambda x: x[:, 1:]),
+    ((3, 4, 5, 40), 3, F32, lambda x: x[:, :3, :4, ::2]),
+    ((3, 5, 64), 1, BF16, same),
+    ((300, 40), 0, F32, same),
+    ((2, 77, 3), 1, F32, same),
+    ((5000, 16), 0, F32, same),
+    ((37, 50), 1, F16, lambda x: x.T),
+]
+
+
+@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), LINES)
+@pytest.mark.parametrize("operator", [ws.l1_normalize, ws.logsumexp])
+def test_lines(operator, shape, dim, dtype, view):
+    check(lambda x: operator(x, dim), view(torch.randn(shape).to(dtype)))
+
+
+def test_a_long_row_without_clusters():
+    with portable():
+        check(ws.l1_normalize, torch.randn(2, 40001))
+
+
+@pytest.mark.parametrize("scale", [1e-42, 1e30])
+def test_l1_normalize_at_the_ends_of_the_range(scale):
+    x = (torch.randn(9, 64).double() * scale).float()
+    assert_close(ws.l1_normalize(x), ws.l1_normalize(x.double()), 1e-5)
+
+
+def test_logsumexp_over_dimensions_that_lie_apart():
+    check(lambda x: ws.logsumexp(x, (0, 2), keepdim=True), torch.randn(5, 3, 7, 2))
+
+
+def test_logsumexp_of_infinities():
+    inf, nan = torch.inf, torch.nan
+    out = ws.logsumexp(torch.tensor([[-inf, -inf], [inf, 0], [1, nan]]), 1)
+    torch.testing.assert_close(out, torch.tensor([-inf, inf, nan]), equal_nan=True)
+    assert ws.logsumexp(torch.empty(2, 0), 1).tolist() == [-inf, -inf]
+
+
+def mixture(components, dim):
+    spread = dim**-0.5  # Keeps many samples in play, however wide they are.
+    mus, stds = spread * torch.randn(components, dim), 1 + spread * torch.rand(components, dim)
+    return torch.rand(components), mus, stds
+
+
+SAMPLES = [
+    ((300, 1), 2, F32),
+    ((2, 150, 16), 3, F32),
+    ((3000, 64), 5, F32),
+    ((2, 2, 41, 37), 4, BF16),
+    ((21, 520), 2, F32),
+    ((9, 200), 150, F32),
+]
+
+
+@pytest.mark.parametrize(("shape", "components", "dtype"), SAMPLES)
+def test_importance_sampling(shape, components, dtype):
+    dim = shape[-1]
+    proposal = (torch.randn(dim) / dim, torch.full((dim,), 1 + dim**-0.5))
+    inputs = (torch.randn(shape).to(dtype), *mixture(components, dim), *proposal)
+    check(ws.importance_sampling, *inputs, slack=max(dim / 4, 2) if dtype == F32 else 1)
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((2, 150, 12), F16), ((70, 100), F32)])
+def test_the_halves_of_importance_sampling(shape, dtype):
+    samples = torch.randn(shape).to(dtype)
+    check(ws.mixture_log_prob, samples, *mixture(3, shape[-1]), slack=4)
+    check(ws.self_normalize, samples, torch.randn(shape[:-1]) - 1000)
+
+
+def test_a_sample_of_no_weight_adds_nothing():
+    values, log_weights = torch.randn(70, 100), torch.randn(70)
+    values[3], log_weights[3] = torch.nan, -torch.inf
+    check(ws.self_normalize, values, log_weights)
+
+
+def readout_inputs(graphs, nodes, dim, pair_dim, hidden, dtype):
+    width = 2 * dim + pair_dim
+    tensors = [torch.randn(graphs, nodes, dim), torch.randn(graphs, nodes, nodes, pair_dim)]
+    tensors += [torch.randn(hidden, width) / width**0.5, torch.randn(hidden)]
+    tensors += [torch.randn(dim, hidden) / hidden**0.5, *torch.randn(3, dim)]
+    return [tensor.to(dtype) for tensor in tensors]
+
+
+READOUTS = [
+    ((2, 9, 20, 16, 40), F32, 0.3),
+    ((1, 70, 8, 4, 24), BF16, 0.7),
+    ((1, 5, 101, 35, 33), F32, None),
+    ((2, 6, 7, 19, 290), F16, 0.5),
+]
+
+
+@pytest.mark.parametrize(("sizes", "dtype", "density"), READOUTS)
+def test_pairwise_readout(sizes, dtype, density):
+    nodes, pairs, *weights = readout_inputs(*sizes, dtype)
+    mask = None
+    if density:
+        mask = torch.rand(pairs.shape[:3]) < density
+        mask[0, 1] = False
+        pairs[~mask] = torch.nan
+    with torch.no_grad():
+        out = ws.pairwise_readout(nodes, pairs, mask, *weights)
+    exact = ws.pairwise_readout(
+        nodes.double(), pairs.double(), mask, *(w.double() for w in weights)
+    )
+    assert_close(out, exact, TOLERANCE[dtype])
+
+    winners = winning_edges(nodes, pairs, mask, *weights[:4])
+    check(
+        lambda nodes, pairs, *weights: ws.pairwise_readout(nodes, pairs, mask, *weights),
+        *(nodes, pairs, *weights),
+        reference=lambda *inputs: along_winners(winners, *inputs, eps=1e-5),
+        slack=2,
+    )
+
+
+def test_the_readouts_deterministic_backward_pass_agrees():
+    nodes, pairs, *weights = readout_inputs(2, 9, 20, 16, 40, F32)
+    out = ws.pairwise_readout(nodes.requires_grad_(), pairs, None, *weights).square().sum()
+    (expected,) = torch.autograd.grad(out, nodes, retain_graph=True)
+    torch.use_deterministic_algorithms(True)
+    try:
+        (got,) = torch.autograd.grad(out, nodes)
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert_close(got, expected.double(), 1e-5)
