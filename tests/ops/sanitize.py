@@ -1,0 +1,132 @@
+"""Runs every operator, forward and backward, on small odd shapes and on both kernel paths.
+
+    PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \\
+        python tests/ops/sanitize.py [OPERATOR]...
+
+The same goes for `--tool racecheck`. Without PyTorch's cache each tensor is an allocation of its
+own, so that memcheck sees where it ends. Run the script once unchecked to fill the kernel cache.
+Data is made on the CPU and copied, so that almost every kernel that runs is ours.
+"""
+
+import contextlib
+import sys
+import time
+from functools import partial
+
+import torch
+
+import warpsmith as ws
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
+
+# Shape, dimension, dtype, storage offset.
+REDUCTIONS = [
+    ((5, 1), 1, F32, 0),
+    ((37, 7), 1, BF16, 1),
+    ((9, 257), 1, F32, 3),
+    ((3, 4099), 1, F16, 1),
+    ((2, 30522), 1, BF16, 0),
+    ((2, 65535), 1, F32, 1),
+    ((1, 300007), 1, F32, 0),
+    ((3, 1001), 0, F32, 1),
+    ((70, 264), 0, BF16, 0),
+    ((5003, 3), 0, F16, 0),
+    ((3, 129, 5), 1, F32, 0),
+]
+# The samples' shape, K, dtype, storage offset.
+SAMPLES = [
+    ((1, 1), 1, F32, 0),
+    ((5003, 16), 3, F32, 0),
+    ((2, 37, 3), 7, F16, 1),
+    ((131, 64), 32, F32, 0),
+    ((19, 257), 33, BF16, 1),
+]
+# B, N, D, P, H, dtype, storage offset.
+GRAPHS = [
+    (2, 1, 7, 1, 3, F32, 0),
+    (2, 9, 33, 0, 65, BF16, 1),
+    (1, 21, 24, 5, 40, F16, 1),
+    (1, 7, 130, 70, 97, F32, 1),
+    (1, 19, 96, 16, 192, F32, 0),
+    (1, 67, 96, 16, 192, BF16, 0),
+]
+
+
+def upload(values, dtype, offset=0):
+    """The values, at the very end of an allocation."""
+    padded = torch.cat([values.new_zeros(offset), values.flatten()]).to(dtype)
+    return padded.to(DEVICE)[offset:].view(values.shape)
+
+
+def randn(*shape, dtype, offset=0):
+    return upload(torch.randn(shape), dtype, offset)
+
+
+def reductions(function):
+    for shape, dim, dtype, offset in REDUCTIONS:
+        yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]
+    yield partial(function, dim=1), [randn(33, 65, dtype=F32).T]
+    yield partial(function, dim=1), [randn(9, 515, dtype=BF16)[:, ::2]]
+    if function is ws.logsumexp:
+        yield partial(function, dim=(0, 2)), [randn(7, 9, 33, dtype=F32)]
+
+
+def sampling():
+    for shape, components, dtype, offset in SAMPLES:
+        samples, dim = randn(*shape, dtype=dtype, offset=offset), shape[-1]
+        positive = [torch.rand(size) + 0.5 for size in (components, (components, dim), dim)]
+        weights, stds, q_std = (upload(values, F32) for values in positive)
+        target = [weights, randn(components, dim, dtype=F32), stds]
+        yield ws.importance_sampling, [samples, *target, randn(dim, dtype=F32), q_std]
+        yield ws.mixture_log_prob, [samples, *target]
+        yield ws.self_normalize, [samples, randn(*shape[:-1], dtype=dtype, offset=offset)]
+
+
+def readouts():
+    for batch, nodes, dim, pair_dim, hidden, dtype, offset in GRAPHS:
+        new = partial(randn, dtype=dtype, offset=offset)
+        live = torch.rand(batch, nodes, nodes) < 0.7
+        live[0, 0] = False
+        graph = [new(batch, nodes, dim), new(*live.shape, pair_dim), upload(live, torch.bool)]
+        layers = [new(hidden, 2 * dim + pair_dim), new(hidden), new(dim, hidden), new(dim)]
+        yield ws.pairwise_readout, [*graph, *layers, new(dim), new(dim)]
+
+
+CALLS = {
+    "l1_normalize": partial(reductions, ws.l1_normalize),
+    "logsumexp": partial(reductions, ws.logsumexp),
+    "importance_sampling": sampling,
+    "pairwise_readout": readouts,
+}
+
+
+def run(function, inputs):
+    function(*inputs)
+    leaves = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
+    outputs = function(*inputs)
+    outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+    torch.autograd.grad(outputs, leaves, [randn(*o.shape, dtype=o.dtype) for o in outputs])
+    for leaf in leaves:
+        leaf.requires_grad_(False)
+
+
+def main(names):
+    torch.manual_seed(0)
+    for name in names or CALLS:
+        for path, context in (
+            ("default", contextlib.nullcontext),
+            ("portable", ws.runtime.portable),
+        ):
+            start = time.perf_counter()
+            with context():
+                for function, inputs in CALLS[name]():
+                    run(function, inputs)
+            torch.get_device_module(DEVICE).synchronize()
+            print(
+                f"{name}, {path} path on {DEVICE}: {time.perf_counter() - start:.1f} s", flush=True
+            )
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
