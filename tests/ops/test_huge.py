@@ -86,17 +86,15 @@ def test_estimate_that_rests_on_the_last_samples(name):
     for key in fillers.keys() & tail.keys():
         inputs[key] = tail[key].new_full((count, *tail[key].shape[1:]), fillers[key])
         inputs[key][-450:] = tail[key]
-    names = list(tail)[:1]
-    *estimate, gradient = forward_backward(operator.function, inputs, names=names)
-    mean, ess, log_evidence, expected = forward_backward(
-        operator.reference, cast(tail, torch.float64), names=names
-    )
-    for result, exact in zip(
-        estimate, (mean, ess, log_evidence + math.log(450 / count)), strict=True
-    ):
-        assert_accurate(result, exact, tolerance=3e-5)
-    assert_accurate(gradient[-450:], expected)
-    assert not gradient[:450].any()
+    names = [key for key in tail if key in fillers]
+    results = forward_backward(operator.function, inputs, names=names)
+    exact = list(forward_backward(operator.reference, cast(tail, torch.float64), names=names))
+    exact[2] = exact[2] + math.log(450 / count)
+    for result, expected in zip(results[:3], exact[:3], strict=True):
+        assert_accurate(result, expected, tolerance=3e-5)
+    for gradient, expected in zip(results[3:], exact[3:], strict=True):
+        assert_accurate(gradient[-450:], expected)
+        assert not gradient[:450].any()
 
 
 def test_log_prob():
