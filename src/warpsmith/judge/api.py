@@ -1,0 +1,292 @@
+"""The judge as its callers see it."""
+
+import contextlib
+import dataclasses
+import os
+import secrets
+import signal
+import socket
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+import weakref
+from collections.abc import Callable, MutableMapping
+from concurrent.futures import CancelledError
+from typing import IO, Any, Self
+
+from warpsmith.compiler.diagnostics import CompileError, ToolchainError, shorten
+from warpsmith.compiler.solution import prebuild
+from warpsmith.judge import sandbox
+from warpsmith.judge.channel import GarbledError
+from warpsmith.judge.child import Child, Ending
+from warpsmith.judge.job import (
+    KERNELBENCH_SEED,
+    Job,
+    Options,
+    Program,
+    Stage,
+    load_problem,
+    load_solution,
+)
+from warpsmith.judge.lock import CardLock
+from warpsmith.judge.verdict import Failure, Measurement, Status, Verdict
+
+Progress = Callable[[str], None]
+
+DEFAULTS = Options()
+
+
+class Judge:
+    """Runs jobs, each in fresh processes. Any number of threads may share one judge.
+
+    `baselines` keeps each reference's timing, so that it is timed once for all its solutions.
+    Pass a mapping of your own to store or share them; the keys cover all that they depend on.
+    """
+
+    def __init__(self, baselines: MutableMapping[str, Measurement] | None = None) -> None:
+        self.baselines = {} if baselines is None else baselines
+        self._mutex = threading.Lock()
+        self._server = _Server()
+        self._running: set[Child] = set()
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def build(
+        self,
+        problem: Program,
+        solution: Program | None = None,
+        options: Options = DEFAULTS,
+        progress: Progress | None = None,
+    ) -> Verdict:
+        """Imports the solution and makes its model. Its builds stay cached for later jobs."""
+        return self._run_files(problem, solution, Stage.BUILD, options, progress)
+
+    def check(
+        self,
+        problem: Program,
+        solution: Program | None = None,
+        options: Options = DEFAULTS,
+        progress: Progress | None = None,
+    ) -> Verdict:
+        """Builds and checks. Raises `UsageError` for a file that can't be read."""
+        return self._run_files(problem, solution, Stage.CHECK, options, progress)
+
+    def evaluate(
+        self,
+        problem: Program,
+        solution: Program | None = None,
+        options: Options = DEFAULTS,
+        progress: Progress | None = None,
+    ) -> Verdict:
+        """Builds, checks and times. Raises `UsageError` for a file that can't be read."""
+        return self._run_files(problem, solution, Stage.EVAL, options, progress)
+
+    def run(self, job: Job, progress: Progress | None = None) -> Verdict:
+        """Gives a verdict whatever the two programs do.
+
+        Raises `CancelledError` if the judge is closed meanwhile.
+        """
+        started = time.monotonic()
+        progress = progress or (lambda _: None)
+        if job.options.seed is None:
+            seed = secrets.randbits(32) if job.options.strict else KERNELBENCH_SEED
+            job = dataclasses.replace(job, options=dataclasses.replace(job.options, seed=seed))
+        try:
+            progress("building")
+            builds = _prebuild(job)
+            verdict = self._judge(job, progress)
+        except Failure as failure:
+            builds, verdict = [], _early_verdict(failure, job.options)
+        return dataclasses.replace(
+            verdict,
+            # The worker found these in the cache; say what they really cost.
+            builds=tuple({build["name"]: build for build in (*verdict.builds, *builds)}.values()),
+            seconds=round(time.monotonic() - started, 3),
+        )
+
+    def close(self) -> None:
+        """Kills the jobs that are running, and the server."""
+        with self._mutex:
+            self._closed = True
+            for referee in self._running:
+                referee.kill()
+            self._server.stop()
+
+    def _run_files(
+        self,
+        problem: Program,
+        solution: Program | None,
+        stage: Stage,
+        options: Options,
+        progress: Progress | None,
+    ) -> Verdict:
+        try:
+            job = Job(load_problem(problem), load_solution(solution, problem), stage, options)
+        except Failure as failure:
+            return _early_verdict(failure, options)
+        return self.run(job, progress)
+
+    def _judge(self, job: Job, progress: Progress) -> Verdict:
+        """A referee may ask for a fresh start: alone on the card, or without a varied input."""
+        attempt: dict[str, Any] = {"alone": False, "skip": []}
+        while True:
+            outcome = self._attempt(job, attempt, progress)
+            if "verdict" in outcome:
+                return Verdict.from_json(outcome["verdict"])
+            attempt = outcome["retry"]
+
+    def _attempt(self, job: Job, attempt: dict[str, Any], progress: Progress) -> dict[str, Any]:
+        lock, referee = CardLock(), self._start_referee(job.options)
+        try:
+            referee.channel.order((job, attempt))
+            while True:
+                match referee.channel.next_report():
+                    case {"progress": text}:
+                        progress(text)
+                    case {"hold": card, "alone": alone}:
+                        lock.acquire(card, alone=alone, waiting=self._waiting(progress))
+                        referee.channel.order(None)
+                    case {"release": _}:
+                        lock.release()
+                    case {"baseline": key, "measurement": measurement}:
+                        self.baselines[key] = Measurement.from_json(measurement)
+                    case {"baseline": key}:
+                        referee.channel.order(self.baselines.get(key))
+                    case outcome:
+                        return outcome
+        except (EOFError, GarbledError):
+            self._raise_if_closed()
+            raise self._explain(referee.close(grace=5), job.options) from None
+        finally:
+            try:
+                referee.close()
+            finally:
+                lock.release()  # Only now is the job's memory back on the card.
+                with self._mutex:
+                    self._running.discard(referee)
+
+    def _start_referee(self, options: Options) -> Child:
+        with self._mutex:
+            self._raise_if_closed()
+            if self._server.process.poll() is not None:
+                self._server.stop()
+                self._server = _Server()
+            requests = self._server.requests
+            referee = Child(requests, "referee", requests, None, _only_card(options.device))
+            self._running.add(referee)
+            return referee
+
+    def _waiting(self, progress: Progress) -> Callable[[], None]:
+        unsaid = ["waiting for the device"]
+
+        def waiting() -> None:
+            self._raise_if_closed()
+            if unsaid:
+                progress(unsaid.pop())
+
+        return waiting
+
+    def _raise_if_closed(self) -> None:
+        if self._closed:
+            raise CancelledError("the judge is closed")
+
+    def _explain(self, ending: Ending, options: Options) -> Failure:
+        """Why a referee gave no verdict. It runs no code but ours and the problem's."""
+        if ending.code is None:
+            cause = self._server.last_words() or "it was killed"
+            return Failure(Status.UNAVAILABLE, f"The judge's server stopped: {cause}")
+        if ending.over_memory or ending.code == -signal.SIGKILL:
+            return Failure(
+                Status.UNAVAILABLE, "This machine has too little memory for the problem."
+            )
+        if ending.code == -signal.SIGALRM:
+            message = f"The problem's own code ran past {options.timeout:g} s. Raise --timeout."
+            return Failure(Status.BAD_PROBLEM, message)
+        return Failure(Status.BAD_PROBLEM, f"The process that runs the problem {ending}.")
+
+
+def check(
+    problem: Program, solution: Program | None = None, options: Options = DEFAULTS
+) -> Verdict:
+    """Checks one solution. For several, keep a `Judge`, which stays warm."""
+    with Judge() as judge:
+        return judge.check(problem, solution, options)
+
+
+def evaluate(
+    problem: Program, solution: Program | None = None, options: Options = DEFAULTS
+) -> Verdict:
+    """Checks and times one solution. For several, keep a `Judge`, which stays warm."""
+    with Judge() as judge:
+        return judge.evaluate(problem, solution, options)
+
+
+class _Server:
+    """The fork server's process. It imports torch while the first solution builds."""
+
+    def __init__(self) -> None:
+        self.requests, far_end = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._log = tempfile.TemporaryFile()  # noqa: SIM115 (`stop` closes it)
+        with far_end:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "warpsmith.judge.server", str(far_end.fileno())],
+                stdin=subprocess.DEVNULL,
+                stdout=self._log,
+                stderr=self._log,
+                pass_fds=[far_end.fileno()],
+                env=sandbox.environment(),
+                start_new_session=True,  # Ctrl-C reaches us alone, and we clean up in order.
+            )
+        self.stop = weakref.finalize(self, _stop, self.process, self.requests, self._log)
+
+    def last_words(self) -> str:
+        lines = os.pread(self._log.fileno(), 1 << 20, 0).decode(errors="replace").splitlines()
+        return shorten(lines[-1], 300) if lines else ""
+
+
+def _stop(process: subprocess.Popen[bytes], requests: socket.socket, log: IO[bytes]) -> None:
+    process.kill()
+    process.wait()
+    requests.close()
+    log.close()
+
+
+def _prebuild(job: Job) -> list[dict[str, Any]]:
+    """Builds what can be read from the syntax tree, before any process or card is taken."""
+    options = job.options
+    try:
+        job.solution.parse()
+        builds = prebuild(job.solution, stock=options.stock_build, timeout=options.build_timeout)
+    except CompileError as error:
+        message = f"The solution does not compile: {error.diagnostics[0].message}"
+        raise Failure(Status.COMPILE_ERROR, shorten(message, 300), error.diagnostics) from None
+    except TimeoutError:
+        message = f"The build ran past {options.build_timeout:g} s. Raise --build-timeout."
+        raise Failure(Status.TIMEOUT, message) from None
+    except ToolchainError as error:
+        raise Failure(Status.UNAVAILABLE, str(error)) from None
+    return [dataclasses.asdict(build) for build in builds]
+
+
+def _early_verdict(failure: Failure, options: Options) -> Verdict:
+    return failure.verdict(
+        protocol=options.protocol.value, precision=options.precision.value, seed=options.seed
+    )
+
+
+def _only_card(device: str | None) -> dict[str, str]:
+    """Hides every other card, so that a solution's bare `.cuda()` finds the right one."""
+    if device == "cpu":
+        return {"CUDA_VISIBLE_DEVICES": ""}
+    index = int((device or "").partition(":")[2] or 0)
+    card = str(index)
+    with contextlib.suppress(KeyError):
+        card = "".join(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[index : index + 1])
+    return {"CUDA_VISIBLE_DEVICES": card}

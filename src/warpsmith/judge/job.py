@@ -1,0 +1,123 @@
+"""What the judge is asked to do, as plain data."""
+
+import math
+import re
+from dataclasses import dataclass
+from enum import StrEnum
+from pathlib import Path
+
+from warpsmith import problems
+from warpsmith.compiler.diagnostics import CompileError
+from warpsmith.compiler.source import Source, read_source
+from warpsmith.judge.verdict import Failure, Status
+
+KERNELBENCH_SEED = 42
+
+Program = Source | Path | str
+"""Code in hand, a file's path, or the name of a bundled problem."""
+
+
+class UsageError(ValueError):
+    """The request makes no sense, so there is no verdict to give."""
+
+
+class Protocol(StrEnum):
+    STRICT = "strict"
+    KERNELBENCH = "kernelbench"
+
+
+class Precision(StrEnum):
+    FP32 = "fp32"
+    FP16 = "fp16"
+    BF16 = "bf16"
+
+
+class Stage(StrEnum):
+    """How far a job goes. Each stage includes those before it."""
+
+    BUILD = "build"
+    CHECK = "check"
+    EVAL = "eval"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    protocol: Protocol = Protocol.STRICT
+    precision: Precision = Precision.FP32
+    device: str | None = None
+    """`cpu`, `cuda` or `cuda:N`; by default a GPU if there is one."""
+    seed: int | None = None
+    """By default fresh for each job, and 42 under KernelBench's protocol."""
+    tolerance: float | None = None
+    tf32: bool = False
+    timeout: float = 120.0
+    """Seconds for the solution in all, apart from builds and from waiting for the card."""
+    build_timeout: float = 900.0
+    memory_limit: float | None = None
+    """Bytes of host memory for a worker with its children; by default half of the machine's."""
+    require_kernel: bool = False
+    against_compile: bool = False
+    """Also time the reference under `torch.compile`."""
+    stock_build: bool = False
+
+    def __post_init__(self) -> None:
+        for name, kind in (("protocol", Protocol), ("precision", Precision)):
+            value = getattr(self, name)
+            if value not in list(kind):
+                raise UsageError(f"{value!r} is not a {name}: use {' or '.join(kind)}")
+            object.__setattr__(self, name, kind(value))
+        if self.device is not None and not re.fullmatch(r"cpu|cuda(:[0-9]+)?", self.device):
+            raise UsageError(f"{self.device!r} is not a device: use cpu, cuda or cuda:N")
+        if self.seed is not None and not 0 <= self.seed < 2**63:
+            raise UsageError(f"the seed must be from 0 to 2**63 - 1, not {self.seed}")
+        for name in ("tolerance", "timeout", "build_timeout", "memory_limit"):
+            value = getattr(self, name)
+            if value is not None and not 0 < value < math.inf:
+                raise UsageError(f"the {name.replace('_', ' ')} must be above 0, not {value}")
+
+    @property
+    def strict(self) -> bool:
+        return self.protocol is Protocol.STRICT
+
+
+@dataclass(frozen=True)
+class Job:
+    problem: Source
+    solution: Source
+    stage: Stage = Stage.EVAL
+    options: Options = Options()
+
+
+def load_problem(problem: Program) -> Source:
+    """Raises `UsageError` if there is no such problem, and `Failure` if it is too long."""
+    if _is_bundled(problem):
+        problem = problems.problem_path(str(problem))
+    cure = f"give a file, or one of {', '.join(problems.NAMES)}"
+    return _load(problem, "problem", cure, Status.BAD_PROBLEM)
+
+
+def load_solution(solution: Program | None, problem: Program) -> Source:
+    """With no solution, the one that comes with a bundled problem."""
+    if solution is None:
+        if not _is_bundled(problem):
+            load_problem(problem)
+            raise UsageError("give a solution file: only the bundled problems bring their own")
+        solution = problems.solution_path(str(problem))
+    return _load(solution, "solution", "give a file that defines ModelNew", Status.COMPILE_ERROR)
+
+
+def _is_bundled(problem: Program) -> bool:
+    return isinstance(problem, str) and problem in problems.NAMES and not Path(problem).is_file()
+
+
+def _load(program: Program, role: str, cure: str, too_long: Status) -> Source:
+    if isinstance(program, Source):
+        return program
+    try:
+        return read_source(program)
+    except CompileError as error:
+        message = f"The {role} is refused. {error.diagnostics[0].message}"
+        raise Failure(too_long, message, error.diagnostics) from None
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise UsageError(f"can't read the {role} {str(program)[:200]}: {cause}; {cure}") from None

@@ -1,0 +1,405 @@
+"""The process that gives the verdict. It runs the problem's code, and never the solution's."""
+
+import dataclasses
+import functools
+import hashlib
+import itertools
+import json
+import platform
+import socket
+from typing import Any
+
+import torch
+
+from warpsmith.compiler.diagnostics import Diagnostic, shorten
+from warpsmith.judge import compare, faults, programs, timing, variations
+from warpsmith.judge.channel import Channel
+from warpsmith.judge.doubt import Doubts
+from warpsmith.judge.job import Job, Stage
+from warpsmith.judge.outputs import tensors
+from warpsmith.judge.reference import Inputs, Kind, Reference, Trial
+from warpsmith.judge.remote import Caller, Remote, garbled
+from warpsmith.judge.shared import Shelf
+from warpsmith.judge.trials import Trials
+from warpsmith.judge.variations import VARIATIONS, Variation
+from warpsmith.judge.verdict import JUDGE_VERSION, Failure, Measurement, Status, Verdict
+from warpsmith.measure.device import DeviceError, choose_device, software_versions, why_no_gpu
+
+OWN_TRIALS = 3
+KERNELBENCH_TRIALS = 5
+
+_OWN = "the problem's own inputs"
+_MOST_SINGLE_INPUTS = 4
+_VERSIONS = software_versions()
+
+
+class Retry(Exception):
+    """The job must start again in fresh processes, with these changes."""
+
+    def __init__(self, **changes: Any) -> None:
+        self.changes = changes
+
+
+def main(channel: Channel, server: socket.socket) -> None:
+    (job, attempt), _ = channel.next_order()
+    try:
+        verdict = Referee(Caller(channel, server), job, **attempt).verdict()
+        channel.report(verdict=verdict.to_json())
+    except Retry as retry:
+        channel.report(retry=attempt | retry.changes)
+
+
+class Referee:
+    def __init__(self, caller: Caller, job: Job, alone: bool, skip: list[str]) -> None:
+        """`skip` names the variations that broke the reference's CUDA context in earlier tries."""
+        assert job.options.seed is not None
+        self._caller = caller
+        self._job = job
+        self._options = job.options
+        self._seed = job.options.seed
+        self._weight_seed = self._seed_for("weights") if job.options.strict else self._seed
+        self._skip = skip
+        self._device = torch.device("cpu")
+        self._free_share = 1.0
+        self._known: dict[str, Any] = {}
+        self._checked: list[str] = []
+        self._notes: list[str] = []
+        self._warnings: list[str] = []
+        self._trials: Trials | None = None
+        self._doubts: Doubts | None = None
+        caller.alone = alone
+
+    def verdict(self) -> Verdict:
+        try:
+            message = self._judge()
+        except Failure as failure:
+            if failure.status is Status.OUT_OF_MEMORY:
+                failure = self._out_of_memory(failure)
+            return failure.verdict(**self._facts())
+        except Exception as error:
+            if faults.is_out_of_memory(error):
+                message = f"The problem does not fit in the memory that is free on {self._device}."
+                return self._out_of_memory(Failure(Status.UNAVAILABLE, message)).verdict(
+                    **self._facts()
+                )
+            cause = faults.headline(faults.diagnose(error, self._job.problem))
+            return Failure(Status.UNAVAILABLE, f"The judge failed: {cause}").verdict(
+                **self._facts()
+            )
+        return Verdict(status=Status.PASS, message=message, **self._facts())
+
+    def _judge(self) -> str:
+        self._choose_device()
+        programs.set_tf32(self._options)
+        self._reference = Reference(self._job, self._device, self._weight_seed)
+        torch.set_grad_enabled(False)
+        worker = self._start_worker("solution", self._options.timeout)
+        try:
+            self._load(worker)
+            if self._job.stage is Stage.BUILD:
+                return "The solution builds, and its model can be made."
+            measurement = self._examine(worker)
+            self._list_builds(worker)  # Some build in their first call.
+        finally:
+            # Before the reference is timed, so that nothing of the solution can slow it.
+            self._known |= {"built": worker.imported, "output": worker.close()}
+        varied = len(self._checked) - 1
+        right = f"Right on {_OWN}" + (f" and on {varied} varied kinds." if varied > 1 else ".")
+        return right if measurement is None else f"{right} {self._compare_times(measurement)}"
+
+    def _choose_device(self) -> None:
+        try:
+            self._device = choose_device(
+                self._options.device and self._options.device.split(":")[0]
+            )
+        except DeviceError:
+            message = f"There is no {self._options.device}: {why_no_gpu()} there. Use --device cpu."
+            raise Failure(Status.UNAVAILABLE, message) from None
+        name, label = f"{platform.machine()} CPU", "cpu"
+        if self._device.type == "cuda":
+            card = torch.cuda.get_device_properties(self._device)
+            name, label = card.name, self._options.device or "cuda"
+            self._caller.card = str(card.uuid)
+            self._caller.alone |= self._job.stage is Stage.EVAL
+        self._known |= {"device": label, "device_name": name}
+
+    def _start_worker(self, contestant: str, seconds: float) -> Remote:
+        return Remote(self._caller, self._job, contestant, self._device, seconds)
+
+    def _load(self, worker: Remote) -> None:
+        """Both models are made side by side, on the CPU, before the card is taken."""
+        self._notes += worker.gaps
+        worker.start("load", seed=self._weight_seed)
+        if self._reference.has_tensor_arguments:
+            self._caller.hold()
+        self._reference.construct()
+        worker.finish()
+        builds = self._list_builds(worker)
+        if self._job.stage is Stage.BUILD:
+            return
+        if self._device.type == "cpu" and any(build.get("kernels") for build in builds):
+            message = "The solution has CUDA kernels, and this job has no GPU."
+            raise Failure(Status.UNAVAILABLE, message)
+        weights = programs.weights(self._reference.model)
+        if weights and self._options.strict:
+            shelf = Shelf(torch.device("cpu"))
+            shelf.put(weights)
+            worker(
+                "take_weights", shelf.region.fds, handle=shelf.region.handle, layout=shelf.layout
+            )
+
+    def _list_builds(self, worker: Remote) -> list[dict[str, Any]]:
+        builds = worker("list_builds")
+        if not isinstance(builds, list) or not all(
+            isinstance(build, dict) and isinstance(build.get("name"), str) for build in builds
+        ):
+            raise garbled()
+        self._known["builds"] = tuple(builds)
+        return builds
+
+    def _examine(self, worker: Remote) -> Measurement | None:
+        """Checks the solution, and times it if the job asks for that."""
+        self._caller.hold()
+        self._caller.say(f"checking with seed {self._seed}")
+        if self._device.type == "cuda":
+            free, total = torch.cuda.mem_get_info()
+            self._free_share = free / total
+        reference = self._reference
+        reference.place()
+        reference.study(functools.partial(self._seed_for, "study"))
+        alone = self._caller.alone or self._device.type == "cpu"
+        self._doubts = Doubts(reference, self._device, alone)
+        trials = self._trials = Trials(reference, self._options, self._device, self._doubts)
+        trials.make_room()
+        worker("place")
+        self._check_own(worker, trials)
+        # An extreme input could leave its mark on a model's state, so there they come last.
+        if not reference.keeps_state:
+            self._check_varied(worker, trials)
+        measurement = None
+        if self._job.stage is Stage.EVAL:
+            self._caller.hold_alone()
+            self._caller.say("timing the solution")
+            measurement = self._measure(worker, trials, trusted=False)
+            self._known["kernels"] = measurement.kernels
+        elif self._options.require_kernel:
+            self._known["kernels"] = timing.census(self._step(worker, trials, trusted=False))[0]
+        if reference.keeps_state:
+            self._check_varied(worker, trials)
+        if self._options.require_kernel and not any(k.own for k in self._known["kernels"]):
+            message = (
+                "The solution launches no kernel of its own, and --require-kernel asks for one."
+            )
+            raise Failure(Status.REJECTED, message)
+        return measurement
+
+    def _check_own(self, worker: Remote, trials: Trials) -> None:
+        if self._options.strict:
+            seeds = [self._seed_for("inputs", number) for number in range(OWN_TRIALS)]
+        else:
+            generator = torch.Generator().manual_seed(self._seed)
+            draws = range(KERNELBENCH_TRIALS)
+            seeds = [int(torch.randint(2**32 - 1, (1,), generator=generator)) for _ in draws]
+        for number, seed in enumerate(seeds):
+            call_seed = self._seed_for("call", number) if self._options.strict else seed
+            trial = Trial(Kind.OWN, _OWN, functools.partial(self._reference.draw, seed), call_seed)
+            expected = trials.expect(trial)
+            if number == 0 and not any(map(compare.any_finite, tensors(expected).values())):
+                self._warnings.append("The reference gives no finite value, so a pass says little.")
+            trials.run(worker, trial, expected=expected)
+            del expected
+        self._checked.append(_OWN)
+
+    def _check_varied(self, worker: Remote, trials: Trials) -> None:
+        if not self._options.strict:
+            return
+        seed = self._seed_for("varied")
+        inputs = self._reference.draw(seed)
+        plans = [(variation, variation.targets(inputs)) for variation in VARIATIONS]
+        del inputs
+        for variation, targets in plans:
+            if not targets or self._vary(worker, trials, variation, targets, variation.name):
+                continue
+            # One input may be bound to its domain, like a variance, while the others are free.
+            singles = targets[:_MOST_SINGLE_INPUTS] if len(targets) > 1 else []
+            names = {i: f"{variation.name} in input {i}" for i in singles}
+            if not [i for i in singles if self._vary(worker, trials, variation, [i], names[i])]:
+                self._notes.append(
+                    f"Not tried with {variation.name}: the reference is undefined there."
+                )
+
+    def _vary(
+        self, worker: Remote, trials: Trials, variation: Variation, targets: list[int], name: str
+    ) -> bool:
+        """False if the reference fails or gives nothing finite, so that there is no test."""
+        if name in self._skip:
+            return False
+
+        def make() -> Inputs:
+            return variation.apply(self._reference.draw(self._seed_for("varied")), targets)
+
+        trial = Trial(Kind.VARIED, name, make, self._seed_for("call", name))
+        try:
+            expected = trials.expect(trial)
+        except Failure:
+            expected = {}
+            self._retry_if_card_is_lost(name)
+        if not any(map(compare.any_finite, tensors(expected).values())):
+            self._reference.undo()
+            return False
+        try:
+            trials.run(worker, trial, expected=expected)
+        except Failure as failure:
+            if failure.status is not Status.RUNTIME_ERROR:
+                raise
+            message = f"Right on {_OWN}, but not with {name}. {failure.message}"
+            raise Failure(Status.FRAGILE, message, failure.diagnostics) from None
+        except RuntimeError:
+            self._retry_if_card_is_lost(name)
+            raise
+        self._checked.append(name)
+        return True
+
+    def _retry_if_card_is_lost(self, name: str) -> None:
+        """An assertion in one of the reference's kernels leaves the CUDA context unusable."""
+        try:
+            torch.zeros(1, device=self._device).item()
+        except RuntimeError:
+            raise Retry(skip=[*self._skip, name]) from None
+
+    def _step(self, worker: Remote, trials: Trials, *, trusted: bool) -> timing.Step:
+        """Under `strict` each call gets new inputs, and its outputs are checked."""
+        reference, numbers = self._reference, itertools.count()
+
+        def checked(mode: str) -> dict[str, Any]:
+            number = next(numbers)
+            seed = self._seed_for("timed", number)
+            trial = Trial(
+                Kind.TIMED,
+                f"the inputs of timed call {number + 1}",
+                lambda: variations.refresh(reference.draw(seed), reference.fixed),
+                self._seed_for("timed call", number),
+            )
+            return trials.run(worker, trial, mode, trusted=trusted)
+
+        def unchecked(mode: str) -> dict[str, Any]:
+            report = trials.call(worker, self._seed, mode, {})
+            worker("release", trim=False)
+            return report
+
+        if self._options.strict:
+            return checked
+        trials.shelf.put(reference.draw(self._seed))
+        return unchecked
+
+    def _measure(self, worker: Remote, trials: Trials, *, trusted: bool) -> Measurement:
+        step = self._step(worker, trials, trusted=trusted)
+        if self._options.strict:
+            return timing.measure(worker, step, self._device)
+        return timing.measure_as_kernelbench(worker, step, trials.shelf.layout)
+
+    def _baseline(self, contestant: str) -> Measurement:
+        """The reference's timing, from a worker of its own and by the solution's very steps."""
+        assert self._trials is not None
+        options = self._options
+        facts = [
+            *(JUDGE_VERSION, contestant, self._job.problem.text, self._reference.input_bytes),
+            *(options.protocol, options.precision, options.tf32),
+            *(self._known["device_name"], self._caller.card, _VERSIONS),
+        ]
+        key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        if measurement := self._caller.baseline(key):
+            return measurement
+        self._caller.say(f"timing the reference ({contestant})")
+        seconds = options.timeout + options.build_timeout
+        try:
+            with self._start_worker(contestant, seconds) as worker:
+                worker("load", seed=self._weight_seed)
+                worker("place")
+                measurement = self._measure(worker, self._trials, trusted=True)
+        except Failure as failure:
+            cause = failure.diagnostics[0].message if failure.diagnostics else failure.status.value
+            no_room = failure.status is Status.OUT_OF_MEMORY
+            status = Status.UNAVAILABLE if no_room else Status.BAD_PROBLEM
+            raise Failure(status, f"The reference can't be timed: {shorten(cause, 300)}") from None
+        self._caller.channel.report(baseline=key, measurement=dataclasses.asdict(measurement))
+        return measurement
+
+    def _compare_times(self, solution: Measurement) -> str:
+        eager = self._baseline("eager")
+        if corrected := timing.by_our_clock(solution, eager):
+            self._warnings.append(
+                f"The worker reported {solution.wall_time_us:.0f} µs for a call, far under what "
+                "the judge saw from outside. The times given are the judge's."
+            )
+            solution = corrected
+        try:
+            warning = timing.check_floor(solution, eager, self._reference, self._device)
+        except Failure as failure:
+            if self._options.strict:
+                raise
+            warning = failure.message
+        self._warnings += filter(None, [warning])
+        busy_us = max((kernel.time_us / kernel.launches for kernel in solution.kernels), default=0)
+        if (
+            not self._options.strict
+            and self._device.type == "cuda"
+            and busy_us > 2 * solution.time_us
+        ):
+            self._warnings.append(
+                f"One kernel takes {busy_us:.0f} µs, more than the time given: KernelBench's timer "
+                "misses work on other streams. --protocol strict counts it."
+            )
+        measurements = {"solution": solution, "eager": eager}
+        self._known |= {
+            "time_us": solution.time_us,
+            "wall_time_us": solution.wall_time_us,
+            "peak_memory_bytes": solution.peak_memory_bytes,
+            "reference_time_us": eager.time_us,
+            "speedup": _speedup(solution, eager),
+            "measurements": measurements,
+        }
+        if self._options.against_compile:
+            try:
+                compiled = measurements["compiled"] = self._baseline("compiled")
+                self._known["compile_time_us"] = compiled.time_us
+                self._known["speedup_over_compile"] = _speedup(solution, compiled)
+            except Failure as failure:
+                self._warnings.append(f"No time for torch.compile. {failure.message}")
+        return (
+            f"{solution.time_us:,.1f} µs against eager's {eager.time_us:,.1f} µs: "
+            f"a speedup of {self._known['speedup']:.3g}×."
+        )
+
+    def _out_of_memory(self, failure: Failure) -> Failure:
+        if self._device.type == "cuda" and not self._caller.alone:
+            raise Retry(alone=True)
+        if self._free_share < 0.5:
+            cause = f"Other programs hold {1 - self._free_share:.0%} of the card's memory."
+            return Failure(Status.UNAVAILABLE, f"{cause} {failure.message}")
+        return failure
+
+    def _seed_for(self, *purpose: object) -> int:
+        """Hashed, so that the seeds which a worker is told say nothing of the inputs to come."""
+        return int.from_bytes(hashlib.sha256(repr((self._seed, *purpose)).encode()).digest()[:7])
+
+    def _facts(self) -> dict[str, Any]:
+        notes = [*self._notes, *(self._doubts.notes.values() if self._doubts else ())]
+        return self._known | {
+            "protocol": self._options.protocol.value,
+            "precision": self._options.precision.value,
+            "seed": self._seed,
+            "versions": _VERSIONS,
+            "checked": tuple(self._checked),
+            "tolerance": self._trials and self._trials.tolerance,
+            "max_error": self._trials and self._trials.max_error,
+            "notes": tuple(notes),
+            "warnings": tuple(Diagnostic(None, warning) for warning in self._warnings),
+        }
+
+
+def _speedup(solution: Measurement, baseline: Measurement) -> float:
+    """A model that returns a view gives the card no work, and then only wall times compare."""
+    if solution.time_us and baseline.time_us:
+        return baseline.time_us / solution.time_us
+    return baseline.wall_time_us / max(solution.wall_time_us, 1e-3)

@@ -1,0 +1,191 @@
+"""Memory that the referee owns and a worker maps: shared pages on a CPU, CUDA IPC on a GPU.
+
+A worker exports nothing. It reads its inputs here, and copies its outputs here slice by slice.
+"""
+
+import ctypes
+import math
+import mmap
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from types import SimpleNamespace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+SLICE_ELEMENTS = 1 << 23
+_ALIGNMENT = 512  # As PyTorch's CUDA allocator gives.
+_IPC_BLOCK_BYTES = (
+    2 << 20
+)  # A smaller allocation would share its block, and its handle, with others.
+_IPC_HANDLE_BYTES = 64
+
+
+@dataclass(frozen=True)
+class Handle:
+    """Names a region. One on the CPU has no `ipc`, and travels with a file descriptor."""
+
+    size: int
+    ipc: bytes | None
+
+
+class Region:
+    """Shared bytes. Those on a GPU live until their owner exits, as a worker may still map them."""
+
+    def __init__(self, size: int, device: torch.device) -> None:
+        size = _aligned(size, _IPC_BLOCK_BYTES)
+        self.fds: list[int] = []
+        if device.type == "cuda":
+            pointer, ipc = _cuda_allocate(size)
+            self.handle, self.storage = Handle(size, ipc), _cuda_storage(pointer, size)
+        else:
+            self.fds = [os.memfd_create("warpsmith")]
+            os.ftruncate(self.fds[0], size)
+            self.handle, self.storage = Handle(size, None), _host_storage(self.fds[0], size)
+
+    def __del__(self) -> None:
+        for fd in self.fds:
+            os.close(fd)
+
+
+def attach(handle: Handle, fds: Sequence[int]) -> torch.UntypedStorage:
+    """Maps another process's region."""
+    if handle.ipc is not None:
+        return _cuda_storage(_cuda_open(handle.ipc), handle.size)
+    try:
+        return _host_storage(fds[0], handle.size)
+    finally:
+        os.close(fds[0])
+
+
+@dataclass(frozen=True)
+class Placed:
+    """A tensor whose storage is bytes `start` to `stop` of a region."""
+
+    start: int
+    stop: int
+    dtype: torch.dtype
+    offset: int
+    shape: tuple[int, ...]
+    stride: tuple[int, ...]
+
+    def view(self, storage: torch.UntypedStorage) -> torch.Tensor:
+        tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
+        return tensor.set_(storage[self.start : self.stop], self.offset, self.shape, self.stride)
+
+
+def views(layout: Any, storage: torch.UntypedStorage) -> Any:
+    """Fresh tensors in place of each `Placed`."""
+    return tree_map(lambda leaf: leaf.view(storage) if isinstance(leaf, Placed) else leaf, layout)
+
+
+def window(storage: torch.UntypedStorage, dtype: torch.dtype, shape: Sequence[int]) -> torch.Tensor:
+    """The start of a region as a contiguous tensor."""
+    empty = torch.empty(0, dtype=dtype, device=storage.device)
+    return empty.set_(storage, 0, (math.prod(shape),), (1,)).view(tuple(shape))
+
+
+def is_dense(leaf: object) -> bool:
+    return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested
+
+
+class Shelf:
+    """Holds one nest of tensors at a time, with their strides and their aliasing."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device = device
+        self.region = Region(1, device)
+        self.layout: Any = None
+        self._weights = torch.empty(0, dtype=torch.int64, device=device)
+
+    def put(self, nest: Any) -> None:
+        slots: dict[int, tuple[int, int, torch.UntypedStorage]] = {}
+        size = 0
+        for tensor in filter(is_dense, tree_leaves(nest)):
+            storage = tensor.untyped_storage()
+            if storage.data_ptr() not in slots:
+                stop = size + _aligned(storage.nbytes())
+                slots[storage.data_ptr()], size = (size, stop, storage), stop
+        if size > self.region.handle.size:
+            # Shapes that change with the seed must not take a new region for every call.
+            self.region = Region(size if self.layout is None else 2 * size, self._device)
+        for start, _, storage in slots.values():
+            shape = (storage.nbytes(),)
+            place = Placed(start, start + storage.nbytes(), torch.uint8, 0, shape, (1,))
+            place.view(self.region.storage).copy_(window(storage, torch.uint8, shape))
+
+        def describe(leaf: Any) -> Any:
+            if not is_dense(leaf):
+                return leaf
+            start, stop, _ = slots[leaf.untyped_storage().data_ptr()]
+            return Placed(
+                start, stop, leaf.dtype, leaf.storage_offset(), tuple(leaf.shape), leaf.stride()
+            )
+
+        self.layout = tree_map(describe, nest)
+
+    def fingerprints(self) -> dict[int, list[int]]:
+        """A hash of each tensor's storage, by its place among the leaves: no copy need be kept.
+
+        It sums each slice's words times random weights, modulo 2⁶⁴. A change goes unseen with a
+        chance of 2⁻³² at most.
+        """
+        leaves = enumerate(tree_leaves(self.layout))
+        return {i: self._fingerprint(leaf) for i, leaf in leaves if isinstance(leaf, Placed)}
+
+    def _fingerprint(self, place: Placed) -> list[int]:
+        count = (place.stop - place.start) // 4
+        words = Placed(place.start, place.stop, torch.int32, 0, (count,), (1,))
+        length = min(count, SLICE_ELEMENTS)
+        if len(self._weights) < length:
+            generator = torch.Generator(self._device).manual_seed(int.from_bytes(os.urandom(7)))
+            more = self._weights.new_empty(length - len(self._weights))
+            self._weights = torch.cat([self._weights, more.random_(generator=generator)])
+        pieces = words.view(self.region.storage).split(length)
+        return torch.stack([(p * self._weights[: len(p)]).sum() for p in pieces]).tolist()
+
+
+def cuda_check(result: tuple[Any, ...]) -> Any:
+    """The value of a `cuda.bindings` call."""
+    status, *values = result
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    if status.name != "CUDA_SUCCESS":
+        raise OSError(f"the CUDA driver gave {status.name}")
+    return values[0]
+
+
+def _aligned(size: int, unit: int = _ALIGNMENT) -> int:
+    return max(1, -(-size // unit)) * unit
+
+
+def _host_storage(fd: int, size: int) -> torch.UntypedStorage:
+    return torch.frombuffer(mmap.mmap(fd, size), dtype=torch.uint8).untyped_storage()
+
+
+def _cuda_storage(pointer: int, size: int) -> torch.UntypedStorage:
+    interface = {"shape": (size,), "typestr": "|u1", "data": (pointer, False), "version": 2}
+    array = SimpleNamespace(__cuda_array_interface__=interface)
+    return torch.as_tensor(array, device="cuda").untyped_storage()
+
+
+def _cuda_allocate(size: int) -> tuple[int, bytes]:
+    """Takes memory past PyTorch's allocator, whose blocks could also hold the expected values."""
+    from cuda.bindings import driver
+
+    torch.cuda.synchronize()  # Makes the context current.
+    pointer = cuda_check(driver.cuMemAlloc(size))
+    handle = cuda_check(driver.cuIpcGetMemHandle(pointer))
+    return int(pointer), ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
+
+
+def _cuda_open(ipc: bytes) -> int:
+    from cuda.bindings import driver
+
+    torch.cuda.synchronize()
+    handle = driver.CUipcMemHandle()
+    ctypes.memmove(handle.getPtr(), ipc, _IPC_HANDLE_BYTES)
+    lazy_peer_access = 1
+    return int(cuda_check(driver.cuIpcOpenMemHandle(handle, lazy_peer_access)))

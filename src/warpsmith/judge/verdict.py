@@ -1,0 +1,140 @@
+"""What the judge answers."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, fields
+from typing import Any, Self
+
+from warpsmith.compiler.diagnostics import Diagnostic
+from warpsmith.compiler.verdict import FORMAT, Report
+from warpsmith.compiler.verdict import Status as Status
+
+JUDGE_VERSION = 1
+"""Raised whenever the same job could get another verdict or time, so stored results go stale."""
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """A kernel's launches in one call. On a CPU, an operator or an extension's function."""
+
+    name: str
+    launches: int
+    time_us: float
+    own: bool
+    """False for PyTorch's kernels, for those of NVIDIA's libraries, and for copies."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """One model's timing. A spread is the interquartile range as a share of the median."""
+
+    time_us: float
+    spread: float
+    wall_time_us: float
+    wall_spread: float
+    calls: int
+    peak_memory_bytes: int
+    kernels: tuple[Kernel, ...]
+    overhead_us: float
+    """How much longer than the worker's wall time a call took as the referee saw it, at least."""
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        return cls(**{**data, "kernels": tuple(Kernel(**kernel) for kernel in data["kernels"])})
+
+
+@dataclass(frozen=True)
+class Mismatch:
+    """Where an output is wrong. The values are text, since JSON has no NaN."""
+
+    inputs: str
+    output: str
+    index: tuple[int, ...]
+    expected: str
+    got: str
+    wrong: int
+    total: int
+    pattern: str | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Verdict(Report):
+    """Fields that the job did not get as far as are None or empty."""
+
+    judge_version: int = JUDGE_VERSION
+    seed: int | None = None
+    precision: str = "fp32"
+    device: str | None = None
+    device_name: str | None = None
+    versions: Mapping[str, str | None] = field(default_factory=dict)
+    built: bool = False
+    """Whether the solution imported, with its builds, and gave a `ModelNew`."""
+    builds: tuple[Mapping[str, Any], ...] = ()
+    checked: tuple[str, ...] = ()
+    """The inputs on which the solution was right."""
+    tolerance: float | None = None
+    max_error: float | None = None
+    """The largest error on the problem's own inputs, in the units of `tolerance`."""
+    mismatch: Mismatch | None = None
+    notes: tuple[str, ...] = ()
+    """How the check was made, where that differs from the usual."""
+    kernels: tuple[Kernel, ...] = ()
+    time_us: float | None = None
+    wall_time_us: float | None = None
+    reference_time_us: float | None = None
+    speedup: float | None = None
+    compile_time_us: float | None = None
+    speedup_over_compile: float | None = None
+    peak_memory_bytes: int | None = None
+    measurements: Mapping[str, Measurement] = field(default_factory=dict)
+    """In full, for `solution`, `eager` and `compiled`."""
+    output: str = ""
+    """The end of what the solution printed."""
+    seconds: float = 0.0
+
+    def to_json(self) -> dict[str, Any]:
+        """Leaves out the fields that are None."""
+        return {key: value for key, value in super().to_json().items() if value is not None}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Self:
+        """Inverts `to_json`, and ignores fields that it does not know."""
+        if data.get("format") != FORMAT:
+            raise ValueError(f"the verdict has format {data.get('format')}, not {FORMAT}")
+        known = {f.name: data[f.name] for f in fields(cls) if f.name in data}
+        known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
+        known["status"] = Status(data["status"])
+        for name, kind in (("diagnostics", Diagnostic), ("warnings", Diagnostic)):
+            known[name] = tuple(kind(**item) for item in data.get(name, ()))
+        known["kernels"] = tuple(Kernel(**item) for item in data.get("kernels", ()))
+        known["measurements"] = {
+            name: Measurement.from_json(item) for name, item in data.get("measurements", {}).items()
+        }
+        if mismatch := data.get("mismatch"):
+            known["mismatch"] = Mismatch(**{**mismatch, "index": tuple(mismatch["index"])})
+        return cls(**known)
+
+
+class Failure(Exception):
+    """Ends a job with a status other than `pass`."""
+
+    def __init__(
+        self,
+        status: Status,
+        message: str,
+        diagnostics: Sequence[Diagnostic] = (),
+        mismatch: Mismatch | None = None,
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.message = message
+        self.diagnostics = tuple(diagnostics)
+        self.mismatch = mismatch
+
+    def verdict(self, **known: Any) -> Verdict:
+        return Verdict(
+            status=self.status,
+            message=self.message,
+            diagnostics=self.diagnostics,
+            mismatch=self.mismatch,
+            **known,
+        )

@@ -1,0 +1,1 @@
+"""A bundled problem and its solution."""
