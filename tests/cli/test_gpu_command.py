@@ -23,8 +23,10 @@ def test_json_finds_nvrtc():
 
 
 def test_a_missing_tool_comes_with_its_cure(monkeypatch):
-    monkeypatch.setattr(machine, "_TOOLS", [("anvil", "forging", lambda: None, "buy one")])
-    assert "MISSING, needed for forging: buy one" in invoke().stdout
+    monkeypatch.setenv("CXX", "no-such-compiler")
+    (line,) = (line for line in invoke().stdout.splitlines() if line.startswith("C++"))
+    assert "MISSING, needed for load_inline solutions" in line
+    assert "Install g++" in line
 
 
 def test_roofline_needs_a_gpu():

@@ -1,6 +1,5 @@
 """This machine's card and toolchain, and what is missing."""
 
-import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
@@ -9,6 +8,8 @@ from importlib import util
 import torch
 from cuda import pathfinder
 
+from warpsmith.compiler.diagnostics import ToolchainError
+from warpsmith.compiler.toolchain import find_cxx, find_tool
 from warpsmith.measure.ceilings import Ceilings, measure_ceilings
 from warpsmith.measure.device import (
     Card,
@@ -25,8 +26,8 @@ class Tool:
     name: str
     needed_for: str
     found: str | None
-    """Where it is, or None if it is missing."""
-    cure: str
+    """Its place or version, or None if it is missing."""
+    cure: str | None
 
 
 @dataclass(frozen=True)
@@ -55,35 +56,37 @@ def describe_machine(device: str | None = None, *, roofline: bool = False) -> Ma
         free_bytes=torch.cuda.mem_get_info(where)[0] if on_gpu else None,
         ceilings=measure_ceilings(where) if on_gpu and roofline else None,
         versions=software_versions(),
-        tools=[Tool(name, purpose, find(), cure) for name, purpose, find, cure in _TOOLS],
+        tools=[_look_for(*tool) for tool in _TOOLS],
         cache=str(cache_root()),
     )
 
 
-def _find_nvrtc() -> str | None:
+def _look_for(name: str, needed_for: str, find: Callable[[], str]) -> Tool:
+    try:
+        return Tool(name, needed_for, find(), None)
+    except ToolchainError as error:
+        return Tool(name, needed_for, None, str(error))
+
+
+def _find_nvrtc() -> str:
     try:
         return str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
     except (RuntimeError, OSError):
-        return None
+        raise ToolchainError("pip install nvidia-cuda-nvrtc") from None
 
 
-def _find_module(name: str) -> str | None:
-    spec = util.find_spec(name)
-    return None if spec is None else spec.origin
+def _find_triton() -> str:
+    spec = util.find_spec("triton")
+    if spec is None:
+        raise ToolchainError("pip install triton")
+    return str(spec.origin)
 
 
-_TOOLS: tuple[tuple[str, str, Callable[[], str | None], str], ...] = (
-    ("NVRTC", "the operators", _find_nvrtc, "pip install nvidia-cuda-nvrtc"),
-    (
-        "nvcc",
-        "load_inline solutions",
-        partial(shutil.which, "nvcc"),
-        "pip install nvidia-cuda-nvcc",
-    ),
-    (
-        "Triton",
-        "torch.compile, Triton solutions",
-        partial(_find_module, "triton"),
-        "pip install triton",
-    ),
+_TOOLS: tuple[tuple[str, str, Callable[[], str]], ...] = (
+    ("NVRTC", "the operators", _find_nvrtc),
+    ("nvcc", "load_inline solutions", partial(find_tool, "nvcc")),
+    ("C++", "load_inline solutions", lambda: find_cxx()[1].partition("\n")[0]),
+    ("cuobjdump", "disassembly", partial(find_tool, "cuobjdump")),
+    ("nvdisasm", "disassembly", partial(find_tool, "nvdisasm")),
+    ("Triton", "Triton solutions, and torch.compile on a GPU", _find_triton),
 )
