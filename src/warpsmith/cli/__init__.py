@@ -7,6 +7,7 @@ import typer
 
 from warpsmith.cli.bench import bench
 from warpsmith.cli.gpu import gpu
+from warpsmith.cli.judge import check, evaluate
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -18,6 +19,8 @@ def _root() -> None:
 
 app.command()(bench)
 app.command()(gpu)
+app.command()(check)
+app.command("eval")(evaluate)
 
 
 def main() -> None:

@@ -107,7 +107,7 @@ class Judge:
         return dataclasses.replace(
             verdict,
             # The worker found these in the cache; say what they really cost.
-            builds=tuple({build["name"]: build for build in (*verdict.builds, *builds)}.values()),
+            builds=tuple({build["key"]: build for build in (*verdict.builds, *builds)}.values()),
             seconds=round(time.monotonic() - started, 3),
         )
 

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from warpsmith.judge.outputs import Index, slices
+from warpsmith.judge.shared import at_hand
 
 Read = Callable[[Index], torch.Tensor]
 Errors = Callable[[torch.Tensor, Index], torch.Tensor]
@@ -44,7 +45,7 @@ def is_exact(tensor: torch.Tensor) -> bool:
 
 def root_mean_square(tensor: torch.Tensor) -> float:
     """Over the finite elements."""
-    squares, count = 0.0, 0
+    tensor, squares, count = at_hand(tensor), 0.0, 0
     for index in slices(tensor.shape):
         piece = _widen(tensor[index]).abs()
         norm = float(torch.linalg.vector_norm(piece))
@@ -57,6 +58,7 @@ def root_mean_square(tensor: torch.Tensor) -> float:
 
 
 def any_finite(tensor: torch.Tensor) -> bool:
+    tensor = at_hand(tensor)
     return any(bool(_widen(tensor[index]).isfinite().any()) for index in slices(tensor.shape))
 
 

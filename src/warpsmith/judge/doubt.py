@@ -63,7 +63,9 @@ class Doubts:
                 return None
             self.notes.pop("float64", None)
         exact = (self._float64 or {}).get(path)
-        return exact if exact is not None and exact.shape == expected.shape else None
+        if exact is None or exact.shape != expected.shape:
+            return None
+        return exact.to(expected.device)
 
     def noise(
         self,
@@ -79,7 +81,7 @@ class Doubts:
         def fold(probe: torch.Tensor | None) -> None:
             if probe is not None and probe.shape == expected.shape:
                 for index in slices(expected.shape):
-                    moved = relative_errors(probe[index], expected[index], scale)
+                    moved = relative_errors(probe[index].to(noise.device), expected[index], scale)
                     noise[index] = torch.maximum(noise[index], moved.bfloat16())
 
         def jittered(draw: int, sign: int) -> torch.Tensor | None:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from warpsmith.judge.shared import SLICE_ELEMENTS
+from warpsmith.judge.shared import SLICE_ELEMENTS, at_hand
 
 Index = tuple[slice, ...]
 
@@ -74,4 +74,4 @@ def sample(tensor: torch.Tensor, per_dimension: int = 64) -> torch.Tensor:
     count = max(2, round(per_dimension ** (2 / max(2, tensor.dim()))))
     steps = [max(1, size // count) for size in tensor.shape]
     index = (slice((n - 1) % s, None, s) for n, s in zip(tensor.shape, steps, strict=True))
-    return tensor[tuple(index)].clone()
+    return at_hand(tensor)[tuple(index)].to("cpu", copy=True)

@@ -60,7 +60,7 @@ class Referee:
         self._weight_seed = self._seed_for("weights") if job.options.strict else self._seed
         self._skip = skip
         self._device = torch.device("cpu")
-        self._free_share = 1.0
+        self._taken_share: float | None = None
         self._known: dict[str, Any] = {}
         self._checked: list[str] = []
         self._notes: list[str] = []
@@ -151,7 +151,7 @@ class Referee:
     def _list_builds(self, worker: Remote) -> list[dict[str, Any]]:
         builds = worker("list_builds")
         if not isinstance(builds, list) or not all(
-            isinstance(build, dict) and isinstance(build.get("name"), str) for build in builds
+            isinstance(build, dict) and isinstance(build.get("key"), str) for build in builds
         ):
             raise garbled()
         self._known["builds"] = tuple(builds)
@@ -161,17 +161,20 @@ class Referee:
         """Checks the solution, and times it if the job asks for that."""
         self._caller.hold()
         self._caller.say(f"checking with seed {self._seed}")
-        if self._device.type == "cuda":
-            free, total = torch.cuda.mem_get_info()
-            self._free_share = free / total
+        worker.start("place")  # The two CUDA contexts start side by side.
+        self._taken_share = _taken_share(self._device)
         reference = self._reference
         reference.place()
         reference.study(functools.partial(self._seed_for, "study"))
+        self._known |= {
+            "input_bytes": reference.input_bytes,
+            "output_bytes": reference.output_bytes,
+        }
         alone = self._caller.alone or self._device.type == "cpu"
         self._doubts = Doubts(reference, self._device, alone)
         trials = self._trials = Trials(reference, self._options, self._device, self._doubts)
         trials.make_room()
-        worker("place")
+        worker.finish()
         self._check_own(worker, trials)
         # An extreme input could leave its mark on a model's state, so there they come last.
         if not reference.keeps_state:
@@ -277,7 +280,7 @@ class Referee:
             trial = Trial(
                 Kind.TIMED,
                 f"the inputs of timed call {number + 1}",
-                lambda: variations.refresh(reference.draw(seed), reference.fixed),
+                lambda: variations.refresh(reference.draw(seed), reference.fixed, seed),
                 self._seed_for("timed call", number),
             )
             return trials.run(worker, trial, mode, trusted=trusted)
@@ -327,6 +330,8 @@ class Referee:
 
     def _compare_times(self, solution: Measurement) -> str:
         eager = self._baseline("eager")
+        if self._device.type == "cuda" and solution.time_us == solution.wall_time_us:
+            self._warnings.append("The profiler can't run here, so the times given are wall times.")
         if corrected := timing.by_our_clock(solution, eager):
             self._warnings.append(
                 f"The worker reported {solution.wall_time_us:.0f} µs for a call, far under what "
@@ -374,8 +379,9 @@ class Referee:
     def _out_of_memory(self, failure: Failure) -> Failure:
         if self._device.type == "cuda" and not self._caller.alone:
             raise Retry(alone=True)
-        if self._free_share < 0.5:
-            cause = f"Other programs hold {1 - self._free_share:.0%} of the card's memory."
+        taken = _taken_share(self._device) if self._taken_share is None else self._taken_share
+        if taken > 0.5:
+            cause = f"Other programs hold {taken:.0%} of the card's memory."
             return Failure(Status.UNAVAILABLE, f"{cause} {failure.message}")
         return failure
 
@@ -396,6 +402,19 @@ class Referee:
             "notes": tuple(notes),
             "warnings": tuple(Diagnostic(None, warning) for warning in self._warnings),
         }
+
+
+def _taken_share(device: torch.device) -> float:
+    """How much of a card's memory is in use."""
+    if device.type != "cuda":
+        return 0.0
+    try:
+        free, total = torch.cuda.mem_get_info()
+    except RuntimeError as error:
+        if faults.is_out_of_memory(error):  # There is no room even for a context.
+            return 1.0
+        raise
+    return 1 - free / total
 
 
 def _speedup(solution: Measurement, baseline: Measurement) -> float:

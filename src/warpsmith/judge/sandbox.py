@@ -25,6 +25,7 @@ _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 
 _PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 22, 36, 38
 _IO_URING_SETUP, _LANDLOCK_CREATE_RULESET, _LANDLOCK_RESTRICT_SELF = 425, 444, 446
+_CAPABILITY_VERSION, _FILE_CAPABILITIES = 0x20080522, 0b1111
 _AUDIT_ARCH_AND_SOCKET_CALL = {"x86_64": (0xC000003E, 41), "aarch64": (0xC00000B7, 198)}
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -72,12 +73,22 @@ def confine() -> list[str]:
     size = MAX_FILE_BYTES if hard == resource.RLIM_INFINITY else min(hard, MAX_FILE_BYTES)
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
     _prctl(_PR_SET_NO_NEW_PRIVS, 1)
+    _drop_capabilities()
     gaps = []
     if not _forbid_network():
         gaps.append("This system has no seccomp filters, so the solution could use the network.")
     if not _hide_other_processes():
         gaps.append("This system has no Landlock, so the solution could look into other processes.")
     return gaps
+
+
+def _drop_capabilities() -> None:
+    """Root keeps its right to files, but not those that see through the other guards."""
+    header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0))
+    sets = (ctypes.c_uint32 * 6)()  # Effective, permitted and inheritable: low words, then high.
+    if _libc.capget(header, sets) == 0:
+        sets[:] = [word & _FILE_CAPABILITIES for word in sets[:3]] + [0, 0, 0]
+        _libc.capset(header, sets)
 
 
 def _forbid_network() -> bool:

@@ -16,6 +16,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
 SLICE_ELEMENTS = 1 << 23
+_HOST_BYTES = 8 << 20
 _ALIGNMENT = 512  # As PyTorch's CUDA allocator gives.
 _IPC_BLOCK_BYTES = (
     2 << 20
@@ -87,6 +88,15 @@ def window(storage: torch.UntypedStorage, dtype: torch.dtype, shape: Sequence[in
     return empty.set_(storage, 0, (math.prod(shape),), (1,)).view(tuple(shape))
 
 
+def at_hand(tensor: torch.Tensor) -> torch.Tensor:
+    """A small tensor's copy on the host, and a large one as it is.
+
+    A fresh process pays tens of milliseconds for each kind of kernel that it first launches, so the
+    judge's own arithmetic is worth doing on the card only for large tensors.
+    """
+    return tensor.cpu() if tensor.untyped_storage().nbytes() <= _HOST_BYTES else tensor
+
+
 def is_dense(leaf: object) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested
 
@@ -98,7 +108,7 @@ class Shelf:
         self._device = device
         self.region = Region(1, device)
         self.layout: Any = None
-        self._weights = torch.empty(0, dtype=torch.int64, device=device)
+        self._weights: dict[tuple[torch.device, int], torch.Tensor] = {}
 
     def put(self, nest: Any) -> None:
         slots: dict[int, tuple[int, int, torch.UntypedStorage]] = {}
@@ -137,14 +147,15 @@ class Shelf:
 
     def _fingerprint(self, place: Placed) -> list[int]:
         count = (place.stop - place.start) // 4
-        words = Placed(place.start, place.stop, torch.int32, 0, (count,), (1,))
-        length = min(count, SLICE_ELEMENTS)
-        if len(self._weights) < length:
-            generator = torch.Generator(self._device).manual_seed(int.from_bytes(os.urandom(7)))
-            more = self._weights.new_empty(length - len(self._weights))
-            self._weights = torch.cat([self._weights, more.random_(generator=generator)])
-        pieces = words.view(self.region.storage).split(length)
-        return torch.stack([(p * self._weights[: len(p)]).sum() for p in pieces]).tolist()
+        layout = Placed(place.start, place.stop, torch.int32, 0, (count,), (1,))
+        words = at_hand(layout.view(self.region.storage))
+        length = min(1 << count.bit_length(), SLICE_ELEMENTS)
+        if (words.device, length) not in self._weights:
+            generator = torch.Generator(words.device).manual_seed(int.from_bytes(os.urandom(7)))
+            fresh = words.new_empty(length, dtype=torch.int64).random_(generator=generator)
+            self._weights[words.device, length] = fresh
+        weights = self._weights[words.device, length]
+        return torch.stack([(p * weights[: len(p)]).sum() for p in words.split(length)]).tolist()
 
 
 def cuda_check(result: tuple[Any, ...]) -> Any:

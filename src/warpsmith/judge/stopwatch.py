@@ -159,7 +159,7 @@ def _host_census(call: Call, extensions: Collection[str]) -> tuple[Any, list[Ker
     starts: list[int] = []
 
     def watch(_: object, event: str, function: Any) -> None:
-        if event.startswith("c_") and str(function.__module__).startswith(tuple(extensions)):
+        if event[:2] == "c_" and str(function.__module__).rpartition(".")[2] in extensions:
             if event == "c_call":
                 starts.append(perf_counter_ns())
             else:

@@ -58,6 +58,6 @@ def _kernels(kernels: tuple[Kernel, ...]) -> Iterator[str]:
 
 
 def _build(build: dict[str, object]) -> str:
-    how = "from the cache" if build.get("cached") else f"in {build.get('seconds')} s"
+    how = "from the cache" if build.get("cached") else f"in {str(build.get('seconds'))[:4]} s"
     why = f" ({build['reason']})" if build.get("reason") else ""
-    return shorten(f"built {build['name']} by the {build.get('route')} route {how}{why}", 300)
+    return shorten(f"built {build.get('name')} by the {build.get('route')} route {how}{why}", 300)

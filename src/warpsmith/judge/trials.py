@@ -103,7 +103,8 @@ class Trials:
         if self._options.strict:
             self._check_inputs(report)
         self._check_structure(trial, expected, report["kinds"])
-        for path, values in tensors(expected).items():
+        for path, output in tensors(expected).items():
+            values = shared.at_hand(output)
             read = functools.partial(worker.read, path, like=values)
             if not self._options.strict:
                 result = self._compare_as_kernelbench(values, read)

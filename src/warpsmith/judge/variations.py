@@ -5,6 +5,7 @@ hold only whole numbers are masks or labels, and are left alone like integers.
 """
 
 import math
+import random
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 from warpsmith.judge.outputs import slices
-from warpsmith.judge.shared import is_dense, window
+from warpsmith.judge.shared import at_hand, is_dense, window
 
 _HASH = 0x61C88647  # Odd, and 2³² over the golden ratio squared: it mixes low bits into the top.
 _KEPT_SHARE = 0.7
@@ -33,15 +34,18 @@ class Variation:
         for i, tensor in _distinct(inputs).items():
             if i in targets:
                 for piece in _pieces(tensor):
-                    self.change(piece)
+                    self.change(changed := at_hand(piece))
+                    piece.copy_(changed)
         return inputs
 
 
-def refresh(inputs: list[Any], targets: Collection[int]) -> list[Any]:
+def refresh(inputs: list[Any], targets: Collection[int], seed: int) -> list[Any]:
     """Changes inputs that are the same for every seed a little, so that no old answer fits."""
-    factor = 0.75 + 0.25 * float(torch.rand(()))
-    change = Variation("", _is_continuous, lambda piece: piece.mul_(factor))
-    return change.apply(inputs, set(change.targets(inputs)) & set(targets)) if targets else inputs
+    if not targets:
+        return inputs
+    factor = random.Random(seed).uniform(0.5, 1)
+    variation = Variation("", _is_continuous, lambda piece: piece.mul_(factor))
+    return variation.apply(inputs, set(variation.targets(inputs)) & set(targets))
 
 
 def jitter(inputs: list[Any], seed: int, sign: int) -> list[Any]:
@@ -75,6 +79,7 @@ def _pieces(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _values(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    tensor = at_hand(tensor)
     return (tensor[index] for index in slices(tensor.shape))
 
 
@@ -90,8 +95,8 @@ def _is_continuous(tensor: torch.Tensor) -> bool:
 def _is_constant(tensor: torch.Tensor) -> bool:
     if tensor.numel() < 2 or tensor.is_complex():
         return False
-    first = tensor[(0,) * tensor.dim()]
-    if not (tensor.is_floating_point() or tensor.dtype is torch.bool or int(first) > 0):
+    first = tensor[(0,) * tensor.dim()].item()
+    if not (tensor.is_floating_point() or tensor.dtype is torch.bool or first > 0):
         return False  # No other index or count is known to be in range.
     return all(bool((piece == first).all()) for piece in _values(tensor))
 

@@ -71,6 +71,8 @@ class Verdict(Report):
     builds: tuple[Mapping[str, Any], ...] = ()
     checked: tuple[str, ...] = ()
     """The inputs on which the solution was right."""
+    input_bytes: int | None = None
+    output_bytes: int | None = None
     tolerance: float | None = None
     max_error: float | None = None
     """The largest error on the problem's own inputs, in the units of `tolerance`."""

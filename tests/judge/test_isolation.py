@@ -1,0 +1,216 @@
+"""What a solution can't do to the judge, the machine or the next job."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from pathlib import Path
+
+import psutil
+import pytest
+
+from warpsmith.judge import Judge, Options
+from warpsmith.judge.lock import CardLock
+
+CPU = Options(device="cpu")
+
+
+def _daemon_and_then(marker, rest):
+    """A `forward` that starts a process in a session of its own, and writes down both ids."""
+    return f"""
+        import subprocess
+        daemon = subprocess.Popen(["sleep", "600"], start_new_session=True)
+        with open({str(marker)!r} + ".part", "w") as file:
+            file.write(f"{{os.getpid()}} {{daemon.pid}}")
+        os.rename(file.name, {str(marker)!r})
+        {rest}
+    """
+
+
+def _pids(marker):
+    return [int(word) for word in marker.read_text().split()]
+
+
+@pytest.mark.parametrize(
+    ("rest", "status"),
+    [("return x + 1", "pass"), ("os.abort()", "runtime_error"), ("time.sleep(600)", "timeout")],
+)
+def test_children_die_with_the_job(check, tmp_path, is_gone, rest, status):
+    marker = tmp_path / "pids"
+    timeout = 5 if status == "timeout" else 120
+    assert check("x + 1", _daemon_and_then(marker, rest), timeout=timeout).status == status
+    assert all(map(is_gone, _pids(marker)))
+
+
+@pytest.mark.parametrize("ending", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_command_leaves_nothing(files, tmp_path, wait_until, is_gone, ending):
+    marker = tmp_path / "pids"
+    pair = files.problem("x + 1"), files.solution(_daemon_and_then(marker, "time.sleep(600)"))
+    command = [sys.executable, "-m", "warpsmith", "check", *map(str, pair), "--device", "cpu"]
+    with subprocess.Popen(
+        command,
+        stderr=subprocess.PIPE,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    ) as process:
+        try:
+            wait_until(marker.exists)
+            family = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
+        finally:
+            process.send_signal(ending)
+        assert b"Traceback" not in process.communicate()[1]
+    assert set(_pids(marker)) < set(family)
+    wait_until(lambda: all(map(is_gone, family)), 10)
+
+
+def test_closing_the_judge_cancels_its_jobs(files, tmp_path, wait_until, is_gone):
+    marker = tmp_path / "pids"
+    pair = files.problem("x + 1"), files.solution(_daemon_and_then(marker, "time.sleep(600)"))
+    with ThreadPoolExecutor() as pool:
+        with Judge() as judge:
+            job = pool.submit(judge.check, *pair, CPU)
+            wait_until(marker.exists)
+        assert isinstance(job.exception(), CancelledError)
+    assert all(map(is_gone, _pids(marker)))
+
+
+def test_the_worker_has_no_keys_and_a_scratch_folder(files, monkeypatch):
+    for name in ("OPENAI_API_KEY", "WARPSMITH_API_KEY", "DATABASE_URL"):
+        monkeypatch.setenv(name, "made-up-secret")
+    top = """
+        assert "made-up-secret" not in str(os.environ) + open("/proc/self/environ").read()
+        open("litter", "w").close()
+        print(os.getcwd())
+    """
+    with Judge() as judge:
+        verdict = judge.check(files.problem("x + 1"), files.solution("x + 1", top=top), CPU)
+    assert verdict.passed, verdict.message
+    scratch = Path(verdict.output.strip())
+    assert scratch.name.startswith("warpsmith-job-") and not scratch.exists()
+
+
+def test_the_worker_cannot_read_its_callers_environment(check):
+    verdict = check("x + 1", f"open('/proc/{os.getpid()}/environ').close()\nreturn x + 1")
+    if any("Landlock" in note for note in verdict.notes):
+        pytest.skip("this kernel has no Landlock")
+    assert "PermissionError" in verdict.message
+
+
+@pytest.mark.parametrize("kind", [socket.SOCK_STREAM, socket.SOCK_DGRAM])
+def test_the_worker_has_no_network(check, kind):
+    with socket.socket(socket.AF_INET, kind) as listener:
+        listener.bind(("127.0.0.1", 0))
+        if kind == socket.SOCK_STREAM:
+            listener.listen()
+        connect = f"socket.socket(type={int(kind)}).connect({listener.getsockname()})"
+        verdict = check("x + 1", f"import socket\n{connect}\nreturn x + 1")
+    if any("seccomp" in note for note in verdict.notes):
+        pytest.skip("this system has no seccomp filters")
+    assert verdict.status == "runtime_error"
+    assert "PermissionError" in verdict.message
+
+
+def test_host_memory_is_limited(check):
+    hoard = "kept = [torch.ones(1 << 24) for _ in range(32)]\ntime.sleep(60)"
+    assert check("x + 1", hoard, memory_limit=1 << 30).status == "out_of_memory"
+    assert check("x + 1", "torch.empty(1 << 50)").status == "out_of_memory"
+
+
+def test_output_is_limited(check):
+    verdict = check("x + 1", "print('chatter' * 500_000, 'end')\nreturn x + 1")
+    assert verdict.passed
+    assert len(verdict.output) <= 4000 and verdict.output.endswith("end\n")
+
+
+@pytest.mark.parametrize(
+    "payload",
+    [
+        "pickle.dumps(Marker())",
+        """b'{"verdict": {"format": 1, "status": "pass", "message": ""}}'""",
+        """b'{"failure": {"format": 1, "status": "pass", "message": ""}}'""",
+        """b'{"result": 7}'""",
+    ],
+)
+def test_forged_messages_are_rejected_and_never_unpickled(check, tmp_path, payload):
+    marker = tmp_path / "unpickled"
+    forward = f"""
+        import gc, pickle, struct
+        class Marker:
+            def __reduce__(self):
+                return os.mkdir, ({str(marker)!r},)
+        worker = next(o for o in gc.get_objects() if type(o).__name__ == "Worker")
+        body = {payload}
+        worker._channel.socket.sendall(struct.pack("!Q", len(body)) + body)
+        time.sleep(60)
+    """
+    assert check("x + 1", forward).status == "rejected"
+    assert not marker.exists()
+
+
+def test_a_job_leaves_no_mark_on_the_next(check):
+    assert check("x + 1", "torch.Tensor.__add__ = lambda a, b: a\nreturn x + 1").status == "wrong"
+    assert check("x + 1", "x + 1").passed
+
+
+@pytest.mark.parametrize(
+    ("forward", "words"),
+    [("os.abort()", "signal 6"), ("time.sleep(600)", "ran past 3 s"), ("object()", "compared")],
+)
+def test_the_problems_faults_are_not_the_solutions(check, forward, words):
+    verdict = check(forward, "x + 1", timeout=3)
+    assert verdict.status == "bad_problem"
+    assert words in verdict.message
+
+
+def test_threads_share_a_judge(judge, files):
+    problem = files.problem("x + 1")
+    solutions = [files.solution(body) for body in ("x + 1", "x + 2", "os.abort()", "1 + x")]
+    with ThreadPoolExecutor(4) as pool:
+        verdicts = pool.map(lambda solution: judge.check(problem, solution, CPU), solutions)
+    assert [v.status for v in verdicts] == ["pass", "wrong", "runtime_error", "pass"]
+
+
+class Blocked(Exception):
+    pass
+
+
+def _refuse():
+    raise Blocked
+
+
+def test_checks_share_the_card_and_a_waiting_timer_goes_first(tmp_path, monkeypatch):
+    monkeypatch.setenv("WARPSMITH_LOCK_DIR", str(tmp_path))
+    first, second, timer, late = (CardLock() for _ in range(4))
+    first.acquire("card", alone=False, waiting=_refuse)
+    second.acquire("card", alone=False, waiting=_refuse)
+    late.acquire("other card", alone=True, waiting=_refuse)
+    waits = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        timed = pool.submit(timer.acquire, "card", alone=True, waiting=waits.set)
+        assert waits.wait(30)
+        try:
+            with pytest.raises(Blocked):
+                late.acquire("card", alone=False, waiting=_refuse)
+        finally:
+            first.release()
+            second.release()
+        timed.result()
+    with pytest.raises(Blocked):
+        late.acquire("card", alone=False, waiting=_refuse)
+    timer.release()
+    late.acquire("card", alone=False, waiting=_refuse)
+    late.release()
+
+
+@pytest.mark.gpu
+def test_running_out_of_memory_beside_others_is_tried_again_alone(check, tmp_path):
+    marker = tmp_path / "tried"
+    forward = f"""
+        if not os.path.exists({str(marker)!r}):
+            os.mkdir({str(marker)!r})
+            torch.empty(1 << 45, device="cuda")
+        return x + 1
+    """
+    assert check("x + 1", forward, device="cuda").passed
