@@ -6,6 +6,7 @@ Commands import what they need when they run, so that `--help` does not import t
 import typer
 
 from warpsmith.cli.bench import bench
+from warpsmith.cli.compile import compile_, disassemble, lint
 from warpsmith.cli.gpu import gpu
 from warpsmith.cli.judge import check, evaluate
 
@@ -19,6 +20,9 @@ def _root() -> None:
 
 app.command()(bench)
 app.command()(gpu)
+app.command("compile")(compile_)
+app.command()(lint)
+app.command()(disassemble)
 app.command()(check)
 app.command("eval")(evaluate)
 

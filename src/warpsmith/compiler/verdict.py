@@ -7,7 +7,7 @@ from enum import Enum, StrEnum
 from pathlib import PurePath
 from typing import Any
 
-from warpsmith.compiler.diagnostics import Diagnostic
+from warpsmith.compiler.diagnostics import BUDGET, Diagnostic, printable, render
 
 FORMAT = 1
 
@@ -45,6 +45,14 @@ class Report:
     @property
     def passed(self) -> bool:
         return self.status is Status.PASS
+
+    def summary(self) -> str:
+        """The message, the errors, and the warnings if there is room, as short plain text."""
+        budget = max(BUDGET - len(self.message) - 50, 300)  # Some is left for a caller's heading.
+        details = render(self.diagnostics, budget)
+        if self.warnings and (room := budget - len(details)) >= 300:
+            details = f"{details}\nWarnings:\n{render(self.warnings, room - 11)}".lstrip()
+        return printable(f"{self.message}\n{details}".strip())
 
     def to_json(self) -> dict[str, Any]:
         """Every field, a subclass's too, as plain data."""

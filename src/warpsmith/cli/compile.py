@@ -1,0 +1,127 @@
+"""`warpsmith compile`, `warpsmith lint` and `warpsmith disassemble`."""
+
+import json
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+
+import typer
+from typer import Argument, Option
+
+from warpsmith import problems
+
+if TYPE_CHECKING:
+    from warpsmith.compiler.source import Source
+    from warpsmith.compiler.verdict import Report
+
+SolutionArgument = Annotated[str, Argument(metavar="SOLUTION", help="A file with ModelNew.")]
+ProblemOption = Annotated[
+    str | None,
+    Option(metavar="FILE|NAME", help="The problem, for its constants and its constructor."),
+]
+ArchOption = Annotated[
+    str | None, Option(metavar="sm_90", help="By default the local card's, else sm_90.")
+]
+StockBuildOption = Annotated[
+    bool, Option("--stock-build", help="Build against PyTorch's own headers.")
+]
+RunOption = Annotated[
+    bool,
+    Option("--import/--no-import", help="Also import the file, in a child process with no GPU."),
+]
+TimeoutOption = Annotated[float, Option(metavar="SECONDS", min=0.001, max=1e6, help="In all.")]
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def compile_(
+    solution: SolutionArgument,
+    problem: ProblemOption = None,
+    arch: ArchOption = None,
+    stock_build: StockBuildOption = False,
+    run: RunOption = True,
+    timeout: TimeoutOption = 600,
+    log: Annotated[bool, Option("--log", help="Also print the compilers' full output.")] = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Build a solution, and report its kernels or its first errors. Needs no GPU."""
+    from warpsmith.compiler.solution import compile_solution
+    from warpsmith.compiler.toolchain import ArchError
+
+    source, reference = _read(solution, problem, as_json)
+    try:
+        report = compile_solution(source, arch, stock_build, reference, timeout, run)
+    except ArchError as error:
+        _usage_error(str(error))
+    _finish(report, report.to_json(log) if as_json else None, report.log if log else "")
+
+
+def lint(
+    solution: SolutionArgument, problem: ProblemOption = None, as_json: JsonOption = False
+) -> None:
+    """Find known mistakes in a solution, with no build."""
+    from warpsmith.compiler import lint as linter
+
+    report = linter.lint(*_read(solution, problem, as_json))
+    _finish(report, report.to_json() if as_json else None)
+
+
+def disassemble(
+    solution: SolutionArgument,
+    problem: ProblemOption = None,
+    arch: ArchOption = None,
+    kernel: Annotated[str, Option(metavar="TEXT", help="Only kernels with this in the name.")] = "",
+    summary: Annotated[bool, Option("--summary", help="Leave out the SASS.")] = False,
+    stock_build: StockBuildOption = False,
+    run: RunOption = True,
+    timeout: TimeoutOption = 600,
+    as_json: JsonOption = False,
+) -> None:
+    """Show each kernel's registers, spills, instruction mix and SASS. Needs no GPU."""
+    from warpsmith.compiler import sass
+    from warpsmith.compiler.toolchain import ArchError
+
+    source, reference = _read(solution, problem, as_json)
+    try:
+        report = sass.disassemble(source, arch, stock_build, reference, timeout, run, kernel)
+    except ArchError as error:
+        _usage_error(str(error))
+    _finish(report, report.to_json() if as_json else None, "" if summary else report.sass())
+
+
+def _read(solution: str, problem: str | None, as_json: bool) -> tuple["Source", "Source | None"]:
+    from warpsmith.compiler.diagnostics import CompileError
+    from warpsmith.compiler.source import read_source
+    from warpsmith.compiler.verdict import Report, Status
+
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
+    status = Status.BAD_PROBLEM
+    try:
+        reference = None
+        if problem:
+            bundled = problem in problems.NAMES and not Path(problem).is_file()
+            reference = read_source(problems.problem_path(problem) if bundled else problem)
+        status = Status.COMPILE_ERROR
+        return read_source(solution), reference
+    except OSError as error:
+        _usage_error(f"Can't read {error.filename}: {error.strerror}.")
+    except CompileError as error:
+        report = Report(status=status, message="A file is refused.", diagnostics=error.diagnostics)
+        _finish(report, report.to_json() if as_json else None)
+
+
+def _usage_error(message: str) -> NoReturn:
+    from warpsmith.compiler.diagnostics import printable
+
+    typer.echo(f"error: {printable(message)}", err=True)
+    raise typer.Exit(2)
+
+
+def _finish(report: "Report", data: dict[str, Any] | None, more: str = "") -> NoReturn:
+    from warpsmith.compiler.diagnostics import printable
+
+    plain = printable(f"{report.status}: {report.summary()}\n\n{more}".rstrip())
+    encoding = sys.stdout.encoding or "utf-8"
+    text = plain if data is None else json.dumps(data)
+    typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+    raise typer.Exit(report.status.exit_code)

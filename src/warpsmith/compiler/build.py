@@ -1,0 +1,161 @@
+"""Builds one extension: by the fast route if that serves, else by the stock one."""
+
+import contextlib
+import dataclasses
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache as memoize
+from pathlib import Path
+from typing import Any, Literal
+
+from warpsmith.compiler import blame, cache, fast, faults, support
+from warpsmith.compiler.commands import HEADERS, LIBRARY, Commands, entry_point
+from warpsmith.compiler.diagnostics import shorten
+from warpsmith.compiler.extension import Extension
+from warpsmith.compiler.faults import Fault, Kernel
+from warpsmith.compiler.process import run_all
+from warpsmith.compiler.vocabulary import vocabulary
+
+_RESULT = "result.json"
+
+
+@dataclass(frozen=True)
+class Options:
+    stock: bool = False
+    arch: str | None = None
+    deadline: float | None = None
+    """On the monotonic clock."""
+    while_building: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
+    """Entered around each real compilation, and never for a hit in the cache."""
+
+
+@dataclass(frozen=True)
+class Build:
+    name: str
+    route: Literal["fast", "stock"]
+    reason: str | None
+    """Why the route is the stock one."""
+    cached: bool
+    seconds: float
+    kernels: tuple[Kernel, ...]
+    key: str
+    """Its entry in the cache."""
+
+    @property
+    def library(self) -> Path:
+        return cache.root() / self.key / LIBRARY
+
+    @property
+    def log(self) -> str:
+        """The compilers' output, for as long as the cache holds it."""
+        entry = cache.find(self.key)
+        return str(json.loads((entry / _RESULT).read_text())["log"]) if entry else ""
+
+
+class BuildFailure(Exception):
+    """The compilers' errors, not yet placed in the solution's file."""
+
+    def __init__(self, faults: list[Fault], log: str) -> None:
+        super().__init__(faults, log)
+        self.faults, self.log = faults, log
+
+
+def build(extension: Extension, options: Options, to_load: bool = False) -> Build:
+    """Raises `BuildFailure`, `ToolchainError` or `TimeoutError`.
+
+    With `to_load`, a fast build also makes sure of the support library.
+    """
+    start = time.perf_counter()
+    commands = Commands.find(extension, options.arch)
+    result = _build(extension, commands, options, "it was asked for" if options.stock else None)
+    if to_load and result.route == "fast" and not support.library(options):
+        reason = "the support library does not build with this PyTorch"
+        result = _build(extension, commands, options, reason)
+    return dataclasses.replace(result, seconds=time.perf_counter() - start)
+
+
+def _build(extension: Extension, commands: Commands, options: Options, reason: str | None) -> Build:
+    def fill(entry: Path) -> None:
+        result = _choose_route(extension, commands, entry, reason, options.deadline)
+        errors = [Fault(**fault) for fault in result["faults"]]
+        if any("No such file" in fault.message for fault in errors):  # It may be there next time.
+            raise BuildFailure(errors, result["log"])
+        (entry / _RESULT).write_text(json.dumps(result))
+
+    key = cache.key_of("module", _own_version(), commands.identity, extension.content(), reason)
+    result, cached = None, True
+    while result is None:
+        if not (entry := cache.find(key)):
+            with options.while_building():
+                entry, cached = cache.make(key, fill, options.deadline), False
+        with contextlib.suppress(FileNotFoundError):  # Another process may have just evicted it.
+            result = json.loads((entry / _RESULT).read_text())
+    if result["faults"]:
+        raise BuildFailure([Fault(**fault) for fault in result["faults"]], result["log"])
+    kernels = tuple(Kernel(**kernel) for kernel in result["kernels"])
+    reason = result["reason"]
+    return Build(extension.name, "stock" if reason else "fast", reason, cached, 0.0, kernels, key)
+
+
+def _choose_route(
+    extension: Extension,
+    commands: Commands,
+    entry: Path,
+    reason: str | None,
+    deadline: float | None,
+) -> dict[str, Any]:
+    reason = reason or fast.obstacle(extension, commands.torch)
+    if reason is None:
+        errors, log = _compile(extension, commands, entry, True, deadline)
+        own = blame.own_faults(
+            errors, extension, lambda file: vocabulary(extension, file, commands, deadline)
+        )
+        if errors and not own:
+            reason = shorten(f"the thin headers do not cover it ({errors[0].message})", 200)
+        errors = own
+    if reason is not None:
+        errors, log = _compile(extension, commands, entry, False, deadline)
+    return {
+        "reason": reason,
+        "faults": [dataclasses.asdict(fault) for fault in errors],
+        "kernels": [dataclasses.asdict(kernel) for kernel in faults.kernels(log)],
+        "log": log,
+    }
+
+
+def _compile(
+    extension: Extension, commands: Commands, entry: Path, thin: bool, deadline: float | None
+) -> tuple[list[Fault], str]:
+    """Leaves the library in `entry` if there are no errors."""
+    with cache.scratch() as folder:
+        if thin:
+            fast.write_headers(extension, commands.torch, folder / HEADERS)
+            exports = f'{{ global: "{entry_point(extension, thin)}"; local: *; }};'
+            (folder / "exports.map").write_text(exports)
+        files = list(reversed(extension.units))  # The kernels' errors come first.
+        for file in files:
+            (folder / file).write_text(extension.text(file) + "\n", "utf-8", errors="replace")
+        steps = [[*commands.compiler(extension, f, thin), "-c", f, "-o", f"{f}.o"] for f in files]
+        results = run_all(steps, folder, deadline)
+        log = "".join(output for _, output in results)
+        if not any(status for status, _ in results):
+            [(status, output)] = results = run_all(
+                [commands.linker(extension, thin)], folder, deadline
+            )
+            if status:
+                log += output
+            elif errors := faults.unresolved(output, extension):
+                return errors, log + "".join(f"{fault.message}\n" for fault in errors)
+            else:
+                (folder / LIBRARY).rename(entry / LIBRARY)
+        return [f for status, output in results if status for f in faults.errors(output)], log
+
+
+@memoize
+def _own_version() -> str:
+    """Changes with any code that decides what an entry holds."""
+    here = Path(__file__).parent
+    names = ("blame", "build", "commands", "fast", "faults", "operators")
+    return cache.digest(*fast.THIN.glob("*.h"), *(here / f"{name}.py" for name in names))

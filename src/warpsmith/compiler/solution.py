@@ -1,0 +1,207 @@
+"""Builds all that a solution's file builds, with no GPU."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+from warpsmith.compiler import cache, cures, toolchain
+from warpsmith.compiler.build import Build, BuildFailure, Options, build
+from warpsmith.compiler.calls import Call, find_calls
+from warpsmith.compiler.diagnostics import CompileError, Diagnostic, ToolchainError, printable
+from warpsmith.compiler.extension import Extension
+from warpsmith.compiler.lint import model_faults
+from warpsmith.compiler.locate import Locator
+from warpsmith.compiler.probe import Failure, Findings, probe
+from warpsmith.compiler.source import Source
+from warpsmith.compiler.verdict import Report, Status
+
+# A solution may rightly use these, and a machine without a GPU often lacks them.
+_GPU_PACKAGES = ("triton", "cupy", "cutlass", "numba", "tilelang")
+
+
+@dataclass(frozen=True, kw_only=True)
+class CompileReport(Report):
+    builds: tuple[Build, ...] = ()
+    route: str | None = None
+    """"stock" if any build took that route, "fast" if all took that, and None if there is none."""
+    seconds: float = 0.0
+    log: str = ""
+
+    def summary(self) -> str:
+        rows = []
+        for item in self.builds:
+            cost = "from the cache" if item.cached else f"in {item.seconds:.1f} s"
+            why = f", because {item.reason}" if item.reason else ""
+            rows += [f"{item.name}: {item.route} build {cost}{why}"]
+            rows += [f"  {kernel}" for kernel in item.kernels]
+        return printable("\n".join([super().summary(), *rows]))
+
+    def to_json(self, log: bool = False) -> dict[str, Any]:
+        return {name: value for name, value in super().to_json().items() if log or name != "log"}
+
+
+def prebuild(
+    source: Source, stock: bool = False, arch: str | None = None, timeout: float | None = None
+) -> list[Build]:
+    """Readies for loading each extension that the syntax tree shows, and runs none of the file.
+
+    Raises `CompileError`, `ToolchainError` or `TimeoutError`.
+    """
+    options = Options(stock, arch, None if timeout is None else time.monotonic() + timeout)
+    return _build_all(source, find_calls(source), options, to_load=True)
+
+
+def compile_solution(
+    source: Source,
+    arch: str | None = None,
+    stock: bool = False,
+    problem: Source | None = None,
+    timeout: float = 600,
+    run: bool = True,
+) -> CompileReport:
+    """Builds a solution, and reports its kernels or its first errors.
+
+    With `run` the file is also imported, in a child process that is no sandbox, to find errors on
+    import and calls with computed arguments. `problem` then gives the constructor its arguments.
+    Raises `ArchError` if nvcc does not know `arch`.
+    """
+    start = time.monotonic()
+    try:
+        builds, warnings = _compile(source, problem, Options(stock, arch, start + timeout), run)
+    except CompileError as error:
+        report = CompileReport(
+            status=Status.COMPILE_ERROR,
+            message="The solution does not build.",
+            diagnostics=error.diagnostics,
+            log=error.log,
+        )
+    except _BadProblem as error:
+        report = CompileReport(status=Status.BAD_PROBLEM, message=f"The problem fails: {error}")
+    except ToolchainError as error:
+        report = CompileReport(status=Status.UNAVAILABLE, message=str(error))
+    except TimeoutError:
+        message = f"The solution was not built and imported within {timeout:g} s."
+        report = CompileReport(status=Status.TIMEOUT, message=message)
+    else:
+        report = CompileReport(
+            status=Status.PASS,
+            message="The solution builds." if builds else "No load_inline call was found to build.",
+            warnings=tuple(warnings),
+            builds=tuple(builds),
+            route=max((item.route for item in builds), key="stock".__eq__, default=None),
+            log="".join(item.log for item in builds),
+        )
+    return dataclasses.replace(report, seconds=time.monotonic() - start)
+
+
+class _BadProblem(Exception):
+    pass
+
+
+def _compile(
+    source: Source, problem: Source | None, options: Options, run: bool
+) -> tuple[list[Build], list[Diagnostic]]:
+    calls = find_calls(source)
+    try:
+        if problem:
+            problem.parse()
+    except CompileError as error:
+        raise _BadProblem(error) from None
+    if faults := model_faults(source, problem):
+        raise CompileError(faults)
+
+    # An import that showed nothing new need not be repeated while both files stay the same.
+    texts = [file and (file.text, file.filename) for file in (source, problem)]
+    uneventful = cache.key_of("import", texts, toolchain.find_torch())
+    with contextlib.ExitStack() as stack:
+        wait = None
+        if run and not cache.find(uneventful):
+            wait = stack.enter_context(probe(source, problem, options.deadline))
+        builds = _build_all(source, calls, options)
+        found = wait() if wait else Findings([], None, reads_files=False)
+
+    known = [call.extension.content() for call in calls if call.extension and call.certain]
+    late = [Call(line or 0, new, True) for line, new in found.calls if new.content() not in known]
+    builds += _build_all(source, late, options)
+    warnings = list(_judge_failure(found.failure, source, problem))
+    for call in [*calls, *late]:
+        if call.extension:
+            locator = Locator(source, call.extension, call.line)
+            warnings += map(locator.place, cures.result_mismatches(call.extension))
+    reached = {call.line for call in late} | {
+        call.line
+        for call in calls
+        if call.extension and call.extension.name in {b.name for b in builds}
+    }
+    for call in calls:
+        if call.line not in reached:
+            hint = None if problem else "If ModelNew's constructor makes it, give the problem too."
+            warnings.append(source.at(call.line, "This load_inline call was not built", hint))
+    if wait and not (late or warnings or found.failure or found.reads_files):
+        cache.make(uneventful, lambda _: None)
+    first = {item.key: item for item in reversed(builds)}
+    return [item for item in builds if first[item.key] is item], list(dict.fromkeys(warnings))
+
+
+def _build_all(
+    source: Source, calls: Sequence[Call], options: Options, to_load: bool = False
+) -> list[Build]:
+    """The error of a call that may never run, or that a `try` may catch, is left for run time."""
+
+    def one(call: Call) -> Build | None:
+        try:
+            if call.refusal:
+                raise CompileError([call.refusal])
+            return _build_one(source, call.line, call.extension, options, to_load)
+        except (CompileError, ToolchainError):
+            if call.certain:
+                raise
+            return None
+
+    if len(calls) < 2:
+        return [item for item in map(one, calls) if item]
+    pool = ThreadPoolExecutor(4)
+    try:
+        return [item for item in pool.map(one, calls) if item]
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _build_one(
+    source: Source, line: int, extension: Extension | None, options: Options, to_load: bool
+) -> Build | None:
+    if extension is None or extension.sycl_sources:
+        return None
+    runs_here = toolchain.find_torch().has_cuda or not extension.cuda_sources
+    try:
+        return build(extension, options, to_load and runs_here)
+    except BuildFailure as failure:
+        raise Locator(source, extension, line).error(failure.faults, failure.log) from None
+
+
+def _judge_failure(
+    failure: Failure | None, source: Source, problem: Source | None
+) -> Iterable[Diagnostic]:
+    """Raises if the import's failure would recur with a GPU, and else gives any warning."""
+    if failure is None:
+        return []
+    text = f"{failure.kind}: {failure.message}"
+    if failure.needs_gpu:
+        message = "The file was imported only up to here, since it needs a GPU or its extension"
+        return [source.at(failure.line, message)] if failure.stage != "construct" else []
+    if failure.stage == "problem":
+        raise _BadProblem(text)
+    if failure.kind == "ModuleNotFoundError":
+        for package in _GPU_PACKAGES:
+            if f"'{package}'" in failure.message:
+                raise ToolchainError(f"The solution needs {package}, which is not installed.")
+    if failure.stage == "construct":  # Whether it can be made is for `check` to say.
+        return [source.at(failure.line, text)] if problem else []
+    hint = None
+    if failure.kind == "NameError" and not problem:
+        hint = "If the problem defines it, give the problem too (--problem)."
+    raise CompileError([source.at(failure.line, text, hint)])
