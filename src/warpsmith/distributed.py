@@ -68,7 +68,7 @@ def _estimate(
     samples = tensors[0]
     count = samples.shape[-2]
     mean, ess, log_evidence, normalizer = weigh(*tensors) if count else _weightless(tensors)
-    top, total = normalizer.double().unbind(-1)
+    top, total = normalizer[..., :2].double().unbind(-1)
     void = total == 0
     # The sum keeps its exact value, and takes its gradient from log_evidence = top + log(total / N).
     log_evidence = log_evidence.masked_fill(void, 0)

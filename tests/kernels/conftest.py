@@ -54,18 +54,22 @@ class EmulatedLauncher:
         self.launches = launches
 
     def __call__(self, pointers):
-        tensors = bytes((ctypes.c_uint64 * len(pointers))(*pointers))
+        tensors = bytes((ctypes.c_uint64 * 32)(*pointers))
         for launch in self.launches:
             shape = driver.pack(launch.shape)
             sizes = (launch.blocks, *launch.threads, launch.shared_bytes, launch.cluster)
-            sizes = (ctypes.c_int * 7)(*sizes, len(tensors), len(shape))
+            sizes = (ctypes.c_int * 6)(*sizes, len(shape))
             build(launch.kernel)(sizes, tensors, shape)
 
 
 def small_card(_index):
     """Few SMs, so that small inputs already fill it."""
     hopper = not card.portable_forced
-    return card.Card(arch=90, sms=2, shared_bytes=(227 if hopper else 99) * 1024, clusters=hopper)
+    return card.Card(arch=90, sms=2, shared_bytes=(227 if hopper else 99) * 1024, hopper=hopper)
+
+
+def has_kernels(lead):
+    return lead.dtype.itemsize <= 4 and torch.autograd.forward_ad._current_level < 0
 
 
 @pytest.fixture
@@ -79,7 +83,7 @@ def emulated(monkeypatch):
     with torch.library._scoped_library("warpsmith", "IMPL") as library:
         for name in OPERATORS:
             module = sys.modules[getattr(warpsmith, name).__module__]
-            monkeypatch.setattr(module, "has_kernels", lambda lead: lead.dtype.itemsize <= 4)
+            monkeypatch.setattr(module, "has_kernels", has_kernels)
             for operator in (name, f"{name}_backward"):
                 on_cuda = functools.partial(
                     getattr(torch.ops.warpsmith, operator).default.redispatch, cuda

@@ -106,10 +106,6 @@ T __ldg(const T* address) {
   return *emulator::aligned(address);
 }
 template <class T>
-T __ldcs(const T* address) {
-  return *emulator::aligned(address);
-}
-template <class T>
 void __stcs(T* address, T value) {
   *emulator::aligned(address) = value;
 }
@@ -140,6 +136,8 @@ inline unsigned __ballot_sync(unsigned, unsigned vote) {
   return bits;
 }
 
+inline bool __any_sync(unsigned lanes, bool vote) { return __ballot_sync(lanes, vote); }
+
 namespace ptx {
 
 inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
@@ -163,6 +161,10 @@ inline float tanh(float x) { return tanhf(x); }
 inline float max_or_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
 inline void forget_origin(unsigned&) {}
 inline void prefetch(const void*) {}
+inline void add_four(float* address, const float (&values)[4]) {
+  emulator::aligned(reinterpret_cast<uint4*>(address));
+  for (int i = 0; i < 4; ++i) address[i] += values[i];
+}
 
 template <class T>
 T* shared_memory() {
@@ -195,18 +197,23 @@ inline void mma_tf32(float (&c)[4], const unsigned* a, const unsigned* b) {
   mma<1>(c, a, b, [](unsigned word, int) { return __uint_as_float(word & 0xffffe000u); });
 }
 
-inline void cluster_arrive() {}
-inline void cluster_wait() {
-  __syncthreads();
-  if (emulator::block->running == 0) pthread_barrier_wait(&emulator::cluster_barrier);
-  __syncthreads();
-}
+template <int kWords>
+struct ClusterMail {
+  unsigned from[8][kWords];
 
-template <class T>
-const T* in_block(const T* shared, int rank) {
-  const auto distance = reinterpret_cast<const char*>(shared) - &emulator::anchor;
-  return reinterpret_cast<const T*>(emulator::anchors[rank] + distance);
-}
+  void open(int) {}
+
+  void exchange(const unsigned* words, int rank, int blocks) {
+    __syncthreads();
+    if (emulator::block->running == 0) {
+      pthread_barrier_wait(&emulator::cluster_barrier);
+      const auto distance = reinterpret_cast<char*>(from[rank]) - &emulator::anchor;
+      for (int to = 0; to < blocks; ++to) memcpy(emulator::anchors[to] + distance, words, 4 * kWords);
+      pthread_barrier_wait(&emulator::cluster_barrier);
+    }
+    __syncthreads();
+  }
+};
 
 }  // namespace ptx
 
@@ -264,7 +271,7 @@ inline void* run_rank(void* rank_as_pointer) {
 
 template <class Tensors, class Shape>
 void launch(void (*kernel)(Tensors, Shape), const int* sizes, const void* tensors, const void* shape) {
-  if (sizes[5] != sizeof(Tensors) || sizes[6] != sizeof(Shape)) fail("arguments of another size");
+  if (sizes[5] != sizeof(Shape)) fail("the plan and the kernel disagree on Shape");
   static auto chosen = kernel;
   static Tensors first;
   static Shape second;

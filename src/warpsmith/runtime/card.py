@@ -18,8 +18,8 @@ class Card:
     sms: int
     shared_bytes: int
     """The most shared memory that one block may ask for."""
-    clusters: bool
-    """Whether blocks may form clusters and read each other's shared memory."""
+    hopper: bool
+    """Whether plans may use what sm_90 added, such as thread-block clusters."""
 
 
 def describe_card(index: int) -> Card:
@@ -35,8 +35,8 @@ def describe_card(index: int) -> Card:
     shared_bytes = facts.shared_memory_per_block_optin
     if portable_forced:
         shared_bytes = min(shared_bytes, _PORTABLE_SHARED_BYTES)
-    clusters = arch >= 90 and not portable_forced
-    return Card(arch, facts.multi_processor_count, shared_bytes, clusters)
+    hopper = arch >= 90 and not portable_forced
+    return Card(arch, facts.multi_processor_count, shared_bytes, hopper)
 
 
 @contextlib.contextmanager

@@ -45,7 +45,7 @@ class Kernel:
 
 @dataclass(frozen=True)
 class Launch:
-    """A call of `kernel(Tensors, Shape)`. `Tensors` holds pointers, the workspace's last."""
+    """A call of `kernel(Tensors, Shape)`. `Tensors` holds pointers, the workspace's first."""
 
     kernel: Kernel
     blocks: int

@@ -26,12 +26,13 @@ class Program(Generic[P]):
         self._launch = Launcher(plan.launches, facts, device.index)
 
     def __call__(self, *tensors: Tensor | None) -> None:
-        """Launches on the current stream. `tensors` are the fields of the kernels' `Tensors`."""
+        """Launches on the current stream. `tensors` follow the workspace in the kernels' `Tensors`,
+        and any fields after them are null."""
         workspace = None
         if size := self.plan.workspace_bytes:
             # One for each call: PyTorch's allocator then keeps streams and CUDA graphs apart.
             workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-        self._launch([0 if t is None else t.data_ptr() for t in (*tensors, workspace)])
+        self._launch([0 if t is None else t.data_ptr() for t in (workspace, *tensors)])
 
 
 def planned(planner: Callable[..., P]) -> Callable[..., Program[P]]:

@@ -20,8 +20,8 @@ struct ExpSum {
   }
 
   __device__ void add(float x) {
-    raise(x);
-    sum += fast_exp(x - top);
+    const float old_sum = sum, shrink = raise(x);
+    sum = fmaf(old_sum, shrink, fast_exp(x - top));
   }
 
   template <int N, class Element>

@@ -41,11 +41,11 @@ struct LineShape {
 
 template <class Op>
 struct LineTensors {
+  char* workspace;
   const typename Op::T* x;
   const typename Op::Grad* grad;
   typename Op::T* out;
   typename Op::Line* line;
-  char* workspace;
 };
 
 // A thread's share of one step along its lines: kPacks × 4 registers for each input.
@@ -164,7 +164,7 @@ class LineTile {
       const bool inside = u * members < left_;
       if constexpr (kPacked) {
         values.packs[u] = Held::filled(padding);
-        if (inside) values.packs[u] = Held::load_streaming(unit);
+        if (inside) values.packs[u] = Held::load(unit);
       } else {
         T element = from_float<T>(padding);
         if (inside) element = *unit;

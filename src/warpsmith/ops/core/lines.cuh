@@ -72,19 +72,17 @@ __device__ void sum_members(State (&states)[Tile::kLines]) {
   }
 }
 
-// Adds up one state for each block of the cluster. The caller ends with cluster_wait(), so that
-// no block leaves while another still reads its shared memory.
-template <class State>
-__device__ State sum_cluster(State state, int blocks) {
-  __shared__ u32 published[sizeof(State) / 4];
-  State* const ours = reinterpret_cast<State*>(published);
-  if (threadIdx.x == 0) *ours = state;
-  ptx::cluster_arrive();
-  ptx::cluster_wait();
-  const int lane = threadIdx.x % kWarp;
-  state = warp_reduce(lane < blocks ? *ptx::in_block(ours, lane) : State{});
-  ptx::cluster_arrive();
-  return state;
+// Leaves the sum of one state for each block of the cluster in every thread.
+template <class State, class Mail>
+__device__ State sum_cluster(State state, Mail& mail, int rank, int blocks) {
+  auto words = __builtin_bit_cast(Words<State>, state);
+  mail.exchange(words.at, rank, blocks);
+  State total;
+  for (int block = 0; block < blocks; ++block) {
+    UNROLL for (int i = 0; i < sizeof(State) / 4; ++i) words.at[i] = mail.from[block][i];
+    total = total + __builtin_bit_cast(State, words);
+  }
+  return total;
 }
 
 template <class Op, Walk kWalk, int kPacks, int kRank, bool kClustered>
@@ -92,12 +90,14 @@ __global__ void __launch_bounds__(512)
     resident(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
   using Tile = LineTile<Op, kWalk, kPacks>;
   static_assert(Tile::kRows || !kClustered);
+  __shared__ ptx::ClusterMail<sizeof(typename Op::State) / 4> mail;
+  if constexpr (kClustered) mail.open(shape.splits);
   Tile tile(tensors, shape);
   tile.load(tile.split);
   typename Op::State states[Tile::kLines];
   tile.add_to(states);
   sum_members<true, Tile>(states);
-  if constexpr (kClustered) states[0] = sum_cluster(states[0], shape.splits);
+  if constexpr (kClustered) states[0] = sum_cluster(states[0], mail, tile.split, shape.splits);
 
   typename Op::Factor factors[Tile::kLines];
   UNROLL for (int line = 0; line < Tile::kLines; ++line) {
@@ -105,7 +105,6 @@ __global__ void __launch_bounds__(512)
   }
   tile.keep_packed();
   tile.store(factors);
-  if constexpr (kClustered) ptx::cluster_wait();
 }
 
 template <class Op, Walk kWalk, int kPacks, int kRank>

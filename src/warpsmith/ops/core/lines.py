@@ -206,7 +206,7 @@ def _resident_tiling(card: Card, lines: Lines) -> Tiling | None:
     choices.append((most_packs, LARGEST_BLOCK))
     if lines.rows:
         for packs, block in choices:
-            may_cluster = card.clusters and packs == most_packs
+            may_cluster = card.hopper and packs == most_packs
             splits = ceil_div(lines.packs, packs * block)
             if splits <= (LARGEST_CLUSTER if may_cluster else 1):
                 return lines.tiling(packs, ceil_div(lines.packs, packs * next_power_of_two(splits)))

@@ -94,14 +94,15 @@ struct alignas(N * sizeof(T)) Pack {
     }
   }
 
-  __device__ void store(T* first) const { *reinterpret_cast<Pack*>(first) = *this; }
-
-  // For data that is touched once, and should be the first to leave the caches.
-  __device__ static Pack load_streaming(const T* first) {
-    const uint4 raw = __ldcs(reinterpret_cast<const uint4*>(first));
-    return {raw.x, raw.y, raw.z, raw.w};
+  __device__ void store(T* first) const {
+    if constexpr (kWords == 2) {
+      *reinterpret_cast<uint2*>(first) = {words[0], words[1]};
+    } else {
+      *reinterpret_cast<uint4*>(first) = {words[0], words[1], words[2], words[3]};
+    }
   }
 
+  // For results that should be the first to leave the caches.
   __device__ void store_streaming(T* first) const {
     __stcs(reinterpret_cast<uint4*>(first), uint4{words[0], words[1], words[2], words[3]});
   }
@@ -125,9 +126,13 @@ struct Operand {
 
   __device__ float load(const void* data, i64 row, i64 column) const {
     const i64 at = row * row_stride + column * column_stride;
-    if (type == kFloat) return __ldg(static_cast<const float*>(data) + at);
-    const u16 bits = __ldg(static_cast<const u16*>(data) + at);
-    return type == kHalf ? to_float(Half{bits}) : to_float(BFloat{bits});
+    // With no branch between them, the loads of several calls are in flight together.
+    float wide = 0.0f;
+    u16 bits = 0;
+    if (type == kFloat) wide = __ldg(static_cast<const float*>(data) + at);
+    if (type != kFloat) bits = __ldg(static_cast<const u16*>(data) + at);
+    const float narrow = type == kHalf ? to_float(Half{bits}) : to_float(BFloat{bits});
+    return type == kFloat ? wide : narrow;
   }
 
   __device__ void store(void* data, i64 row, i64 column, float value) const {

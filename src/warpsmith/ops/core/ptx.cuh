@@ -57,6 +57,12 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
+// Four atomic additions in one instruction: sm_90 and newer.
+__device__ inline void add_four(float* address, const float (&values)[4]) {
+  asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(address), "f"(values[0]),
+               "f"(values[1]), "f"(values[2]), "f"(values[3]));
+}
+
 template <class T>
 __device__ inline T* shared_memory() {
   extern __shared__ uint4 dynamic_shared[];
@@ -76,17 +82,52 @@ WARPSMITH_MMA(mma_bfloat, "m16n8k16.row.col.f32.bf16.bf16.f32")
 WARPSMITH_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 #undef WARPSMITH_MMA
 
-// Thread-block clusters: sm_90 and newer.
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
-__device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+// Shared memory through which the blocks of a cluster (sm_90 and newer) send each other kWords
+// words, once. A cluster barrier would do too, but costs a fence over all of global memory.
+template <int kWords>
+struct ClusterMail {
+  unsigned long long arrivals;
+  unsigned from[8][kWords];
 
-// The same place in the shared memory of the cluster's block `rank`.
-template <class T>
-__device__ inline const T* in_block(const T* shared, int rank) {
-  const T* remote;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(remote) : "l"(shared), "r"(rank));
-  return remote;
-}
+  // All threads call this early, so that the wait for the other blocks hides behind their loads.
+  __device__ void open(int blocks) {
+    if (threadIdx.x == 0) {
+      asm volatile(
+          "mbarrier.init.shared::cta.b64 [%0], 1;\n"
+          "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;\n"
+          "fence.mbarrier_init.release.cluster;" ::"r"(address(&arrivals)),
+          "r"(4 * kWords * blocks)
+          : "memory");
+    }
+    asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory");
+  }
+
+  // All threads call this. Afterwards from[b] has the words of block b.
+  __device__ void exchange(const unsigned* words, int rank, int blocks) {
+    asm volatile("barrier.cluster.wait;" ::: "memory");
+    if (threadIdx.x < blocks) {
+      for (int i = 0; i < kWords; ++i) {
+        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                         in_block(&from[rank][i], threadIdx.x)),
+                     "r"(words[i]), "r"(in_block(&arrivals, threadIdx.x))
+                     : "memory");
+      }
+    }
+    asm volatile(
+        "{ .reg .pred done;\n"
+        "again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], 0;\n"
+        "@!done bra again; }" ::"r"(address(&arrivals))
+        : "memory");
+  }
+
+  __device__ static unsigned address(const void* shared) { return __cvta_generic_to_shared(shared); }
+
+  __device__ static unsigned in_block(const void* shared, unsigned rank) {
+    unsigned remote;
+    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(remote) : "r"(address(shared)), "r"(rank));
+    return remote;
+  }
+};
 
 }  // namespace ptx
 

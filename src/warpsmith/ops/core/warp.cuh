@@ -18,13 +18,16 @@ struct Max {
   __device__ float operator()(float a, float b) const { return fmaxf(a, b); }
 };
 
-// The value of the lane whose index differs from ours in `bits`, for any plain struct.
+// Any plain struct, as registers.
+template <class T>
+struct Words {
+  u32 at[sizeof(T) / 4];
+};
+
+// The value of the lane whose index differs from ours in `bits`.
 template <class T>
 __device__ T exchange(T value, int bits) {
-  struct Words {
-    u32 at[sizeof(T) / 4];
-  };
-  Words words = __builtin_bit_cast(Words, value);
+  auto words = __builtin_bit_cast(Words<T>, value);
   UNROLL for (u32& word : words.at) word = __shfl_xor_sync(kAllLanes, word, bits);
   return __builtin_bit_cast(T, words);
 }

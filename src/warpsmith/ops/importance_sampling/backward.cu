@@ -13,12 +13,11 @@
 
 struct Tensors {
   Inputs in;
-  const float *mean, *ess, *normalizer;
+  const float *ess, *normalizer;
   const float *grad_mean, *grad_ess, *grad_log_evidence, *grad_log_prob;  // null if unused
   void* grad_samples;                                                     // null if unwanted
   void *grad_mix_weights, *grad_mix_mus, *grad_mix_stds, *grad_q_mu, *grad_q_std;
   void* grad_log_weights;
-  char* workspace;
 };
 
 constexpr int kWarpsOfBlock = 4;
@@ -42,24 +41,25 @@ struct Slot {
 
 // a and w of the owned samples. Both are 0 for a sample of no weight.
 template <class L, Task kTask>
-__device__ void weigh(const Tensors& tensors, const Table<L>& table, SampleTile<L>& tile, i64 batch,
+__device__ void weigh(const Tensors& tensors, SampleTile<L>& tile, i64 batch,
                       const float (&log_p)[L::kOwned], float (&a)[L::kOwned],
                       float (&w)[L::kOwned]) {
   float log_weights[L::kOwned], pull[L::kSamples] = {};
-  tile.template log_weights<kTask>(table, tensors.in, batch, log_p, log_weights);
+  tile.template log_weights<kTask>(tensors.in, batch, log_p, log_weights);
+  const float* const kept = tensors.normalizer + batch * (2 + tile.shape.dim);
   if (tensors.grad_mean) {
     tile.for_each_chunk([&](i64 chunk) {
       UNROLL for (int e = 0; e < L::kDims; ++e) {
         const i64 d = tile.dimension(chunk, e), at = batch * tile.shape.dim + d;
         const float dmean = d < tile.shape.dim ? __ldg(tensors.grad_mean + at) : 0.0f;
-        const float mean = d < tile.shape.dim ? __ldg(tensors.mean + at) : 0.0f;
+        const float mean = d < tile.shape.dim ? __ldg(kept + 2 + d) : 0.0f;
         UNROLL for (int s = 0; s < L::kSamples; ++s) pull[s] += dmean * (tile.x[s][e] - mean);
       }
     });
     L::Owners::reduce(pull, tile.lane);
   }
-  const float top = tensors.normalizer[2 * batch];
-  const float inverse_sum = 1.0f / tensors.normalizer[2 * batch + 1];
+  const float top = kept[0];
+  const float inverse_sum = 1.0f / kept[1];
   const float ess = tensors.ess[batch];
   const float dess = tensors.grad_ess ? tensors.grad_ess[batch] : 0.0f;
   const float dlog_evidence = tensors.grad_log_evidence ? tensors.grad_log_evidence[batch] : 0.0f;
@@ -73,21 +73,24 @@ __device__ void weigh(const Tensors& tensors, const Table<L>& table, SampleTile<
 
 // Gaussian k's part of dx, and its parameters' sums, for the chunk in the tile.
 template <class L>
-__device__ void through_gaussian(const Table<L>& table, const SampleTile<L>& tile, int k, i64 chunk,
+__device__ void through_gaussian(const SampleTile<L>& tile, int k, i64 chunk,
                                  const float (&shares)[L::kOwned], float* slot_sums,
                                  float (&dx)[L::kSamples][L::kDims]) {
   float c[L::kSamples], all_c = 0.0f;
   UNROLL for (int s = 0; s < L::kSamples; ++s) all_c += c[s] = tile.from_owner(shares, s);
   float sums[2 * L::kDims];
-  const auto* const terms = table.of(k, chunk, tile.lane_in_group);
+  const auto* const terms = tile.table.of(k, chunk, tile.lane_in_group);
+  const bool folded = tile.table.constants[k].folded;
   UNROLL for (int e = 0; e < L::kDims; ++e) {
     const auto pair = terms[e / 2 * L::kLanes];
+    const float shift = pair.shift[e % 2], precision = pair.precision[e % 2];
+    const float before = folded ? 0.0f : shift, after = folded ? shift : 0.0f;
     float first = 0.0f, second = -all_c;
     UNROLL for (int s = 0; s < L::kSamples; ++s) {
-      const float z = (tile.x[s][e] - pair.mu[e % 2]) * pair.precision[e % 2], cz = c[s] * z;
+      const float z = fmaf(tile.x[s][e] - before, precision, after), cz = c[s] * z;
       first += cz;
       second = fmaf(cz, z, second);
-      dx[s][e] = fmaf(-cz, pair.precision[e % 2], dx[s][e]);
+      dx[s][e] = fmaf(-cz, precision, dx[s][e]);
     }
     sums[2 * e] = first;
     sums[2 * e + 1] = second;
@@ -123,9 +126,9 @@ __device__ void store_gradient(typename L::T* batch, const SampleTile<L>& tile, 
 
 template <class L, Task kTask, bool kSharedTable, bool kParameters>
 __global__ void __launch_bounds__(kWarpsOfBlock * kWarp, 3) backward(const Tensors tensors, const Shape shape) {
-  const auto table = open_table<L, kSharedTable>(tensors.in, shape, tensors.workspace);
+  const auto table = open_table<L, kSharedTable>(tensors.in, shape);
   const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
-  const Slot<L> slot(tensors.workspace, shape, warp);
+  const Slot<L> slot(tensors.in.workspace, shape, warp);
   if constexpr (kParameters) {
     for (i64 k = 0; k < shape.gaussians; ++k) {
       for (i64 i = threadIdx.x % kWarp; i < slot.sums; i += kWarp) slot.of(k)[i] = 0.0f;
@@ -136,15 +139,15 @@ __global__ void __launch_bounds__(kWarpsOfBlock * kWarp, 3) backward(const Tenso
   const i64 tiles = (shape.count + L::kTile - 1) / L::kTile;
   for (i64 index = warp; index < shape.batches * tiles; index += shape.blocks * kWarpsOfBlock) {
     const i64 batch = index / tiles;
-    SampleTile<L> tile(tensors.in, shape, batch, (index - batch * tiles) * L::kTile);
+    SampleTile<L> tile(tensors.in, shape, table, batch, (index - batch * tiles) * L::kTile);
     const bool leads = L::Owners::leads(tile.lane);
     float log_p[L::kOwned] = {}, a[L::kOwned], w[L::kOwned] = {};
     if constexpr (kTask != kGiven) {
-      tile.log_prob(table, log_p, [&](int k, const float* densities) {
+      tile.log_prob(log_p, [&](int k, const float* densities) {
         UNROLL for (int o = 0; o < L::kOwned; ++o) slot.density(k, o) = densities[o];
       });
     }
-    if constexpr (kTask != kLogProb) weigh<L, kTask>(tensors, table, tile, batch, log_p, a, w);
+    if constexpr (kTask != kLogProb) weigh<L, kTask>(tensors, tile, batch, log_p, a, w);
     UNROLL for (int o = 0; o < L::kOwned; ++o) {
       const i64 n = tile.owned_sample(o), at = batch * shape.count + n;
       if constexpr (kTask == kLogProb) a[o] = n < shape.count ? tensors.grad_log_prob[at] : 0.0f;
@@ -174,7 +177,7 @@ __global__ void __launch_bounds__(kWarpsOfBlock * kWarp, 3) backward(const Tenso
           shares[o] = a[o] * fast_exp(ratio + table.constants[k].log_weight);
           if (leads) dweight += a[o] * fast_exp(ratio > 80.0f ? 80.0f : ratio);
         }
-        through_gaussian(table, tile, k, chunk, shares, kParameters ? slot.of(k) : nullptr, dx);
+        through_gaussian(tile, k, chunk, shares, kParameters ? slot.of(k) : nullptr, dx);
         if (kParameters && chunk == 0) {
           dweight = warp_reduce(dweight);
           if (tile.lane == 0) atomicAdd(slot.of(k) + 2 * shape.dim, dweight);
@@ -194,7 +197,7 @@ __global__ void add_slots(const Tensors tensors, const Shape shape) {
   const i64 k = index / sums, i = index % sums, d = i / 2;
   double total = 0.0;
   _Pragma("unroll 8") for (i64 warp = threadIdx.y; warp < shape.blocks * kWarpsOfBlock; warp += blockDim.y) {
-    if (k < shape.gaussians) total += Slot<L>(tensors.workspace, shape, warp).of(k)[i];
+    if (k < shape.gaussians) total += Slot<L>(tensors.in.workspace, shape, warp).of(k)[i];
   }
   double* const totals = ptx::shared_memory<double>() + threadIdx.x;
   totals[threadIdx.y * blockDim.x] = total;

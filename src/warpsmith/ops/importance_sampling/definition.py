@@ -8,6 +8,7 @@ from torch import Tensor
 
 from warpsmith.ops.core.checks import accumulator
 
+_FAR = 16  # Standard deviations.
 _LARGEST_LOG_RATIO = 80.0  # Only a component of weight 0 can outweigh the mixture by this much.
 
 
@@ -29,7 +30,7 @@ class Weighed(NamedTuple):
     ess: Tensor
     log_evidence: Tensor
     normalizer: Tensor
-    """`(top, Σ exp(log_w − top))`, of shape (..., 2). It carries no gradient."""
+    """Its last dimension starts with `top` and `Σ exp(log_w − top)`. It carries no gradient."""
 
 
 def gaussian_log_prob(x: Tensor, mu: Tensor, std: Tensor) -> Tensor:
@@ -57,8 +58,12 @@ def importance_sampling(
     q_mu: Tensor,
     q_std: Tensor,
 ) -> Weighed:
+    samples = samples.to(accumulator(samples.dtype))  # Once, so that its gradient rounds once.
     log_p = mixture_log_prob(samples, mix_weights, mix_mus, mix_stds)
-    return self_normalize(samples, log_p - gaussian_log_prob(samples, q_mu, q_std))
+    # Far from the origin, the gradient of the mean would cancel down to its rounding error.
+    centre = q_mu.detach().where(q_mu.abs() > _FAR * q_std, 0)
+    weighed = self_normalize(samples - centre, log_p - gaussian_log_prob(samples, q_mu, q_std))
+    return weighed._replace(mean=weighed.mean + centre)
 
 
 def self_normalize(values: Tensor, log_weights: Tensor) -> Weighed:

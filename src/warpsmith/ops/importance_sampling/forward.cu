@@ -6,9 +6,8 @@
 struct Tensors {
   Inputs in;
   float *mean, *ess, *log_evidence;
-  float* normalizer;  // (top, Σw) for the backward pass, or null
+  float* normalizer;  // top, Σw and the mean from the centre, for the backward pass; or null
   float* log_prob;
-  char* workspace;
 };
 
 // In memory a partial estimate is top, Σw and Σw², then Σw·x for each dimension.
@@ -44,19 +43,20 @@ struct Moments {
   }
 
   __device__ void finish(const Tensors& tensors, const Shape& shape, i64 batch, i64 d) const {
-    tensors.mean[batch * shape.dim + d] = moment / sum;
-    if (d > 0) return;
-    tensors.ess[batch] = sum == 0.0f ? 0.0f : sum / squares * sum;
-    tensors.log_evidence[batch] = top + logf(sum / float(shape.count));
-    if (tensors.normalizer) {
-      tensors.normalizer[2 * batch] = top;
-      tensors.normalizer[2 * batch + 1] = sum;
+    tensors.mean[batch * shape.dim + d] = centre_of(tensors.in, shape, d) + moment / sum;
+    if (d == 0) {
+      tensors.ess[batch] = sum == 0.0f ? 0.0f : sum / squares * sum;
+      tensors.log_evidence[batch] = top + logf(sum / float(shape.count));
     }
+    if (!tensors.normalizer) return;
+    float* const kept = tensors.normalizer + batch * (2 + shape.dim);
+    kept[2 + d] = moment / sum;
+    if (d == 0) kept[0] = top, kept[1] = sum;
   }
 };
 
 __device__ inline float* block_partial(const Tensors& tensors, const Shape& shape, i64 block) {
-  return reinterpret_cast<float*>(tensors.workspace + shape.table_bytes) +
+  return reinterpret_cast<float*>(tensors.in.workspace + shape.table_bytes) +
          block * (kScalars + shape.dim);
 }
 
@@ -120,7 +120,7 @@ struct WarpEstimate {
 // A wide layout runs one warp in a block, and every block has at least one tile.
 template <class L, Task kTask, bool kSharedTable>
 __global__ void __launch_bounds__(512) forward(const Tensors tensors, const Shape shape) {
-  const auto table = open_table<L, kSharedTable>(tensors.in, shape, tensors.workspace);
+  const auto table = open_table<L, kSharedTable>(tensors.in, shape);
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const i64 batch = blockIdx.x / u32(shape.blocks), block = blockIdx.x % u32(shape.blocks);
   float* const ours = block_partial(tensors, shape, blockIdx.x);
@@ -129,9 +129,9 @@ __global__ void __launch_bounds__(512) forward(const Tensors tensors, const Shap
 
   const i64 step = shape.blocks * warps * L::kTile;
   for (i64 first = (block * warps + warp) * L::kTile; first < shape.count; first += step) {
-    SampleTile<L> tile(tensors.in, shape, batch, first);
+    SampleTile<L> tile(tensors.in, shape, table, batch, first);
     float log_p[L::kOwned] = {}, log_weights[L::kOwned];
-    if constexpr (kTask != kGiven) tile.log_prob(table, log_p, [](int, const float*) {});
+    if constexpr (kTask != kGiven) tile.log_prob(log_p, [](int, const float*) {});
     if constexpr (kTask == kLogProb) {
       UNROLL for (int o = 0; o < L::kOwned; ++o) {
         const i64 n = tile.owned_sample(o);
@@ -140,7 +140,7 @@ __global__ void __launch_bounds__(512) forward(const Tensors tensors, const Shap
         }
       }
     } else {
-      tile.template log_weights<kTask>(table, tensors.in, batch, log_p, log_weights);
+      tile.template log_weights<kTask>(tensors.in, batch, log_p, log_weights);
       estimate.add(tile, log_weights);
     }
   }

@@ -64,7 +64,7 @@ def self_normalize(values: Tensor, log_weights: Tensor) -> Estimate:
     tensor([0.7311, 0.2689])
     """
     if is_direct(values, log_weights) and values.numel() and values.ndim <= 3:
-        return Estimate(*passes.estimate((values, None, None, None, None, None, log_weights)))
+        return Estimate(*passes.estimate(passes.given(values, log_weights)))
     return Estimate(*weigh_values(values, log_weights)[:3])
 
 

@@ -1,7 +1,8 @@
 """The kernels' forward and backward passes, and their registration with PyTorch."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,8 +13,8 @@ from warpsmith.ops.importance_sampling.plan import plan_backward, plan_forward
 from warpsmith.runtime.program import planned
 
 Maybe = Tensor | None
-Inputs = tuple[Tensor, Maybe, Maybe, Maybe, Maybe, Maybe, Maybe]
-"""The samples, the mixture's three tensors, q's two, and the log weights."""
+Inputs = tuple[Any, ...]
+"""The samples, the mixture's three tensors, q's two, and the log weights; None if absent."""
 
 _prepare_forward = planned(plan_forward)
 _prepare_backward = planned(plan_backward)
@@ -23,7 +24,7 @@ def estimate(inputs: Inputs, normalizer: Maybe = None) -> tuple[Tensor, Tensor, 
     flat = _flattened(inputs)
     program = _prepare_forward(flat)
     outputs = _allocate_estimate(inputs[0])
-    program(*flat, *outputs, normalizer, None)
+    program(*flat, *outputs, normalizer)
     return outputs
 
 
@@ -33,6 +34,10 @@ def log_prob(samples: Tensor, mix_weights: Tensor, mix_mus: Tensor, mix_stds: Te
     out = _allocate_log_prob(samples)
     program(*flat, None, None, None, None, out)
     return out
+
+
+def given(values: Tensor, log_weights: Tensor) -> Inputs:
+    return (values, None, None, None, None, None, log_weights)
 
 
 def _flattened(inputs: Inputs) -> Inputs:
@@ -53,7 +58,7 @@ def _allocate_estimate(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def _allocate_normalizer(samples: Tensor) -> Tensor:
-    return samples.new_empty((*samples.shape[:-2], 2), dtype=torch.float32)
+    return samples.new_empty((*samples.shape[:-2], 2 + samples.shape[-1]), dtype=torch.float32)
 
 
 def _allocate_weighed(samples: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
@@ -83,46 +88,55 @@ def _backward(
     return gradients
 
 
+def _importance_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    grads, kept, inputs, needs = arguments[:3], arguments[3:5], arguments[5:-1], arguments[-1]
+    return _backward((*inputs, None), kept, (*grads, None), needs)
+
+
+def _given_backward(*arguments: Any) -> tuple[Tensor, ...]:
+    *grads, ess, normalizer, values, log_weights, needs = arguments
+    return _backward(given(values, log_weights), (ess, normalizer), (*grads, None), needs)
+
+
+def _log_prob_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+    *inputs, needs = arguments
+    return _backward((*inputs, None, None, None), (None, None), (None, None, None, grad), needs)
+
+
+def _register_estimate(
+    name: str, inputs: str, forward: Pass, backward: Callable[..., Any]
+) -> Callable[..., Any]:
+    return register(
+        name,
+        inputs=inputs,
+        outputs=["mean", "ess", "log_evidence"],
+        side_outputs=["normalizer"],
+        kept=["ess", "normalizer"],
+        forward=forward,
+        backward=Pass(backward, lambda *arguments: gradients_like(arguments[5:-1], arguments[-1])),
+        definition=lambda _ess, _normalizer, *inputs: getattr(definition, name)(*inputs),
+    )
+
+
 _MIXTURE = "Tensor samples, Tensor mix_weights, Tensor mix_mus, Tensor mix_stds"
-_ESTIMATE = ["mean", "ess", "log_evidence"]
-_KEPT = ["mean", "ess", "normalizer"]
 
-importance_sampling = register(
+importance_sampling = _register_estimate(
     "importance_sampling",
-    inputs=f"{_MIXTURE}, Tensor q_mu, Tensor q_std",
-    outputs=_ESTIMATE,
-    side_outputs=["normalizer"],
-    kept=_KEPT,
-    forward=Pass(lambda *inputs: _weigh((*inputs, None)), _allocate_weighed, batched=1),
-    backward=Pass(
-        lambda *a: _backward((*a[6:12], None), a[3:6], (*a[:3], None), a[12]),
-        lambda *a: gradients_like(a[6:12], a[12]),
-    ),
-    definition=lambda *a: definition.importance_sampling(*a[3:]),
+    f"{_MIXTURE}, Tensor q_mu, Tensor q_std",
+    Pass(lambda *inputs: _weigh((*inputs, None)), _allocate_weighed, batched=1),
+    _importance_backward,
 )
-
+self_normalize = _register_estimate(
+    "self_normalize",
+    "Tensor values, Tensor log_weights",
+    Pass(lambda *inputs: _weigh(given(*inputs)), _allocate_weighed, batched=2),
+    _given_backward,
+)
 mixture_log_prob = register(
     "mixture_log_prob",
     inputs=_MIXTURE,
     outputs=["log_prob"],
     forward=Pass(log_prob, _allocate_log_prob, batched=1),
-    backward=Pass(
-        lambda *a: _backward((*a[1:5], None, None, None), [None] * 3, [None] * 3 + [a[0]], a[5]),
-        lambda *a: gradients_like(a[1:5], a[5]),
-    ),
+    backward=Pass(_log_prob_backward, lambda _, *rest: gradients_like(rest[:-1], rest[-1])),
     definition=definition.mixture_log_prob,
-)
-
-self_normalize = register(
-    "self_normalize",
-    inputs="Tensor values, Tensor log_weights",
-    outputs=_ESTIMATE,
-    side_outputs=["normalizer"],
-    kept=_KEPT,
-    forward=Pass(lambda v, w: _weigh((v, *[None] * 5, w)), _allocate_weighed, batched=2),
-    backward=Pass(
-        lambda *a: _backward((a[6], *[None] * 5, a[7]), a[3:6], (*a[:3], None), a[8]),
-        lambda *a: gradients_like(a[6:8], a[8]),
-    ),
-    definition=lambda *a: definition.self_normalize(*a[3:]),
 )

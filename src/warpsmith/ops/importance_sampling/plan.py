@@ -24,6 +24,9 @@ from warpsmith.runtime.plan import (
 _FORWARD = Path(__file__).with_name("forward.cu")
 _BACKWARD = Path(__file__).with_name("backward.cu")
 
+MOST_DIMS = 16
+FORWARD_HELD = 64
+BACKWARD_HELD = 32  # And as many gradients.
 FORWARD_WARPS_PER_SM = 16  # What 128 registers a thread allow.
 BACKWARD_WARPS_PER_SM = 12
 BACKWARD_WARPS = 4  # In a block.
@@ -55,11 +58,12 @@ class Layout(NamedTuple):
         return WARP // self.lanes * self.samples
 
 
-def choose_layout(dim: int, most_dims: int) -> Layout:
-    """The fewest lanes that hold a sample, which leaves the fewest sums to cross lanes."""
-    lanes = min(next_power_of_two(ceil_div(dim, most_dims)), WARP)
+def choose_layout(dim: int, held: int) -> Layout:
+    """The fewest lanes that hold a sample, which leaves the fewest sums to cross lanes. A lane has
+    up to `held` values in registers."""
+    lanes = min(next_power_of_two(ceil_div(dim, MOST_DIMS)), WARP)
     dims = 2 if dim <= 2 else min(round_up(ceil_div(dim, lanes), 4), 16)
-    return Layout(lanes, dims, samples=4 if most_dims >= dims > 4 else 8 if dims <= 4 else 2)
+    return Layout(lanes, dims, samples=min(held // next_power_of_two(dims), 8))
 
 
 @dataclass(frozen=True)
@@ -91,8 +95,8 @@ class _Problem:
 
     @property
     def table_bytes(self) -> int:
-        pairs = self.chunks * self.layout.lanes * self.layout.dims + 1
-        return round_up(self.gaussians * pairs * 8, 16)
+        padded = self.chunks * self.layout.lanes * self.layout.dims
+        return self.gaussians and round_up(self.gaussians * (8 * padded + 16) + 4 * padded, 16)
 
     @property
     def layout_name(self) -> str:
@@ -111,7 +115,7 @@ class _Problem:
     def tabulate(self, source: Path, shared: bool) -> tuple[Launch, ...]:
         if shared or not self.gaussians:
             return ()
-        name = instance("tabulate", self.layout_name, "Tensors")
+        name = instance("tabulate", self.layout_name)
         return (self.launch(source, name, self.gaussians, (WARP, 1), 1),)
 
 
@@ -130,7 +134,7 @@ def plan_forward(card: Card, samples: View, *others: View | None) -> Plan:
     check_inputs(inputs)
     if 0 in samples.shape:
         return Plan(())
-    problem = _Problem(inputs, choose_layout(samples.shape[-1], most_dims=16))
+    problem = _Problem(inputs, choose_layout(samples.shape[-1], FORWARD_HELD))
     batches, count, dim = problem.sizes
     tiles = ceil_div(count, problem.layout.tile)
     estimates, wide = problem.task != "kLogProb", problem.chunks > 1
@@ -166,7 +170,7 @@ def plan_backward(card: Card, samples: View, *others: View | bool | None) -> Pla
     """After the inputs comes whether any parameter wants a gradient."""
     *views, parameters = others
     inputs = Inputs(samples, *views)  # type: ignore[arg-type]
-    problem = _Problem(inputs, choose_layout(samples.shape[-1], most_dims=8))
+    problem = _Problem(inputs, choose_layout(samples.shape[-1], BACKWARD_HELD))
     batches, count, dim = problem.sizes
     layout = problem.layout
 

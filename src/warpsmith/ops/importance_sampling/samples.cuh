@@ -2,7 +2,7 @@
 //
 // kLanes neighbouring lanes form a group that shares kSamples samples; each lane holds kDims
 // dimensions of each. A Gaussian's parameters are then read once for kSamples samples, and cost
-// three instructions a term. Samples wider than kLanes · kDims are walked chunk by chunk.
+// two or three instructions a term. Samples wider than kLanes · kDims are walked chunk by chunk.
 #ifndef WARPSMITH_SAMPLES_CUH
 #define WARPSMITH_SAMPLES_CUH
 
@@ -16,6 +16,7 @@ enum Task {
 };
 
 struct Inputs {
+  char* workspace;
   const void* samples;
   const void *mix_weights, *mix_mus, *mix_stds, *q_mu, *q_std;
   const void* log_weights;
@@ -54,24 +55,47 @@ struct Layout {
   __device__ static i64 chunks(const Shape& shape) { return kWide ? shape.chunks : 1; }
 };
 
+// How many standard deviations from the origin count as far.
+constexpr float kFar = 16.0f;
+
+// Where q lies far out, samples and means are measured from its centre. That subtraction is exact,
+// and saves the digits that the mean, and its gradient, would otherwise spend on the distance.
+__device__ inline float centre_of(const Inputs& in, const Shape& shape, i64 d) {
+  if (!in.q_mu || d >= shape.dim) return 0.0f;
+  const float mu = shape.q_mu.load(in.q_mu, 0, d);
+  return fabsf(mu) > kFar * shape.q_std.load(in.q_std, 0, d) ? mu : 0.0f;
+}
+
 // The Gaussians' parameters in the order in which lanes read them.
 template <class L>
 struct Table {
+  // Two dimensions of z = (x - mu) / std. Both fields are 0 past the last dimension.
   struct alignas(16) Terms {
-    float mu[2], precision[2];  // precision is 1 / std; both are 0 past the last dimension
+    float shift[2], precision[2];
+
+    // Folded, shift is -mu / std and z takes one instruction. That cancels where mu is far out, so
+    // such a Gaussian keeps shift = mu.
+    template <bool kFolded>
+    __device__ float z(float x, int j) const {
+      return kFolded ? fmaf(x, precision[j], shift[j]) : (x - shift[j]) * precision[j];
+    }
   };
-  struct alignas(8) Constants {
+  struct alignas(16) Constants {
     float log_scale;   // -Σ log std - D/2 · log 2π
-    float log_weight;  // of the mixture
+    float log_weight;  // in the mixture
+    int folded;
+    int centred;  // whether any dimension's centre is not 0
   };
 
   Terms* terms;
   Constants* constants;
+  float* centres;
   int terms_of_gaussian;
 
   __device__ Table(void* memory, const Shape& shape)
       : terms(static_cast<Terms*>(memory)), terms_of_gaussian(L::chunks(shape) * L::kChunk / 2) {
     constants = reinterpret_cast<Constants*>(terms + shape.gaussians * terms_of_gaussian);
+    centres = reinterpret_cast<float*>(constants + shape.gaussians);
   }
 
   // Terms [i · kLanes] have the lane's dimensions 2i and 2i + 1.
@@ -83,35 +107,44 @@ struct Table {
   __device__ void fill(const Inputs& in, const Shape& shape, int warp, int warps) const {
     constexpr float kHalfLog2Pi = 0.9189385332046727f;
     const int lane = threadIdx.x % kWarp;
-    for (i64 k = warp; k < shape.gaussians; k += warps) {
+    NO_UNROLL for (i64 k = warp; k < shape.gaussians; k += warps) {
       const bool is_q = k == shape.components;
+      const Operand mus = is_q ? shape.q_mu : shape.mix_mus;
+      const Operand stds = is_q ? shape.q_std : shape.mix_stds;
+      const float weight = is_q ? 1.0f : shape.mix_weights.load(in.mix_weights, 0, k);
+      Terms* const ours = terms + k * terms_of_gaussian;
       float log_scale = 0.0f;
+      bool far = false, centred = false;
       NO_UNROLL for (int i = lane; i < 2 * terms_of_gaussian; i += kWarp) {
         const int e = i / 2 / L::kLanes % (L::kDims / 2) * 2 + i % 2;
         const i64 d = L::dimension(i / L::kChunk, i / 2 % L::kLanes, e);
-        float mu = 0.0f, precision = 0.0f;
-        if (d < shape.dim) {
-          mu = is_q ? shape.q_mu.load(in.q_mu, 0, d) : shape.mix_mus.load(in.mix_mus, k, d);
-          const float std =
-              is_q ? shape.q_std.load(in.q_std, 0, d) : shape.mix_stds.load(in.mix_stds, k, d);
-          precision = 1.0f / std;
-          log_scale -= logf(std) + kHalfLog2Pi;
-        }
-        Terms& pair = terms[k * terms_of_gaussian + i / 2];
-        pair.mu[i % 2] = mu;
-        pair.precision[i % 2] = precision;
+        const i64 row = is_q ? 0 : k, column = min(d, shape.dim - 1);
+        const float mu = mus.load(is_q ? in.q_mu : in.mix_mus, row, column);
+        const float std = stds.load(is_q ? in.q_std : in.mix_stds, row, column);
+        const float centre = centre_of(in, shape, d);
+        ours[i / 2].shift[i % 2] = d < shape.dim ? mu - centre : 0.0f;
+        ours[i / 2].precision[i % 2] = d < shape.dim ? 1.0f / std : 0.0f;
+        if (is_q) centres[d] = centre;
+        if (d >= shape.dim) continue;
+        log_scale -= logf(std) + kHalfLog2Pi;
+        far |= !(fabsf(mu - centre) <= kFar * std);
+        centred |= centre != 0.0f;
       }
-      log_scale = warp_reduce(log_scale);
-      const float weight = is_q ? 1.0f : shape.mix_weights.load(in.mix_weights, 0, k);
-      if (lane == 0) constants[k] = {log_scale, logf(weight)};
+      const bool folded = !__any_sync(kAllLanes, far);
+      NO_UNROLL for (int i = lane; folded && i < 2 * terms_of_gaussian; i += kWarp) {
+        ours[i / 2].shift[i % 2] *= -ours[i / 2].precision[i % 2];
+      }
+      const Constants found = {warp_reduce(log_scale), logf(weight), folded,
+                               __any_sync(kAllLanes, centred)};
+      if (lane == 0) constants[k] = found;
     }
   }
 };
 
 // Every block fills a table of its own if that fits in shared memory; `tabulate` fills any other.
 template <class L, bool kShared>
-__device__ Table<L> open_table(const Inputs& in, const Shape& shape, char* workspace) {
-  const Table<L> table(kShared ? ptx::shared_memory<char>() : workspace, shape);
+__device__ Table<L> open_table(const Inputs& in, const Shape& shape) {
+  const Table<L> table(kShared ? ptx::shared_memory<char>() : in.workspace, shape);
   if constexpr (kShared) {
     table.fill(in, shape, threadIdx.x / kWarp, blockDim.x / kWarp);
     __syncthreads();
@@ -119,25 +152,31 @@ __device__ Table<L> open_table(const Inputs& in, const Shape& shape, char* works
   return table;
 }
 
-template <class L, class Tensors>
-__global__ void tabulate(const Tensors tensors, const Shape shape) {
-  Table<L>(tensors.workspace, shape).fill(tensors.in, shape, blockIdx.x, gridDim.x);
+template <class L>
+__global__ void tabulate(const Inputs in, const Shape shape) {
+  Table<L>(in.workspace, shape).fill(in, shape, blockIdx.x, gridDim.x);
 }
 
+// The forward and the backward pass get the same bits from a tile, whatever their kSamples. Were one
+// sample to hold nearly all the weight, any difference would swamp its gradient.
 template <class L>
 struct SampleTile {
   using T = typename L::T;
   using Owners = typename L::Owners;
 
   const Shape& shape;
+  const Table<L>& table;
+  const bool centred;
   const T* batch;
   const i64 first;  // sample
   const int lane = threadIdx.x % kWarp;
   const int lane_in_group = lane % L::kLanes;
-  float x[L::kSamples][L::kDims];  // 0 past the last sample or dimension
+  float x[L::kSamples][L::kDims];  // from the centre; 0 past the last dimension
 
-  __device__ SampleTile(const Inputs& in, const Shape& shape, i64 batch_index, i64 first)
+  __device__ SampleTile(const Inputs& in, const Shape& shape, const Table<L>& table, i64 batch_index, i64 first)
       : shape(shape),
+        table(table),
+        centred(in.q_mu && table.constants[shape.components].centred),
         batch(static_cast<const T*>(in.samples) + batch_index * shape.batch_stride),
         first(first) {
     if constexpr (!L::kWide) load(0);
@@ -166,33 +205,27 @@ struct SampleTile {
     }
   }
 
-  // The owned samples' log-density under Gaussian k. The difference x - mu comes first: folded into
-  // the product, it would cancel where the means lie far from the origin.
-  __device__ void log_density(const Table<L>& table, int k, float (&owned)[L::kOwned]) {
+  // The owned samples' log-density under Gaussian k.
+  __device__ void log_density(int k, float (&owned)[L::kOwned]) {
+    const auto constants = table.constants[k];
     float squares[L::kSamples] = {};
     for_each_chunk([&](i64 chunk) {
-      const auto* const terms = table.of(k, chunk, lane_in_group);
-      UNROLL for (int i = 0; i < L::kDims / 2; ++i) {
-        const auto pair = terms[i * L::kLanes];
-        UNROLL for (int j = 0; j < 2; ++j) {
-          UNROLL for (int s = 0; s < L::kSamples; ++s) {
-            const float z = (x[s][2 * i + j] - pair.mu[j]) * pair.precision[j];
-            squares[s] = fmaf(z, z, squares[s]);
-          }
-        }
+      if (constants.folded) {
+        add_squares<true>(table.of(k, chunk, lane_in_group), squares);
+      } else {
+        add_squares<false>(table.of(k, chunk, lane_in_group), squares);
       }
     });
     Owners::reduce(squares, lane);
-    const float log_scale = table.constants[k].log_scale;
-    UNROLL for (int o = 0; o < L::kOwned; ++o) owned[o] = fmaf(-0.5f, squares[o], log_scale);
+    UNROLL for (int o = 0; o < L::kOwned; ++o) owned[o] = fmaf(-0.5f, squares[o], constants.log_scale);
   }
 
   // log p of the owned samples. note(k, densities) sees each component's on the way.
   template <class Note>
-  __device__ void log_prob(const Table<L>& table, float (&owned)[L::kOwned], Note note) {
+  __device__ void log_prob(float (&owned)[L::kOwned], Note note) {
     ExpSum sums[L::kOwned];
     NO_UNROLL for (int k = 0; k < int(shape.components); ++k) {
-      log_density(table, k, owned);
+      log_density(k, owned);
       note(k, owned);
       const float log_weight = table.constants[k].log_weight;
       UNROLL for (int o = 0; o < L::kOwned; ++o) sums[o].add(owned[o] + log_weight);
@@ -202,9 +235,9 @@ struct SampleTile {
 
   // The owned samples' log weights, -inf past the last sample. `log_p` is from log_prob.
   template <Task kTask>
-  __device__ void log_weights(const Table<L>& table, const Inputs& in, i64 batch_index,
+  __device__ void log_weights(const Inputs& in, i64 batch_index,
                               const float (&log_p)[L::kOwned], float (&owned)[L::kOwned]) {
-    if constexpr (kTask == kImportance) log_density(table, shape.components, owned);
+    if constexpr (kTask == kImportance) log_density(shape.components, owned);
     UNROLL for (int o = 0; o < L::kOwned; ++o) {
       const i64 n = owned_sample(o);
       if (n >= shape.count) {
@@ -218,6 +251,20 @@ struct SampleTile {
   }
 
  private:
+  template <bool kFolded>
+  __device__ void add_squares(const typename Table<L>::Terms* terms,
+                              float (&squares)[L::kSamples]) const {
+    UNROLL for (int i = 0; i < L::kDims / 2; ++i) {
+      const auto pair = terms[i * L::kLanes];
+      UNROLL for (int j = 0; j < 2; ++j) {
+        UNROLL for (int s = 0; s < L::kSamples; ++s) {
+          const float z = pair.template z<kFolded>(x[s][2 * i + j], j);
+          squares[s] = fmaf(z, z, squares[s]);
+        }
+      }
+    }
+  }
+
   __device__ void load(i64 chunk) {
     UNROLL for (int s = 0; s < L::kSamples; ++s) {
       const T* const row = batch + sample(s) * shape.sample_stride;
@@ -235,6 +282,11 @@ struct SampleTile {
           x[s][e] = to_float(element);
         }
       }
+    }
+    if (!centred) return;
+    UNROLL for (int e = 0; e < L::kDims; ++e) {
+      const float centre = table.centres[dimension(chunk, e)];
+      UNROLL for (int s = 0; s < L::kSamples; ++s) x[s][e] -= centre;
     }
   }
 };

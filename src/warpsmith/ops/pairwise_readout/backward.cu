@@ -3,187 +3,286 @@
 // and h = own[i] + other[j] + pair[i, j] · Wp recomputed:
 //   dh = g · w2[d] · silu'(h)      dw2[d] += g · silu(h)      dWp += dh ⊗ pair[i, j]
 //   down[i] += dh                  dother[j] += dh            dpair[i, j] += dh · Wp
-#include "mma.cuh"
+#include "readout.cuh"
 
-constexpr int kItems = 16;     // dimensions that a block takes
-constexpr int kFeatures = 16;  // pair features handled at once
+constexpr int kMostWarps = 6;
 
-// All is float32 and contiguous but the pair features and their gradient.
 struct Tensors {
-  const void* pair_feats;
+  Inputs in;
   const int* winners;        // (B·N, D), -1 where a node has no edge
   const float* grad_pooled;  // (B·N, D)
-  const float* projected;    // (B·N, 2, H): own and other
-  const float* pair_weight;  // (P, H)
-  const float* w2;           // (D, H)
-  float* grad_projected;     // (copies, B·N, 2, H), zeroed
-  float* grad_weights;       // (slots, D + P, H), zeroed: dw2, then dWp
+  float* grad_projected;     // (copies, B·N, 2, padded H), zeroed: down, then dother
+  float* grad_weights;       // (slots, D + P, padded H), zeroed: dw2, then dWp
   void* grad_pair_feats;     // zeroed, or null if unwanted
-  float* item_pairs;         // (B·N, D, P padded): each item's part of dpair
 };
 
-struct Shape {
-  i64 graphs, nodes, dim, pair_dim, hidden;
-  i64 pair_strides[4];
-  i64 parts;  // blocks that share the nodes for each 16 dimensions
+struct BackwardShape {
+  i64 parts;  // blocks that share the nodes, for each 16 dimensions
   // Blocks share slots and copies, unless the order of the additions must be fixed.
   i64 slots, deterministic;
+  i64 items_at;  // bytes into the workspace
+  Shape readout;
 };
 
-// One node's items, staged in shared memory.
-struct alignas(16) Stage {
-  float pairs[kFeatures][kItems];
-  float grads[kItems];
-  int edges[kItems];
+// (B·N, D, padded P): each item's part of dpair.
+__device__ inline float* item_pairs(const Tensors& tensors, const BackwardShape& sizes) {
+  return reinterpret_cast<float*>(tensors.in.workspace + sizes.items_at);
+}
+
+__device__ inline uint4* transposed_weights(const Tensors& tensors, const Shape& shape) {
+  return reinterpret_cast<uint4*>(tensors.in.workspace + shape.scratch_at) + threadIdx.x % kWarp;
+}
+
+// Lays out Wp for dh · Wp, a warp for each block.
+template <class T>
+__global__ void transpose_pair_weights(const Tensors tensors, const BackwardShape sizes) {
+  const Shape& shape = sizes.readout;
+  const int h = Hidden<T>::unit(blockIdx.x / shape.pair_blocks, threadIdx.x % 4);
+  WeightBlock<T> block;
+  UNROLL for (int half = 0; half < 2; ++half) {
+    const int p = blockIdx.x % shape.pair_blocks * 16 + 8 * half + threadIdx.x / 4;
+    Quad quad;
+    UNROLL for (int i = 0; i < 4; ++i) {
+      if (p < shape.pair_dim && h + i < shape.hidden) {
+        quad.at[i] = shape.w1.load(tensors.in.w1, h + i, 2 * shape.dim + p);
+      }
+    }
+    block.half[half] = Mma<T>::column(quad);
+  }
+  block.store(transposed_weights(tensors, shape), blockIdx.x);
+}
+
+// dWp sums over the items, so its factors turn over in shared memory. The padding keeps a column's
+// reads in different banks.
+struct alignas(16) WarpScratch {
+  float dh[16][40];
+  float pairs[16][24];
+  float dpairs[2][8][kWarp];  // two, so that one barrier a round is enough
 };
 
-// A thread takes one hidden unit; the sums over nodes stay in its registers where they fit.
-template <class Pair, bool kFewFeatures>
-__global__ void __launch_bounds__(256, 2) edge_gradients(const Tensors tensors, const Shape shape) {
+template <int kPitch>
+__device__ Quad read_column(const float (&rows)[16][kPitch], int column) {
+  Quad quad;
+  UNROLL for (int i = 0; i < 4; ++i) quad.at[i] = rows[threadIdx.x % 4 + 4 * i][column];
+  return quad;
+}
+
+// A warp's items: 16 dimensions of one node after another, in 32 hidden units. A lane has the rows
+// g and g + 8, and four units of each of two blocks. The sums over nodes stay in registers; dWp's
+// only if there is one block of features.
+template <class T, bool kFewFeatures, bool kHopper>
+class ItemTile {
+  using Units = Hidden<T>;
+
+ public:
+  __device__ ItemTile(const Tensors& tensors, const Shape& shape, WarpScratch& scratch, int first_d,
+                      int first_block, float* slot)
+      : tensors_(tensors), shape_(shape), scratch_(scratch), first_d_(first_d),
+        first_block_(first_block), slot_(slot) {
+    for_each_element([&](int b, int r, int i) {
+      const bool inside = dimension(r) < shape.dim && unit(b) + i < shape.hidden;
+      w2_[b][r].at[i] = inside ? shape.w2.load(tensors.in.w2, dimension(r), unit(b) + i) : 0.0f;
+    });
+  }
+
+  __device__ int dimension(int r) const { return first_d_ + g_ + 8 * r; }
+
+  // dh, and all that follows from it but for the pair features. `gradients` are the graph's.
+  template <class Node>
+  __device__ void through_activation(const Node& node, const int (&j)[2], const float (&grad)[2],
+                                     float* gradients) {
+    float hidden[2][2][4];
+    UNROLL for (int b = 0; b < 2; ++b) {
+      const auto own = Pack<float>::load(node.own + unit(b));
+      UNROLL for (int r = 0; r < 2; ++r) {
+        const auto other = Pack<T, 4>::load(node.other(max(j[r], 0)) + unit(b));
+        UNROLL for (int i = 0; i < 4; ++i) {
+          hidden[b][i / 2][2 * r + i % 2] = j[r] < 0 ? 0.0f : own[i] + other[i];
+        }
+      }
+    }
+    const uint4* const weights = reinterpret_cast<const uint4*>(tensors_.in.workspace) + lane_;
+    NO_UNROLL for (int block = 0; block < pair_blocks(); ++block) {
+      UNROLL for (int r = 0; r < 2; ++r) pairs_[r] = node.pair(j[r], block);
+      const auto a = Mma<T>::rows(pairs_[0], pairs_[1]);
+      UNROLL for (int b = 0; b < 2; ++b) {
+        const auto w = WeightBlock<T>::load(weights, (first_block_ + b) * pair_blocks() + block);
+        Mma<T>::multiply(hidden[b][0], a, w.half[0]);
+        Mma<T>::multiply(hidden[b][1], a, w.half[1]);
+      }
+    }
+
+    for_each_element([&](int b, int r, int i) {
+      const float scaled = hidden[b][i / 2][2 * r + i % 2];
+      const float sigmoid = Units::sigmoid(scaled), silu = scaled / Units::kScale * sigmoid;
+      dw2_[b][r].at[i] += grad[r] * silu;
+      dh_[b][r].at[i] = grad[r] * w2_[b][r].at[i] * (sigmoid + silu * (1.0f - sigmoid));
+    });
+    __syncwarp();
+    UNROLL for (int b = 0; b < 2; ++b) {
+      UNROLL for (int r = 0; r < 2; ++r) {
+        if (j[r] >= 0) add(gradients + (2 * i64(j[r]) + 1) * width() + unit(b), dh_[b][r]);
+        *reinterpret_cast<Quad*>(&scratch_.dh[g_ + 8 * r][Units::unit(b, t_)]) = dh_[b][r];
+      }
+    }
+    __syncwarp();
+    float down[4];
+    UNROLL for (int n = 0; n < 4; ++n) {
+      const Quad column = read_column(scratch_.dh, 8 * n + g_);
+      down[n] = (column.at[0] + column.at[1]) + (column.at[2] + column.at[3]);
+      dh_columns_[n] = column;
+    }
+    using Items = Fold<4, 1, 4>;
+    Items::reduce(down, lane_);
+    atomicAdd(gradients + 2 * node.i * width() + first_block_ * 16 + 8 * Items::first(lane_) + g_, down[0]);
+  }
+
+  template <class Node>
+  __device__ void add_pair_weight_gradient(const Node& node, const int (&j)[2], int block) {
+    __syncwarp();
+    UNROLL for (int r = 0; r < 2; ++r) {
+      *reinterpret_cast<Quad*>(&scratch_.pairs[g_ + 8 * r][4 * t_]) =
+          kFewFeatures ? pairs_[r] : node.pair(j[r], block);
+    }
+    __syncwarp();
+    const auto a = Mma<T>::rows(read_column(scratch_.pairs, g_), read_column(scratch_.pairs, g_ + 8));
+    UNROLL for (int n = 0; n < 4; ++n) {
+      Mma<T>::multiply(dpair_weight_[n], a, Mma<T>::column(dh_columns_[n]));
+    }
+    if constexpr (!kFewFeatures) flush_pair_weight_gradient(block);
+  }
+
+  // This warp's share of dh · Wp.
+  __device__ void pair_gradients(int block, float (&to)[8][kWarp]) const {
+    float sums[2][4] = {};
+    UNROLL for (int b = 0; b < 2; ++b) {
+      const auto a = Mma<T>::rows(dh_[b][0], dh_[b][1]);
+      const auto w = WeightBlock<T>::load(transposed_weights(tensors_, shape_),
+                                          (first_block_ + b) * pair_blocks() + block);
+      Mma<T>::multiply(sums[0], a, w.half[0]);
+      Mma<T>::multiply(sums[1], a, w.half[1]);
+    }
+    UNROLL for (int k = 0; k < 8; ++k) to[k][lane_] = sums[k / 4][k % 4];
+  }
+
+  __device__ void flush() {
+    if constexpr (kFewFeatures) flush_pair_weight_gradient(0);
+    UNROLL for (int at = 0; at < 4; ++at) {
+      const int b = at / 2, r = at % 2;
+      if (dimension(r) < shape_.dim) add(slot_ + i64(dimension(r)) * width() + unit(b), dw2_[b][r]);
+    }
+  }
+
+  __device__ int pair_blocks() const { return kFewFeatures ? 1 : shape_.pair_blocks; }
+
+ private:
+  __device__ int width() const { return int(shape_.hidden_blocks) * 16; }
+  __device__ int unit(int b) const { return first_block_ * 16 + Units::unit(b, t_); }
+
+  template <class Visit>
+  __device__ static void for_each_element(Visit visit) {
+    UNROLL for (int at = 0; at < 16; ++at) visit(at / 8, at / 4 % 2, at % 4);
+  }
+
+  __device__ static void add(float* to, const Quad& quad) {
+    if constexpr (kHopper) {
+      ptx::add_four(to, quad.at);
+    } else {
+      UNROLL for (int i = 0; i < 4; ++i) atomicAdd(to + i, quad.at[i]);
+    }
+  }
+
+  __device__ void flush_pair_weight_gradient(int block) {
+    UNROLL for (int at = 0; at < 16; ++at) {
+      const int n = at / 4, p = block * 16 + g_ + at % 4 / 2 * 8;
+      const int h = first_block_ * 16 + 8 * n + 2 * t_ + at % 2;
+      if (p < shape_.pair_dim) atomicAdd(slot_ + (shape_.dim + p) * width() + h, dpair_weight_[n][at % 4]);
+      dpair_weight_[n][at % 4] = 0.0f;
+    }
+  }
+
+  const Tensors& tensors_;
+  const Shape& shape_;
+  WarpScratch& scratch_;
+  const int lane_ = threadIdx.x % kWarp, g_ = lane_ / 4, t_ = lane_ % 4;
+  const int first_d_, first_block_;
+  float* const slot_;
+  Quad w2_[2][2], dw2_[2][2], dh_[2][2];  // [block][row]
+  Quad pairs_[2], dh_columns_[4];
+  float dpair_weight_[4][4] = {};
+};
+
+// A block takes 16 dimensions of a run of nodes, and its warps share the hidden units.
+template <class T, class Pair, bool kPacked, bool kFewFeatures, bool kHopper>
+__global__ void __launch_bounds__(kMostWarps * kWarp, 2)
+    edge_gradients(const Tensors tensors, const BackwardShape sizes) {
+  const Shape& shape = sizes.readout;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
-  const int dim = shape.dim, hidden = shape.hidden, pair_dim = shape.pair_dim;
-  const int feature_blocks = kFewFeatures ? 1 : (pair_dim + kFeatures - 1) / kFeatures;
-  const int tiles = (dim + kItems - 1) / kItems, first_d = blockIdx.x % tiles * kItems;
+  const int dim = shape.dim, tiles = (dim + 15) / 16, first_d = blockIdx.x % tiles * 16;
   const i64 part = blockIdx.x / tiles, all_nodes = shape.graphs * shape.nodes;
+  const i64 width = shape.hidden_blocks * 16;
 
   // In the deterministic mode, parts end where graphs do, and each tile has its own copy.
-  const i64 grain = shape.deterministic ? shape.nodes : 1, grains = all_nodes / grain;
-  const i64 begin = grains * part / shape.parts * grain;
-  const i64 end = grains * (part + 1) / shape.parts * grain;
-  float* const grad_projected =
-      tensors.grad_projected + shape.deterministic * (blockIdx.x % tiles) * all_nodes * 2 * hidden;
-  float* const slot = tensors.grad_weights + blockIdx.x % shape.slots * (dim + pair_dim) * hidden;
+  const i64 grain = sizes.deterministic ? shape.nodes : 1, grains = all_nodes / grain;
+  const i64 begin = grains * part / sizes.parts * grain;
+  const i64 end = grains * (part + 1) / sizes.parts * grain;
+  float* const copy =
+      tensors.grad_projected + sizes.deterministic * (blockIdx.x % tiles) * all_nodes * 2 * width;
+  float* const slot = tensors.grad_weights + blockIdx.x % sizes.slots * (dim + shape.pair_dim) * width;
+  WarpScratch* const scratch = ptx::shared_memory<WarpScratch>();
+  int round = 0;
 
-  constexpr int kPitch = kWarp + 16;  // keeps the rows that a quarter warp reads in different banks
-  Stage& stage = *ptx::shared_memory<Stage>();
-  float* const warp_rows = reinterpret_cast<float*>(&stage + 1) + warp * kItems * kPitch;
-  float* const warp_sums = reinterpret_cast<float*>(&stage + 1) + warps * kItems * kPitch;
-
-  NO_UNROLL for (int first_h = 0; first_h < hidden; first_h += blockDim.x) {
-    const bool active = first_h + threadIdx.x < hidden;
-    const int h = active ? first_h + threadIdx.x : 0;
-    const auto pair_weight = [&](int p, int unit) {
-      return p < pair_dim && unit < hidden ? __ldg(tensors.pair_weight + i64(p) * hidden + unit)
-                                           : 0.0f;
+  NO_UNROLL for (int first_slice = 0; 2 * first_slice < shape.hidden_blocks; first_slice += warps) {
+    const int busy_warps = min(warps, int(shape.hidden_blocks) / 2 - first_slice);
+    const bool busy = warp < busy_warps;
+    ItemTile<T, kFewFeatures, kHopper> tile(tensors, shape, scratch[warp], first_d,
+                                            2 * (first_slice + warp), slot);
+    // The winners are read two nodes ahead, so that their features can be fetched one ahead.
+    const auto winner = [&](i64 index, int r) {
+      return index < end && tile.dimension(r) < dim ? __ldg(tensors.winners + index * dim + tile.dimension(r)) : -1;
     };
-    float w2[kItems], dw2[kItems] = {}, dpair_weight[kFeatures] = {};
-    UNROLL for (int item = 0; item < kItems; ++item) {
-      w2[item] = active && first_d + item < dim ? tensors.w2[i64(first_d + item) * hidden + h] : 0.0f;
-    }
-    const auto flush_pair_weight = [&](int first_p) {
-      UNROLL for (int p = 0; p < kFeatures; ++p) {
-        if (active && first_p + p < pair_dim) {
-          atomicAdd(slot + i64(dim + first_p + p) * hidden + h, dpair_weight[p]);
-        }
-        dpair_weight[p] = 0.0f;
-      }
-    };
+    int next[2] = {winner(begin, 0), winner(begin, 1)};
+    int after[2] = {winner(begin + 1, 0), winner(begin + 1, 1)};
+    i64 graph = begin / shape.nodes, i = begin - graph * shape.nodes;
 
-    i64 graph = begin / shape.nodes, i = begin - graph * shape.nodes - 1;
-    NO_UNROLL for (i64 node = begin; node < end; ++node) {
+    NO_UNROLL for (i64 index = begin; index < end; ++index) {
+      const Node<T, Pair, kPacked> node(tensors.in, shape, graph, i);
       if (++i == shape.nodes) i = 0, ++graph;
-      const Pair* const pairs = static_cast<const Pair*>(tensors.pair_feats) +
-                                graph * shape.pair_strides[0] + i * shape.pair_strides[1];
-      const auto stage_items = [&](int first_p) {
-        __syncthreads();
-        for (int at = threadIdx.x; at < kItems * kFeatures; at += blockDim.x) {
-          const int item = at % kItems, p = first_p + at / kItems, d = first_d + item;
-          const int j = d < dim ? tensors.winners[node * dim + d] : -1;
-          Pair feature = {};
-          if (j >= 0 && p < pair_dim) {
-            feature = pairs[j * shape.pair_strides[2] + p * shape.pair_strides[3]];
-          }
-          stage.pairs[at / kItems][item] = to_float(feature);
-          if (at >= kItems) continue;
-          stage.edges[item] = j;
-          stage.grads[item] = j >= 0 ? tensors.grad_pooled[node * dim + d] : 0.0f;
-        }
-        __syncthreads();
-      };
-
-      stage_items(0);
-      const i64 others = ((node - i) * 2 + 1) * hidden + h;
-      const float own = __ldg(tensors.projected + node * 2 * hidden + h);
-      float dh[kItems], other[kItems];
-      UNROLL for (int item = 0; item < kItems; ++item) {
-        const int j = stage.edges[item];
-        other[item] = j >= 0 ? __ldg(tensors.projected + others + i64(j) * 2 * hidden) : 0.0f;
-        dh[item] = j >= 0 ? own : 0.0f;
+      int j[2];
+      float grad[2];
+      UNROLL for (int r = 0; r < 2; ++r) {
+        j[r] = next[r], next[r] = after[r], after[r] = winner(index + 2, r);
+        grad[r] = j[r] < 0 ? 0.0f : __ldg(tensors.grad_pooled + index * dim + tile.dimension(r));
+        if (warp == 0) Node<T, Pair, kPacked>(tensors.in, shape, graph, i).prefetch_pair(next[r]);
       }
-      NO_UNROLL for (int block = 0; block < feature_blocks; ++block) {
-        if (block > 0) stage_items(block * kFeatures);
-        UNROLL for (int p = 0; p < kFeatures; ++p) {
-          const float weight = pair_weight(block * kFeatures + p, h);
-          UNROLL for (int item = 0; item < kItems; ++item) dh[item] += weight * stage.pairs[p][item];
-        }
-      }
+      if (busy) tile.through_activation(node, j, grad, copy + (index - node.i) * 2 * width);
 
-      float down = 0.0f;
-      UNROLL for (int item = 0; item < kItems; ++item) {
-        const float value = dh[item] + other[item], grad = stage.grads[item];
-        const float sigmoid = ptx::reciprocal(1.0f + fast_exp(-value)), silu = value * sigmoid;
-        dw2[item] += grad * silu;
-        dh[item] = active ? grad * w2[item] * (sigmoid + silu * (1.0f - sigmoid)) : 0.0f;
-        down += dh[item];
-        const int j = stage.edges[item];
-        if (active && j >= 0) atomicAdd(grad_projected + others + i64(j) * 2 * hidden, dh[item]);
-        warp_rows[item * kPitch + lane] = dh[item];
-      }
-      if (active) atomicAdd(grad_projected + node * 2 * hidden + h, down);
-      __syncwarp();
-
-      NO_UNROLL for (int block = feature_blocks - 1; block >= 0; --block) {
-        const int first_p = block * kFeatures;
-        if (block < feature_blocks - 1) stage_items(first_p);
-        UNROLL for (int p = 0; p < kFeatures; ++p) {
-          UNROLL for (int item = 0; item < kItems; ++item) {
-            dpair_weight[p] += dh[item] * stage.pairs[p][item];
-          }
-        }
-        if constexpr (!kFewFeatures) flush_pair_weight(first_p);
+      NO_UNROLL for (int block = 0; block < tile.pair_blocks(); ++block, round ^= 1) {
+        if (busy) tile.add_pair_weight_gradient(node, j, block);
         if (!tensors.grad_pair_feats) continue;
-
-        // dh · Wp sums over threads: over a warp's on the tensor cores, then over the warps.
-        const int g = lane / 4, t = lane % 4;
-        float sums[2][4] = {};
-        UNROLL for (int step = 0; step < kWarp / 16; ++step) {
-          const int unit = 16 * step + 4 * t;
-          const auto row = [&](int item) {
-            return *reinterpret_cast<const Quad*>(warp_rows + item * kPitch + unit);
-          };
-          const auto a = Mma<float>::rows(row(g), row(g + 8));
-          UNROLL for (int half = 0; half < 2; ++half) {
-            Quad weights;
-            UNROLL for (int k = 0; k < 4; ++k) {
-              weights.at[k] = pair_weight(first_p + 8 * half + g, first_h + warp * kWarp + unit + k);
-            }
-            Mma<float>::multiply(sums[half], a, Mma<float>::column(weights));
-          }
-        }
-        UNROLL for (int k = 0; k < 8; ++k) warp_sums[(warp * 8 + k) * kWarp + lane] = sums[k / 4][k % 4];
+        if (busy) tile.pair_gradients(block, scratch[warp].dpairs[round]);
         __syncthreads();
-        for (int at = threadIdx.x; at < kItems * kFeatures; at += blockDim.x) {
-          const int k = at / kWarp, d = first_d + g + k % 4 / 2 * 8, p = k / 4 * 8 + 2 * t + k % 2;
+        NO_UNROLL for (int k = warp; k < 8; k += warps) {
+          const int d = first_d + lane / 4 + k % 4 / 2 * 8, p = k / 4 * 8 + lane % 4 * 2 + k % 2;
           if (d >= dim) continue;
           float* const to =
-              tensors.item_pairs + (node * dim + d) * feature_blocks * kFeatures + first_p + p;
-          float sum = first_h > 0 ? *to : 0.0f;
-          for (int w = 0; w < warps; ++w) sum += warp_sums[w * 8 * kWarp + at];
+              item_pairs(tensors, sizes) + ((index * dim + d) * tile.pair_blocks() + block) * 16 + p;
+          float sum = first_slice > 0 ? *to : 0.0f;
+          UNROLL for (int w = 0; w < kMostWarps; ++w) {
+            if (w < busy_warps) sum += scratch[w].dpairs[round][k][lane];
+          }
           *to = sum;
         }
       }
     }
-
-    if constexpr (kFewFeatures) flush_pair_weight(0);
-    UNROLL for (int item = 0; item < kItems; ++item) {
-      if (active && first_d + item < dim) atomicAdd(slot + i64(first_d + item) * hidden + h, dw2[item]);
-    }
+    if (busy) tile.flush();
   }
 }
 
 // A thread for each item. The first item of each edge adds up all of that edge's.
 template <class Pair>
-__global__ void scatter_pair_gradients(const Tensors tensors, const Shape shape) {
+__global__ void scatter_pair_gradients(const Tensors tensors, const BackwardShape sizes) {
+  const Shape& shape = sizes.readout;
   const i64 item = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (item >= shape.graphs * shape.nodes * shape.dim) return;
   const i64 node = item / shape.dim;
@@ -196,18 +295,18 @@ __global__ void scatter_pair_gradients(const Tensors tensors, const Shape shape)
   }
   if (j < 0 || first < d) return;
 
-  const i64 pitch = (shape.pair_dim + kFeatures - 1) / kFeatures * kFeatures;
+  const i64 pitch = shape.pair_blocks * 16;
   Pair* const to = static_cast<Pair*>(tensors.grad_pair_feats) + (node * shape.nodes + j) * shape.pair_dim;
-  for (int first_p = 0; first_p < shape.pair_dim; first_p += kFeatures) {
-    float sums[kFeatures] = {};
+  for (int first_p = 0; first_p < shape.pair_dim; first_p += 16) {
+    float sums[16] = {};
     for (int e = d; e <= last; ++e) {
       if (__ldg(winners + e) != j) continue;
-      UNROLL for (int p = 0; p < kFeatures; p += 4) {
-        const auto pack = Pack<float>::load(tensors.item_pairs + (node * dim + e) * pitch + first_p + p);
+      UNROLL for (int p = 0; p < 16; p += 4) {
+        const auto pack = Pack<float>::load(item_pairs(tensors, sizes) + (node * dim + e) * pitch + first_p + p);
         UNROLL for (int k = 0; k < 4; ++k) sums[p + k] += pack[k];
       }
     }
-    UNROLL for (int p = 0; p < kFeatures; p += 4) {
+    UNROLL for (int p = 0; p < 16; p += 4) {
       if (shape.pair_dim % 4 == 0) {
         if (first_p + p >= shape.pair_dim) continue;
         Pack<Pair, 4>::of([&](int k) { return sums[p + k]; }).store(to + first_p + p);

@@ -72,11 +72,14 @@ def along_winners(
 ) -> Tensor:
     """The readout, with each maximum taken from the edge that `winners` names."""
     graphs, count, dim = nodes.shape
-    own, other, pair_weight = _first_layer(nodes, w1, b1)
     graph = torch.arange(graphs, device=nodes.device)[:, None, None]
     i = torch.arange(count, device=nodes.device)[:, None]
     j, lonely = winners.long().clamp_min(0), winners < 0
-    pairs = _wide(pair_feats[graph, i, j]).masked_fill(lonely[..., None], 0)
+    # A node on no winning edge may be NaN padding, which must not reach the gradient of w1.
+    wins = torch.zeros_like(j[..., 0]).scatter_add(1, j.flatten(1), (~lonely).flatten(1).long())
+    idle = (wins == 0).unsqueeze(-1) & lonely
+    own, other, pair_weight = _first_layer(nodes.masked_fill(idle, 0), w1, b1)
+    pairs = _wide(pair_feats)[graph, i, j].masked_fill(lonely[..., None], 0)
     hidden = own[:, :, None] + other[graph, j] + functional.linear(pairs, pair_weight)
     activations = functional.silu(hidden.masked_fill(lonely[..., None], 0))
     pooled = ((activations * _wide(w2)).sum(-1) + _wide(b2)).masked_fill(lonely, 0)

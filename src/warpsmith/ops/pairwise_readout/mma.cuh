@@ -13,10 +13,10 @@ struct alignas(16) Quad {
 };
 
 // Four neighbours of a row of `size` elements, from `first` on, and zeros past its end.
-template <class T>
-__device__ Quad load_quad(const T* row, i64 first, i64 size, i64 stride, bool packed) {
+template <bool kPacked, class T>
+__device__ Quad load_quad(const T* row, int first, int size, i64 stride) {
   Quad quad;
-  if (packed) {
+  if constexpr (kPacked) {
     auto pack = Pack<T, 4>::filled(0.0f);
     if (first < size) pack = Pack<T, 4>::load(row + first);
     UNROLL for (int i = 0; i < 4; ++i) quad.at[i] = pack[i];
@@ -120,19 +120,16 @@ struct WeightBlock {
     uint4 at[kPieces];
   };
 
+  // `blocks` points at the lane's own first piece.
   __device__ static WeightBlock load(const uint4* blocks, int index) {
     Pieces pieces;
-    UNROLL for (int i = 0; i < kPieces; ++i) {
-      pieces.at[i] = blocks[index * kSize + i * kWarp + threadIdx.x % kWarp];
-    }
+    UNROLL for (int i = 0; i < kPieces; ++i) pieces.at[i] = blocks[index * kSize + i * kWarp];
     return __builtin_bit_cast(WeightBlock, pieces);
   }
 
   __device__ void store(uint4* blocks, int index) const {
     const Pieces pieces = __builtin_bit_cast(Pieces, *this);
-    UNROLL for (int i = 0; i < kPieces; ++i) {
-      blocks[index * kSize + i * kWarp + threadIdx.x % kWarp] = pieces.at[i];
-    }
+    UNROLL for (int i = 0; i < kPieces; ++i) blocks[index * kSize + i * kWarp] = pieces.at[i];
   }
 };
 

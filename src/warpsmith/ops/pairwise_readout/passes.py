@@ -19,7 +19,7 @@ def infer(inputs: tuple[Any, ...], eps: float, autocast: torch.dtype | None) -> 
     """The forward pass where no gradient can follow, which need not track the winners."""
     program = _prepare_forward(inputs, eps, autocast, False)
     out = _allocate_out(inputs[0], autocast)
-    program(*inputs, out, None, None)
+    program(*inputs, out)
     return out
 
 
@@ -46,33 +46,30 @@ def _allocate(nodes: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
 @torch.autocast("cuda", enabled=False)
 def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """The edges are our kernels' work. The dense products for each node are cuBLAS's."""
-    *inputs, eps, _, track, needs = arguments
+    *inputs, eps, autocast, track, needs = arguments
     if not track:  # The call was traced where no gradient was wanted.
         _, pooled, winners = _forward(*arguments[:-2], True)
-    nodes, pair_feats, _, w1, b1, w2, _, norm_weight, _ = inputs
+    nodes, pair_feats, _, w1, _, w2, _, norm_weight, _ = inputs
     dim, hidden = w2.shape
-    grad, rows = grad.reshape(-1, dim).float(), nodes.reshape(-1, dim).float()
-    winners, w1, w2 = winners.contiguous().view(-1, dim), w1.float(), w2.float().contiguous()
+    grad, winners = grad.reshape(-1, dim).float(), winners.contiguous().view(-1, dim)
     grad_pooled, grad_norm_weight, grad_norm_bias = _through_norm(
         grad, pooled.reshape(-1, dim), norm_weight.float(), eps
     )
 
-    node_weight = torch.cat((w1[:, :dim], w1[:, dim : 2 * dim]))
-    bias = torch.nn.functional.pad(b1.float(), (0, hidden))
-    projected = torch.addmm(bias, rows, node_weight.T)
-    pair_weight = w1[:, 2 * dim :].T.contiguous()
-    grad_pairs = pair_feats.new_zeros(pair_feats.shape) if needs[1] else None
-
+    pair_dim = pair_feats.shape[3]
     deterministic = torch.are_deterministic_algorithms_enabled()
-    wants_pairs = needs[1] and pair_feats.shape[3] > 0
-    program = _prepare_backward((pair_feats, w2), wants_pairs, deterministic)
-    copies = projected.new_zeros((program.plan.copies, *projected.shape))
-    slots = projected.new_zeros((program.plan.slots, dim + len(pair_weight), hidden))
-    read = (pair_feats, winners, grad_pooled, projected, pair_weight, w2)
-    program(*read, copies, slots, grad_pairs if wants_pairs else None)
+    program = _prepare_backward(tuple(inputs), autocast, needs[1] and pair_dim > 0, deterministic)
+    plan = program.plan
+    copies = grad.new_zeros((plan.copies, len(grad), 2, plan.width))
+    slots = grad.new_zeros((plan.slots, dim + pair_dim, plan.width))
+    grad_pairs = pair_feats.new_zeros(pair_feats.shape) if needs[1] else None
+    program(*inputs, winners, grad_pooled, copies, slots, grad_pairs)
 
-    grad_projected = copies.sum(0) if deterministic else copies[0]
-    grad_w2, grad_pair_weight = slots.sum(0).split((dim, len(pair_weight)))
+    grad_projected = (copies.sum(0) if deterministic else copies[0])[..., :hidden].flatten(1)
+    grad_w2, grad_pair_weight = slots[..., :hidden].sum(0).split((dim, pair_dim))
+    node_weight = torch.cat((w1[:, :dim], w1[:, dim : 2 * dim])).float()
+    # A node on no winning edge may be NaN padding. On a winning edge, its gradient is NaN already.
+    rows = nodes.reshape(-1, dim).float().nan_to_num(0.0, 0.0, 0.0)
     gradients = (
         lambda: torch.addmm(grad, grad_projected, node_weight).view(nodes.shape),
         lambda: grad_pairs,

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import torch
 
@@ -10,6 +11,7 @@ from warpsmith.ops.pairwise_readout.checks import check_readout
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import (
     WARP,
+    Fields,
     Kernel,
     Launch,
     Plan,
@@ -26,111 +28,151 @@ BLOCK = 16  # The side of a tensor-core product.
 MOST_CHUNK_BLOCKS = 6  # 96 accumulators for a tile of 32 edges.
 POOL_WARPS = 8
 QUEUE_BYTES = 512 * 4
-ITEMS = 16
+OVERREAD_BYTES = 64
+MOST_BACKWARD_WARPS = 6
+BACKWARD_WARPS_PER_SM = 12
+BACKWARD_WARP_BYTES = 4 * BLOCK * (40 + 24 + 2 * BLOCK)  # `WarpScratch` of backward.cu.
 SHARED_SLOTS = 32
 
 
-def plan_forward(
-    card: Card,
-    nodes: View,
-    pair_feats: View,
-    edge_mask: View | None,
-    w1: View,
-    b1: View,
-    w2: View,
-    b2: View,
-    norm_weight: View,
-    norm_bias: View,
-    eps: float,
-    autocast: torch.dtype | None,
-    winners: bool,
-) -> Plan:
-    check_readout(nodes, pair_feats, edge_mask, w1, b1, w2, b2, norm_weight, norm_bias, autocast)
-    if 0 in nodes.shape:
-        return Plan(())
-    dtype = autocast or nodes.dtype
-    (graphs, count, dim), pair_dim, hidden = nodes.shape, pair_feats.shape[3], w1.shape[0]
-    all_nodes = graphs * count
-    hidden_blocks = round_up(max(ceil_div(hidden, BLOCK), 1), 4 // dtype.itemsize)
-    pair_blocks = max(ceil_div(pair_dim, BLOCK), 1)
-    chunks = ceil_div(dim, BLOCK * MOST_CHUNK_BLOCKS)
-    chunk_blocks = ceil_div(dim, BLOCK * chunks)
-
-    weight_blocks = hidden_blocks * (pair_blocks + chunks * chunk_blocks)
-    weight_bytes = weight_blocks * BLOCK * BLOCK * (8 if dtype == torch.float32 else 2)
-    other_at = weight_bytes + all_nodes * hidden_blocks * BLOCK * 4
-    pooled_at = other_at + all_nodes * hidden_blocks * BLOCK * dtype.itemsize
-    out = View((all_nodes, dim), (dim, 1), torch.float32 if autocast else dtype, nodes.device)
-    shape = (
-        (graphs, count, dim, pair_dim, hidden),
-        (hidden_blocks, pair_blocks, chunks, chunk_blocks),
-        (weight_bytes, other_at, pooled_at, nodes.strides[0]),
-        *map(operand, (nodes, w1, b1, w2, b2, norm_weight, norm_bias, out)),
-        pair_feats.strides,
-        edge_mask.strides if edge_mask else (0, 0, 0),
-        pair_dim % 4 == 0 and pair_feats.is_aligned(4),
-        eps,
-    )
-
-    rows = 2 if all_nodes * hidden_blocks >= 256 * card.sms else 1
-    packed = dim % 4 == 0 and nodes.is_aligned(4) and w1.is_aligned(4)
-    name = instance("project", dtype, nodes.dtype, w1.dtype, rows, packed)
-    project_warps = weight_blocks + ceil_div(all_nodes, BLOCK * rows) * hidden_blocks
-    project = Launch(
-        Kernel(_FOLDER / "project.cu", name), ceil_div(project_warps, 4), (4 * WARP, 1), shape
-    )
-
-    # Every warp of a block helps to copy the weights, however few its nodes.
-    queue_bytes = POOL_WARPS * QUEUE_BYTES
-    shared = queue_bytes + weight_bytes < card.shared_bytes
-    name = instance(
-        "pool",
-        dtype,
-        pair_feats.dtype,
-        edge_mask.dtype if edge_mask else torch.bool,
-        chunk_blocks,
-        pair_blocks if pair_blocks * dtype.itemsize <= 4 else 0,
-        winners,
-        shared,
-        POOL_WARPS,
-    )
-    pool = Launch(
-        Kernel(_FOLDER / "pool.cu", name),
-        blocks=min(all_nodes, card.sms),
-        threads=(POOL_WARPS * WARP, 1),
-        shape=shape,
-        shared_bytes=queue_bytes + weight_bytes * shared,
-    )
-    return Plan((project, pool), pooled_at + all_nodes * dim * 4 * (not winners))
+class Inputs(NamedTuple):
+    nodes: View
+    pair_feats: View
+    edge_mask: View | None
+    w1: View
+    b1: View
+    w2: View
+    b2: View
+    norm_weight: View
+    norm_bias: View
 
 
 @dataclass(frozen=True, kw_only=True)
 class BackwardPlan(Plan):
+    width: int
+    """H, padded."""
     copies: int
     """Of the gradient of the nodes' projections."""
     slots: int
     """Copies of the weights' gradients."""
 
 
-def plan_backward(
-    card: Card, pair_feats: View, w2: View, wants_pairs: bool, deterministic: bool
-) -> BackwardPlan:
-    (graphs, count, _, pair_dim), (dim, hidden) = pair_feats.shape, w2.shape
-    all_nodes, tiles = graphs * count, ceil_div(dim, ITEMS)
-    warps = max(ceil_div(hidden, WARP * max(ceil_div(hidden, 8 * WARP), 1)), 1)
-    resident_blocks = card.sms * (16 // warps)
-    parts = clamp(resident_blocks // tiles, 1, graphs if deterministic else all_nodes)
-    slots = parts * tiles if deterministic else min(parts * tiles, SHARED_SLOTS)
-    shape = (graphs, count, dim, pair_dim, hidden, pair_feats.strides, parts, slots, deterministic)
+class _Problem:
+    """The sizes and the workspace that readout.cuh describes."""
 
-    source = _FOLDER / "backward.cu"
-    name = instance("edge_gradients", pair_feats.dtype, pair_dim <= BLOCK)
-    shared_bytes = 4 * (ITEMS * (BLOCK + 2) + warps * ITEMS * (WARP + 16 + BLOCK))
-    launches = [Launch(Kernel(source, name), parts * tiles, (warps * WARP, 1), shape, shared_bytes)]
-    item_bytes = 0
+    def __init__(self, inputs: Inputs, autocast: torch.dtype | None, backward: bool) -> None:
+        self.inputs, self.autocast = inputs, autocast
+        self.dtype = dtype = autocast or inputs.nodes.dtype
+        graphs, count, self.dim = inputs.nodes.shape
+        self.all_nodes, self.pair_dim = graphs * count, inputs.pair_feats.shape[3]
+        step = 2 if backward else 4 // dtype.itemsize
+        self.hidden_blocks = round_up(max(ceil_div(inputs.w1.shape[0], BLOCK), 1), step)
+        self.pair_blocks = max(ceil_div(self.pair_dim, BLOCK), 1)
+        chunks = ceil_div(self.dim, BLOCK * MOST_CHUNK_BLOCKS)
+        self.chunk_blocks = ceil_div(self.dim, BLOCK * chunks)
+        self.chunks = 0 if backward else chunks  # The backward pass reads w2 as it is.
+
+        self.block_bytes = BLOCK * BLOCK * (8 if dtype == torch.float32 else 2)
+        columns = self.pair_blocks + self.chunks * self.chunk_blocks
+        self.weight_blocks = self.hidden_blocks * columns
+        self.weight_bytes = self.weight_blocks * self.block_bytes
+        units = self.all_nodes * self.hidden_blocks * BLOCK
+        self.other_at = self.weight_bytes + 4 * units
+        self.scratch_at = self.other_at + dtype.itemsize * units + OVERREAD_BYTES
+
+    def shape(self, eps: float) -> Fields:
+        nodes, pair_feats, edge_mask, *weights = self.inputs
+        out_dtype = torch.float32 if self.autocast else self.dtype
+        out = View((self.all_nodes, self.dim), (self.dim, 1), out_dtype, nodes.device)
+        return (
+            (*nodes.shape, self.pair_dim, self.inputs.w1.shape[0]),
+            (self.hidden_blocks, self.pair_blocks, self.chunks, self.chunk_blocks),
+            (self.weight_bytes, self.other_at, self.scratch_at, nodes.strides[0]),
+            *map(operand, (nodes, *weights, out)),
+            pair_feats.strides,
+            edge_mask.strides if edge_mask else (0, 0, 0),
+            eps,
+        )
+
+    @property
+    def node_types(self) -> tuple[torch.dtype, torch.dtype, bool]:
+        """The arguments of the template `Node`."""
+        pairs = self.inputs.pair_feats
+        return self.dtype, pairs.dtype, self.pair_dim % 4 == 0 and pairs.is_aligned(4)
+
+    def project(self, card: Card) -> Launch:
+        nodes, w1 = self.inputs.nodes, self.inputs.w1
+        rows = 2 if self.all_nodes * self.hidden_blocks >= 256 * card.sms else 1
+        packed = self.dim % 4 == 0 and nodes.is_aligned(4) and w1.is_aligned(4)
+        name = instance("project", self.dtype, nodes.dtype, w1.dtype, rows, packed)
+        warps = self.weight_blocks + ceil_div(self.all_nodes, BLOCK * rows) * self.hidden_blocks
+        kernel = Kernel(_FOLDER / "project.cu", name)
+        return Launch(kernel, ceil_div(warps, 4), (4 * WARP, 1), self.shape(eps=0.0))
+
+
+def plan_forward(card: Card, *arguments: Any) -> Plan:
+    """`arguments` are the inputs, eps, the autocast dtype, and whether to track the winners."""
+    *views, eps, autocast, winners = arguments
+    inputs = Inputs(*views)
+    check_readout(*inputs, autocast)
+    if 0 in inputs.nodes.shape:
+        return Plan(())
+    problem = _Problem(inputs, autocast, backward=False)
+    queue_bytes = POOL_WARPS * QUEUE_BYTES
+    shared = queue_bytes + problem.weight_bytes < card.shared_bytes
+    pairs_fit = problem.pair_blocks * problem.dtype.itemsize <= 4
+    name = instance(
+        "pool",
+        *problem.node_types,
+        inputs.edge_mask.dtype if inputs.edge_mask else torch.bool,
+        problem.chunk_blocks,
+        problem.pair_blocks if pairs_fit else 0,
+        winners,
+        shared,
+        POOL_WARPS,
+    )
+    pool = Launch(
+        Kernel(_FOLDER / "pool.cu", name),
+        blocks=min(problem.all_nodes, card.sms),
+        threads=(POOL_WARPS * WARP, 1),  # All help to copy the weights, however few the nodes.
+        shape=problem.shape(eps),
+        shared_bytes=queue_bytes + problem.weight_bytes * shared,
+    )
+    spills = problem.chunks > 1 and not winners
+    scratch_bytes = 4 * problem.all_nodes * problem.dim * spills
+    return Plan((problem.project(card), pool), problem.scratch_at + scratch_bytes)
+
+
+def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:
+    """`arguments` are the inputs, the autocast dtype, whether the pair features want a gradient,
+    and whether the order of additions must be fixed."""
+    *views, autocast, wants_pairs, deterministic = arguments
+    problem = _Problem(Inputs(*views), autocast, backward=True)
+    tiles, slices = ceil_div(problem.dim, BLOCK), problem.hidden_blocks // 2
+    warps = ceil_div(slices, ceil_div(slices, MOST_BACKWARD_WARPS))
+    most_parts = problem.inputs.nodes.shape[0] if deterministic else problem.all_nodes
+    parts = clamp(card.sms * (BACKWARD_WARPS_PER_SM // warps) // tiles, 1, most_parts)
+    slots = parts * tiles if deterministic else min(parts * tiles, SHARED_SLOTS)
+    transposed_blocks = problem.hidden_blocks * problem.pair_blocks
+    items_at = problem.scratch_at + transposed_blocks * problem.block_bytes
+    shape = (parts, slots, deterministic, items_at, problem.shape(eps=0.0))
+
+    def launch(name: str, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
+        kernel = Kernel(_FOLDER / "backward.cu", name)
+        return Launch(kernel, blocks, (threads, 1), shape, shared_bytes)
+
+    name = instance("edge_gradients", *problem.node_types, problem.pair_blocks == 1, card.hopper)
+    launches = [launch(name, parts * tiles, warps * WARP, warps * BACKWARD_WARP_BYTES)]
+    items = problem.all_nodes * problem.dim * wants_pairs
     if wants_pairs:
-        scatter = Kernel(source, instance("scatter_pair_gradients", pair_feats.dtype))
-        launches.append(Launch(scatter, ceil_div(all_nodes * dim, 128), (128, 1), shape))
-        item_bytes = 4 * all_nodes * dim * round_up(pair_dim, BLOCK)
-    copies = tiles if deterministic else 1
-    return BackwardPlan(tuple(launches), item_bytes, copies=copies, slots=slots)
+        transpose = instance("transpose_pair_weights", problem.dtype)
+        scatter = instance("scatter_pair_gradients", problem.inputs.pair_feats.dtype)
+        launches.insert(0, launch(transpose, transposed_blocks, WARP))
+        launches.append(launch(scatter, ceil_div(items, 128), 128))
+    return BackwardPlan(
+        (problem.project(card), *launches),
+        workspace_bytes=items_at + 4 * items * problem.pair_blocks * BLOCK,
+        width=problem.hidden_blocks * BLOCK,
+        copies=tiles if deterministic else 1,
+        slots=slots,
+    )

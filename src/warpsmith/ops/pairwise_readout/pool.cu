@@ -2,7 +2,14 @@
 // edges through both layers on the tensor cores. The hidden layer exists only in registers, 16
 // units at a time, and the messages only until they have met the running maximum.
 #include "edge_queue.cuh"
-#include "forward.cuh"
+#include "readout.cuh"
+
+struct Tensors {
+  Inputs in;
+  void* out;
+  float* pooled;  // null unless the backward pass needs it
+  int* winners;   // likewise
+};
 
 // The running maximum of one message element.
 template <bool kWinners>
@@ -30,20 +37,12 @@ struct Best<true> {
   }
 };
 
-// What a node's edges read.
-template <class T, class Pair>
-struct Edges {
-  const float* own;   // this node's
-  const T* others;    // its graph's
-  const Pair* pairs;  // this node's
-  const uint4 *pair_weights, *out_weights;
-};
-
 // The messages of 16 · kRows edges, in 16 · kBlocks dimensions, meet `best`. The pair features
 // stay in registers if they are kPairBlocks blocks, and are read again and again if that is 0.
-template <int kRows, int kBlocks, int kPairBlocks, class T, class Pair, class Queue, class Maximum>
-__device__ void pool_tile(const Edges<T, Pair>& edges, const Queue& queue, const Shape& shape,
-                          Maximum (&best)[4 * kBlocks]) {
+template <int kRows, int kBlocks, int kPairBlocks, class T, class Node, class Queue, class Maximum>
+__device__ void pool_tile(const Node& node, const Queue& queue, const uint4* pair_weights,
+                          const uint4* out_weights, Maximum (&best)[4 * kBlocks]) {
+  const Shape& shape = node.shape;
   using A = typename Mma<T>::A;
   constexpr int kStep = Hidden<T>::kBlocks;
   const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
@@ -52,17 +51,16 @@ __device__ void pool_tile(const Edges<T, Pair>& edges, const Queue& queue, const
 
   const T* others[2 * kRows];
   Pack<T> next_others[2 * kRows];
+  const float* own = node.own + Hidden<T>::unit(0, t);
+  Pack<float> next_own[kStep];
+  UNROLL for (int step = 0; step < kStep; ++step) next_own[step] = Pack<float>::load(own + 4 * step);
   UNROLL for (int r = 0; r < 2 * kRows; ++r) {
-    others[r] = edges.others + i64(queue.edge(8 * r + g)) * hidden_blocks * 16 + t * 4 * kStep;
+    others[r] = node.other(queue.edge(8 * r + g)) + Hidden<T>::unit(0, t);
     next_others[r] = Pack<T>::load(others[r]);
   }
   const auto load_pairs = [&](int m, int block) {
-    const auto load = [&](int r) {
-      return load_quad(edges.pairs + queue.edge(8 * r + g) * shape.pair_strides[2],
-                       block * 16 + 4 * t, shape.pair_dim, shape.pair_strides[3],
-                       shape.pairs_packed);
-    };
-    return Mma<T>::rows(load(2 * m), load(2 * m + 1));
+    return Mma<T>::rows(node.pair(queue.edge(16 * m + g), block),
+                        node.pair(queue.edge(16 * m + 8 + g), block));
   };
   A pairs[kRows][kPairBlocks ? kPairBlocks : 1];
   UNROLL for (int i = 0; i < kRows * kPairBlocks; ++i) {
@@ -73,20 +71,21 @@ __device__ void pool_tile(const Edges<T, Pair>& edges, const Queue& queue, const
   NO_UNROLL for (int first = 0; first < hidden_blocks; first += kStep) {
     float hidden[kStep][kRows][2][4];
     UNROLL for (int step = 0; step < kStep; ++step) {
-      const auto own = Pack<float>::load(edges.own + first * 16 + Hidden<T>::unit(step, t));
       UNROLL for (int r = 0; r < 2 * kRows; ++r) {
         UNROLL for (int i = 0; i < 4; ++i) {
-          hidden[step][r / 2][i / 2][r % 2 * 2 + i % 2] = own[i] + next_others[r][4 * step + i];
+          hidden[step][r / 2][i / 2][r % 2 * 2 + i % 2] = next_own[step][i] + next_others[r][4 * step + i];
         }
       }
     }
-    const int next = min(first + kStep, hidden_blocks - kStep);
-    UNROLL for (int r = 0; r < 2 * kRows; ++r) next_others[r] = Pack<T>::load(others[r] + next * 16);
+    // The last step reads a little past its rows, for which the workspace has room.
+    UNROLL for (int r = 0; r < 2 * kRows; ++r) next_others[r] = Pack<T>::load(others[r] += 16 * kStep);
+    own += 16 * kStep;
+    UNROLL for (int step = 0; step < kStep; ++step) next_own[step] = Pack<float>::load(own + 4 * step);
 
     UNROLL for (int step = 0; step < kStep; ++step) {
       const auto add_pair_block = [&](int block) {
         const auto weights =
-            WeightBlock<T>::load(edges.pair_weights, (first + step) * pair_blocks + block);
+            WeightBlock<T>::load(pair_weights, step * pair_blocks + block);
         UNROLL for (int m = 0; m < kRows; ++m) {
           const A a = kPairBlocks ? pairs[m][kPairBlocks ? block : 0] : load_pairs(m, block);
           Mma<T>::multiply(hidden[step][m][0], a, weights.half[0]);
@@ -112,13 +111,15 @@ __device__ void pool_tile(const Edges<T, Pair>& edges, const Queue& queue, const
       }
       UNROLL for (int block = 0; block < kBlocks; ++block) {
         const auto weights =
-            WeightBlock<T>::load(edges.out_weights, (first + step) * kBlocks + block);
+            WeightBlock<T>::load(out_weights, step * kBlocks + block);
         UNROLL for (int m = 0; m < kRows; ++m) {
           Mma<T>::multiply(messages[m][2 * block], activations[m], weights.half[0]);
           Mma<T>::multiply(messages[m][2 * block + 1], activations[m], weights.half[1]);
         }
       }
     }
+    pair_weights += kStep * pair_blocks * WeightBlock<T>::kSize;
+    out_weights += kStep * kBlocks * WeightBlock<T>::kSize;
   }
 
   UNROLL for (int r = 0; r < 2 * kRows; ++r) {
@@ -129,32 +130,85 @@ __device__ void pool_tile(const Edges<T, Pair>& edges, const Queue& queue, const
   }
 }
 
-// out = node + layer_norm(pooled), by one warp.
-__device__ inline void normalize(const Tensors& tensors, const Shape& shape, const float* pooled,
-                                 i64 graph, i64 i) {
-  const int lane = threadIdx.x % kWarp, dim = shape.dim;
-  float sum = 0.0f, squares = 0.0f;
-  for (int d = lane; d < dim; d += kWarp) sum += pooled[d];
-  const float mean = warp_reduce(sum) / dim;
-  for (int d = lane; d < dim; d += kWarp) squares += (pooled[d] - mean) * (pooled[d] - mean);
-  const float inverse_std = rsqrtf(warp_reduce(squares) / dim + shape.eps);
-  const int node_bytes = shape.node.type == Operand::kFloat ? 4 : 2;
-  const char* const nodes =
-      static_cast<const char*>(tensors.nodes) + graph * shape.node_graph_stride * node_bytes;
-  NO_UNROLL for (int d = lane; d < dim; d += kWarp) {
-    const float normal = fmaf((pooled[d] - mean) * inverse_std,
-                              shape.norm_weight.load(tensors.norm_weight, 0, d),
-                              shape.norm_bias.load(tensors.norm_bias, 0, d));
-    shape.out.store(tensors.out, graph * shape.nodes + i, d, shape.node.load(nodes, i, d) + normal);
-  }
-}
+// A node's pooled messages, spread over the lanes of its warp. The latest chunk is in registers,
+// and any earlier ones in memory that only the same lane reads again.
+template <int kBlocks>
+struct Pooled {
+  using Rows = Fold<4 * kBlocks, 4, kWarp>;
+  static constexpr int kKept = Rows::kKept;
+  const Shape& shape;
+  float* memory;
+  float latest[kKept];
 
-template <class T, class Pair, class Mask, int kBlocks, int kPairBlocks, bool kWinners,
-          bool kSharedWeights, int kWarps>
-__global__ void __launch_bounds__(kWarps * kWarp) pool(const Tensors tensors, const Shape shape) {
+  // The dimension of the lane's k-th value, or D if it has none.
+  __device__ int dimension(int chunk, int k) const {
+    const int lane = threadIdx.x % kWarp, at = Rows::first(lane) + k;
+    const int d = chunk * 16 * kBlocks + at / 2 * 8 + lane % 4 * 2 + at % 2;
+    return Rows::leads(lane) ? min(d, int(shape.dim)) : int(shape.dim);
+  }
+
+  template <bool kWinners>
+  __device__ void take(const Tensors& tensors, i64 node, int chunk, bool any_edge,
+                       Best<kWinners> (&best)[4 * kBlocks]) {
+    UNROLL for (int k = 0; k < kKept; ++k) {
+      latest[k] = shape.b2.load(tensors.in.b2, 0, min(dimension(chunk, k), int(shape.dim) - 1));
+    }
+    Rows::reduce(best, threadIdx.x % kWarp, Best<kWinners>{});
+    UNROLL for (int k = 0; k < kKept; ++k) {
+      latest[k] = any_edge ? latest[k] + best[k].value : 0.0f;
+      const int d = dimension(chunk, k);
+      if (d == shape.dim) continue;
+      if (kWinners || chunk + 1 < shape.chunks) memory[d] = latest[k];
+      if constexpr (kWinners) tensors.winners[node * shape.dim + d] = best[k].edge;
+    }
+  }
+
+  template <class Term>
+  __device__ float mean_of(Term term) const {
+    float sum = 0.0f;
+    NO_UNROLL for (int chunk = 0; chunk < shape.chunks; ++chunk) {
+      UNROLL for (int k = 0; k < kKept; ++k) {
+        if (dimension(chunk, k) < shape.dim) sum += term(value(chunk, k));
+      }
+    }
+    return warp_reduce(sum) / float(shape.dim);
+  }
+
+  __device__ float value(int chunk, int k) const {
+    return chunk + 1 == shape.chunks ? latest[k] : memory[dimension(chunk, k)];
+  }
+
+  // out = node + layer_norm(pooled)
+  __device__ void normalize(const Tensors& tensors, i64 graph, i64 i) const {
+    const float mean = mean_of([](float x) { return x; });
+    const float variance = mean_of([=](float x) { return (x - mean) * (x - mean); });
+    const float inverse_std = rsqrtf(variance + shape.eps);
+    const int node_bytes = shape.node.type == Operand::kFloat ? 4 : 2;
+    const char* const nodes =
+        static_cast<const char*>(tensors.in.nodes) + graph * shape.node_graph_stride * node_bytes;
+    NO_UNROLL for (int chunk = 0; chunk < shape.chunks; ++chunk) {
+      float weight[kKept], bias[kKept], residual[kKept];
+      UNROLL for (int k = 0; k < kKept; ++k) {
+        const int d = min(dimension(chunk, k), int(shape.dim) - 1);
+        weight[k] = shape.norm_weight.load(tensors.in.norm_weight, 0, d);
+        bias[k] = shape.norm_bias.load(tensors.in.norm_bias, 0, d);
+        residual[k] = shape.node.load(nodes, i, d);
+      }
+      UNROLL for (int k = 0; k < kKept; ++k) {
+        if (dimension(chunk, k) == shape.dim) continue;
+        const float normal = fmaf((value(chunk, k) - mean) * inverse_std, weight[k], bias[k]);
+        shape.out.store(tensors.out, graph * shape.nodes + i, dimension(chunk, k), residual[k] + normal);
+      }
+    }
+  }
+};
+
+template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
+          bool kWinners, bool kSharedWeights, int kWarps>
+__global__ void __launch_bounds__(kWarps* kWarp) pool(const Tensors tensors, const Shape shape) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   int* const ring = ptx::shared_memory<int>() + warp * kQueueEdges;
-  const uint4* weights = reinterpret_cast<const uint4*>(tensors.workspace);
+  const uint4* weights = reinterpret_cast<const uint4*>(tensors.in.workspace);
   if constexpr (kSharedWeights) {
     uint4* const copy = ptx::shared_memory<uint4>() + warps * kQueueEdges / 4;
     const int size = all_weight_blocks(shape) * WeightBlock<T>::kSize;
@@ -166,53 +220,39 @@ __global__ void __launch_bounds__(kWarps * kWarp) pool(const Tensors tensors, co
   __shared__ int taken;
   if (threadIdx.x == 0) taken = 0;
   __syncthreads();
-  const i64 all_nodes = shape.graphs * shape.nodes, hidden = shape.hidden_blocks * 16;
+  const i64 all_nodes = shape.graphs * shape.nodes;
   const i64 begin = all_nodes * blockIdx.x / gridDim.x;
   const i64 end = all_nodes * (blockIdx.x + 1) / gridDim.x;
 
-  while (true) {
-    const i64 node = begin + __shfl_sync(kAllLanes, lane == 0 ? atomicAdd(&taken, 1) : 0, 0);
-    if (node >= end) return;
-    const i64 graph = node / shape.nodes, i = node - graph * shape.nodes;
-    Edges<T, Pair> edges = {
-        reinterpret_cast<const float*>(tensors.workspace + shape.own_at) + node * hidden,
-        reinterpret_cast<const T*>(tensors.workspace + shape.other_at) + (node - i) * hidden,
-        static_cast<const Pair*>(tensors.pair_feats) + graph * shape.pair_strides[0] +
-            i * shape.pair_strides[1],
-        weights, weights + pair_weight_blocks(shape) * WeightBlock<T>::kSize};
+  const auto take_node = [&] {
+    return begin + __shfl_sync(kAllLanes, lane == 0 ? atomicAdd(&taken, 1) : 0, 0);
+  };
+  for (i64 index = take_node(); index < end; index = take_node()) {
+    const i64 graph = index / shape.nodes;
+    const Node<T, Pair, kPacked> node(tensors.in, shape, graph, index - graph * shape.nodes);
     // Without a mask its strides are 0, so it stays null.
-    const Mask* const mask = static_cast<const Mask*>(tensors.edge_mask) +
-                             graph * shape.mask_strides[0] + i * shape.mask_strides[1];
-    float* const pooled =
-        (kWinners ? tensors.pooled : reinterpret_cast<float*>(tensors.workspace + shape.pooled_at)) +
-        node * shape.dim;
-    const auto fetch_pair = [&](int j) {
-      if (shape.pair_dim) ptx::prefetch(edges.pairs + j * shape.pair_strides[2]);
-    };
+    const Mask* const mask = static_cast<const Mask*>(tensors.in.edge_mask) +
+                             graph * shape.mask_strides[0] + node.i * shape.mask_strides[1];
+    if (const int j = lane * 32; mask && j < shape.nodes && node.i + warps < shape.nodes) {
+      ptx::prefetch(mask + warps * shape.mask_strides[1] + j * shape.mask_strides[2]);
+    }
+    float* const scratch = reinterpret_cast<float*>(tensors.in.workspace + shape.scratch_at);
+    Pooled<kBlocks> pooled = {shape, (kWinners ? tensors.pooled : scratch) + index * shape.dim};
+    const uint4* out_weights = weights + lane + pair_weight_blocks(shape) * WeightBlock<T>::kSize;
 
     NO_UNROLL for (int chunk = 0; chunk < shape.chunks; ++chunk) {
       EdgeQueue<Mask> queue(ring, mask, shape.mask_strides[2], shape.nodes);
       Best<kWinners> best[4 * kBlocks];
-      while (const int size = queue.next_tile(fetch_pair)) {
+      while (const int size = queue.next_tile([&](int j) { node.prefetch_pair(j); })) {
         if (size > 16) {
-          pool_tile<2, kBlocks, kPairBlocks>(edges, queue, shape, best);
+          pool_tile<2, kBlocks, kPairBlocks, T>(node, queue, weights + lane, out_weights, best);
         } else {
-          pool_tile<1, kBlocks, kPairBlocks>(edges, queue, shape, best);
+          pool_tile<1, kBlocks, kPairBlocks, T>(node, queue, weights + lane, out_weights, best);
         }
       }
-      edges.out_weights += shape.hidden_blocks * kBlocks * WeightBlock<T>::kSize;
-
-      using Rows = Fold<4 * kBlocks, 4, kWarp>;
-      Rows::reduce(best, lane, Best<kWinners>{});
-      UNROLL for (int k = 0; k < Rows::kKept; ++k) {
-        const int at = Rows::first(lane) + k;
-        const int d = chunk * 16 * kBlocks + at / 2 * 8 + lane % 4 * 2 + at % 2;
-        if (!Rows::leads(lane) || d >= shape.dim) continue;
-        pooled[d] = queue.found_any() ? best[k].value + shape.b2.load(tensors.b2, 0, d) : 0.0f;
-        if constexpr (kWinners) tensors.winners[node * shape.dim + d] = best[k].edge;
-      }
+      out_weights += shape.hidden_blocks * kBlocks * WeightBlock<T>::kSize;
+      pooled.take(tensors, index, chunk, queue.found_any(), best);
     }
-    __syncwarp();
-    normalize(tensors, shape, pooled, graph, i);
+    pooled.normalize(tensors, graph, node.i);
   }
 }

@@ -1,10 +1,10 @@
 // The readout's work for each node: own = w1[:, :D] · node + b1 and other = w1[:, D:2D] · node.
 // The grid's first warps lay out Wp and w2 for the tensor cores, so a weight that changed in place
 // takes effect on every call.
-#include "forward.cuh"
+#include "readout.cuh"
 
 template <class T>
-__device__ void lay_out_weights(const Tensors& tensors, const Shape& shape, int index) {
+__device__ void lay_out_weights(const Inputs& tensors, const Shape& shape, int index) {
   const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const bool first_layer = index < pair_weight_blocks(shape);
   const int of_w2 = index - pair_weight_blocks(shape);
@@ -17,8 +17,9 @@ __device__ void lay_out_weights(const Tensors& tensors, const Shape& shape, int 
       const int h = Hidden<T>::column(index / pair_blocks, half, g);
       const int p = index % pair_blocks * 16 + 4 * t;
       UNROLL for (int i = 0; i < 4; ++i) {
-        if (h >= shape.hidden || p + i >= shape.pair_dim) continue;
-        quad.at[i] = Hidden<T>::kScale * shape.w1.load(tensors.w1, h, 2 * shape.dim + p + i);
+        if (h < shape.hidden && p + i < shape.pair_dim) {
+          quad.at[i] = Hidden<T>::kScale * shape.w1.load(tensors.w1, h, 2 * shape.dim + p + i);
+        }
       }
     } else {
       const int chunk = of_w2 / chunk_blocks / hidden_blocks;
@@ -30,12 +31,12 @@ __device__ void lay_out_weights(const Tensors& tensors, const Shape& shape, int 
     }
     block.half[half] = Mma<T>::column(quad);
   }
-  block.store(reinterpret_cast<uint4*>(tensors.workspace), index);
+  block.store(reinterpret_cast<uint4*>(tensors.workspace) + threadIdx.x % kWarp, index);
 }
 
 // A warp takes 16 · kRows nodes, and 16 hidden units of both `own` and `other`.
-template <class T, class Node, class Weight, int kRows, bool kPacked>
-__global__ void __launch_bounds__(128) project(const Tensors tensors, const Shape shape) {
+template <class T, class Input, class Weight, int kRows, bool kPacked>
+__global__ void __launch_bounds__(128) project(const Inputs tensors, const Shape shape) {
   const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
   if (warp < all_weight_blocks(shape)) return lay_out_weights<T>(tensors, shape, warp);
   const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
@@ -44,10 +45,10 @@ __global__ void __launch_bounds__(128) project(const Tensors tensors, const Shap
   const int first_unit = tile % shape.hidden_blocks * 16;
   if (first_node - g >= all_nodes) return;
 
-  const Node* rows[2 * kRows];
+  const Input* rows[2 * kRows];
   UNROLL for (int r = 0; r < 2 * kRows; ++r) {
     const i64 node = min(first_node + 8 * r, all_nodes - 1), graph = node / shape.nodes;
-    rows[r] = static_cast<const Node*>(tensors.nodes) + graph * shape.node_graph_stride +
+    rows[r] = static_cast<const Input*>(tensors.nodes) + graph * shape.node_graph_stride +
               (node - graph * shape.nodes) * shape.node.row_stride;
   }
 
@@ -56,7 +57,7 @@ __global__ void __launch_bounds__(128) project(const Tensors tensors, const Shap
     typename Mma<T>::A a[kRows];
     UNROLL for (int m = 0; m < kRows; ++m) {
       const auto load = [&](int r) {
-        return load_quad(rows[r], d, shape.dim, shape.node.column_stride, kPacked);
+        return load_quad<kPacked>(rows[r], d, shape.dim, shape.node.column_stride);
       };
       a[m] = Mma<T>::rows(load(2 * m), load(2 * m + 1));
     }
@@ -66,7 +67,7 @@ __global__ void __launch_bounds__(128) project(const Tensors tensors, const Shap
                                     h * shape.w1.row_stride +
                                     side * shape.dim * shape.w1.column_stride;
       const auto b = Mma<T>::column(
-          load_quad(weights, d, h < shape.hidden ? shape.dim : 0, shape.w1.column_stride, kPacked));
+          load_quad<kPacked>(weights, d, h < shape.hidden ? shape.dim : 0, shape.w1.column_stride));
       UNROLL for (int m = 0; m < kRows; ++m) Mma<T>::multiply(sums[m][side][half], a[m], b);
     }
   }
