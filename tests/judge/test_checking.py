@@ -132,6 +132,22 @@ def test_a_fragile_solution_is_told_which_input(
     assert variation in verdict.message
 
 
+@pytest.mark.parametrize(
+    "options", [{"tolerance": 1e-5}, {"precision": "fp16"}, {"precision": "bf16"}], ids=str
+)
+def test_fragility_shows_at_any_tolerance(check, options):
+    for reference, solution in [
+        ("x / x.abs().mean(1, True)", "x / x.mean(1, True)"),
+        ("x.softmax(1)", "x.exp() / x.exp().sum(1, True)"),
+    ]:
+        assert check(reference, solution, "torch.rand(8, 64)", **options).status == "fragile"
+
+
+def test_nan_never_passes_for_an_ill_conditioned_number(check):
+    solution = "torch.where(x.abs() > 400, torch.nan, (x * x).sin())"
+    assert check("(x * x).sin()", solution).status == "fragile"
+
+
 def test_one_input_is_varied_where_another_is_bound_to_its_domain(check):
     inputs = "torch.rand(8, 64), torch.rand(64) + 1"
     verdict = check("x.abs() * v.log().sum()", "x * v.log().sum()", inputs, "x, v")

@@ -25,7 +25,7 @@ DeviceOption = Annotated[str | None, Option(metavar="cpu|cuda[:N]", help="A GPU,
 PrecisionOption = Annotated[Precision, Option(help="The dtype of the inputs and the weights.")]
 ProtocolOption = Annotated[Protocol, Option(help="Our rules, or KernelBench's.")]
 SeedOption = Annotated[int | None, Option(help="Repeat a run. By default each has a fresh seed.")]
-ToleranceOption = Annotated[float | None, Option(help="Use this tolerance, and never widen it.")]
+ToleranceOption = Annotated[float | None, Option(help="Replaces the tolerance of the dtype.")]
 Tf32Option = Annotated[bool, Option("--tf32", help="Allow TF32, with a tolerance to match.")]
 TimeoutOption = Annotated[
     float, Option(metavar="SECONDS", help="For the solution in all, apart from its builds.")

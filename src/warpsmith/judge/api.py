@@ -98,12 +98,16 @@ class Judge:
         if job.options.seed is None:
             seed = secrets.randbits(32) if job.options.strict else KERNELBENCH_SEED
             job = dataclasses.replace(job, options=dataclasses.replace(job.options, seed=seed))
+        builds = []
         try:
             progress("building")
             builds = _prebuild(job)
             verdict = self._judge(job, progress)
         except Failure as failure:
-            builds, verdict = [], _early_verdict(failure, job.options)
+            verdict = _early_verdict(failure, job.options)
+        except OSError as error:  # No room for a process, a descriptor or the lock's file.
+            cause = Failure(Status.UNAVAILABLE, f"The judge can't run here: {error}")
+            verdict = _early_verdict(cause, job.options)
         return dataclasses.replace(
             verdict,
             # The worker found these in the cache; say what they really cost.

@@ -112,7 +112,8 @@ class Comparison:
         sizes = [last - first + 1 for first, last in self.box]
         narrow = [dim for dim, size in enumerate(sizes) if size < self.shape[dim]]
         # Scattered faults have a bounding box too, but it is nearly empty or nearly everything.
-        if not narrow or 2 * self.wrong < math.prod(sizes):
+        box, total = math.prod(sizes), math.prod(self.shape)
+        if not narrow or 2 * self.wrong < box or (self.wrong < box and 2 * box > total):
             return None
         rank = len(self.shape)
         if narrow == [rank - 1]:

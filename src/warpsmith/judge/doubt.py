@@ -1,14 +1,19 @@
 """How far the reference itself can be trusted: its error against float64, and its conditioning."""
 
-from collections.abc import Callable
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import TypeVar
 
 import psutil
 import torch
 
 from warpsmith.judge import faults, variations
-from warpsmith.judge.compare import is_exact, relative_errors
-from warpsmith.judge.outputs import slices
+from warpsmith.judge.compare import relative_errors
+from warpsmith.judge.outputs import Index, slices
 from warpsmith.judge.reference import Reference, Trial
 from warpsmith.judge.verdict import Failure
 
@@ -18,6 +23,61 @@ WIDENING = 4
 _SMALL_BYTES = 1 << 27
 
 T = TypeVar("T")
+
+
+@dataclass
+class Yardstick:
+    """Gives each element's error, allowing for what has been learned of the reference."""
+
+    expected: torch.Tensor
+    scale: float
+    finite_only: bool
+    exact: torch.Tensor | None = None
+    """The reference in float64. An answer that is near it is right too."""
+    excused: torch.Tensor | None = None
+    """For each element that is ill-conditioned, the largest error that is overlooked."""
+
+    def __call__(self, got: torch.Tensor, index: Index) -> torch.Tensor:
+        errors = self._errors(got, index)
+        if self.exact is not None:
+            errors = errors.minimum(relative_errors(got, self.exact[index], self.scale))
+        if self.excused is not None:
+            errors.masked_fill_(errors <= self.excused[index], 0)
+        return errors
+
+    def own_error(self) -> float:
+        """The reference's largest error against float64, where both are finite."""
+        if self.exact is None:
+            return 0.0
+        errors = (self._errors(self.exact[i], i) for i in slices(self.expected.shape))
+        return max((float(error.nan_to_num_(posinf=0).max()) for error in errors), default=0.0)
+
+    def allow_for(self, probes: Iterable[torch.Tensor], cap: float) -> tuple[float, int]:
+        """Excuses the elements that the probes move too far, and counts them.
+
+        Also returns the tolerance that the probes call for, within the cap.
+        """
+        noise = torch.zeros_like(self.expected, dtype=torch.bfloat16)
+        for probe in itertools.chain([] if self.exact is None else [self.exact], probes):
+            for index in slices(noise.shape) if probe.shape == noise.shape else ():
+                moved = WIDENING * self._errors(probe[index].to(noise.device), index)
+                noise[index] = noise[index].maximum(moved.bfloat16())
+            del probe
+        needed, unsteady = 0.0, 0
+        for index in slices(noise.shape):
+            piece = noise[index]
+            needed, unsteady = max(needed, float(piece.max())), unsteady + int((piece > cap).sum())
+            # Any number will do there, but NaN or infinity only if a probe gave one too.
+            anything = piece.clamp_min(torch.finfo(piece.dtype).max)
+            noise[index] = torch.where(piece > cap, anything, 0)
+        self.excused = noise
+        return min(needed, cap), unsteady
+
+    def _errors(self, got: torch.Tensor, index: Index) -> torch.Tensor:
+        errors = relative_errors(got, self.expected[index], self.scale)
+        if self.finite_only and math.isinf(errors.max()):
+            errors.masked_fill_(~self.expected[index].isfinite(), 0)
+        return errors
 
 
 class Doubts:
@@ -37,7 +97,7 @@ class Doubts:
         self._float64 = None
 
     def float64(
-        self, trial: Trial, path: str, expected: torch.Tensor, *, decisive: bool
+        self, trial: Trial, path: str, expected: torch.Tensor, decisive: bool
     ) -> torch.Tensor | None:
         """The output in float64. For a large problem, only where that could change the verdict."""
         if self._reference.draws_random:
@@ -67,36 +127,22 @@ class Doubts:
             return None
         return exact.to(expected.device)
 
-    def noise(
-        self,
-        trial: Trial,
-        path: str,
-        expected: torch.Tensor,
-        exact: torch.Tensor | None,
-        scale: float,
-    ) -> torch.Tensor:
-        """For each element, the most that float64 or a small change of the inputs moves it."""
-        noise = torch.zeros(expected.shape, dtype=torch.bfloat16, device=expected.device)
+    def jittered(self, trial: Trial, path: str) -> Iterator[torch.Tensor]:
+        """The output on inputs that are moved a little.
 
-        def fold(probe: torch.Tensor | None) -> None:
-            if probe is not None and probe.shape == expected.shape:
-                for index in slices(expected.shape):
-                    moved = relative_errors(probe[index].to(noise.device), expected[index], scale)
-                    noise[index] = torch.maximum(noise[index], moved.bfloat16())
+        The steps come in opposite pairs, so that one of each crosses a threshold that lies near.
+        """
 
-        def jittered(draw: int, sign: int) -> torch.Tensor | None:
+        def run(draw: int, sign: int) -> torch.Tensor | None:
             inputs = variations.jitter(trial.make(), trial.seed + (draw << 32), sign)
             return self._reference.again(inputs, trial.seed).get(path)
 
-        fold(exact)
-        # Opposite steps, so that one of each pair crosses a threshold that lies near.
-        for draw in range(1 if self._bytes > _SMALL_BYTES else 3):
-            for sign in (1, -1):
-                try:
-                    fold(self._unless_full(lambda: jittered(draw, sign)))  # noqa: B023
-                except Failure:  # The step left the reference's domain.
-                    continue
-        return noise
+        for step in itertools.product(range(1 if self._bytes > _SMALL_BYTES else 3), (1, -1)):
+            with contextlib.suppress(Failure):  # The step may leave the reference's domain.
+                output = self._unless_full(functools.partial(run, *step))
+                if output is not None:
+                    yield output
+                del output
 
     def _base_only(self, reason: str) -> None:
         self.notes.setdefault("float64", f"{reason}, so the base tolerance holds.")
@@ -109,21 +155,3 @@ class Doubts:
             if self._alone and faults.is_out_of_memory(error):
                 return None
             raise
-
-
-def own_error(expected: torch.Tensor, exact: torch.Tensor, scale: float) -> float:
-    """The reference's largest error, among the elements where both are finite."""
-    errors = (relative_errors(exact[i], expected[i], scale) for i in slices(expected.shape))
-    return max((float(error.nan_to_num_(posinf=0).max()) for error in errors), default=0.0)
-
-
-def summarize(noise: torch.Tensor, expected: torch.Tensor, cap: float) -> tuple[float, int]:
-    """The tolerance that the noise calls for, and how many elements it takes past the cap."""
-    peak, unsteady = 0.0, 0
-    for index in slices(noise.shape):
-        needed = WIDENING * noise[index].float()
-        if not is_exact(expected):
-            needed.masked_fill_(~expected[index].isfinite(), 0)
-        unsteady += int((needed > cap).sum())
-        peak = max(peak, float(needed.max()))
-    return peak, unsteady

@@ -87,8 +87,8 @@ def _drop_capabilities() -> None:
     header = ctypes.create_string_buffer(struct.pack("Ii", _CAPABILITY_VERSION, 0))
     sets = (ctypes.c_uint32 * 6)()  # Effective, permitted and inheritable: low words, then high.
     if _libc.capget(header, sets) == 0:
-        sets[:] = [word & _FILE_CAPABILITIES for word in sets[:3]] + [0, 0, 0]
-        _libc.capset(header, sets)
+        kept = (ctypes.c_uint32 * 6)(*(word & _FILE_CAPABILITIES for word in sets[:3]))
+        _libc.capset(header, kept)
 
 
 def _forbid_network() -> bool:

@@ -11,8 +11,8 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from warpsmith.compiler.diagnostics import Diagnostic, shorten
 from warpsmith.judge import compare, programs, shared
-from warpsmith.judge.compare import Comparison, Tolerance, relative_errors
-from warpsmith.judge.doubt import WIDENING, Doubts, own_error, summarize
+from warpsmith.judge.compare import Comparison, Tolerance
+from warpsmith.judge.doubt import WIDENING, Doubts, Yardstick
 from warpsmith.judge.job import Options, Precision
 from warpsmith.judge.outputs import Index, Leaf, tensors
 from warpsmith.judge.reference import LARGE_BYTES, Kind, Reference, Trial
@@ -158,55 +158,41 @@ class Trials:
         self, trial: Trial, path: str, expected: torch.Tensor, read: compare.Read, trusted: bool
     ) -> Comparison:
         """Compares at the base tolerance, and asks how far the reference holds only if need be."""
-        limits = self._limits(expected.dtype)
-        tolerance = self._widened.get(path, limits.base)
-        if trial.kind is not Kind.OWN:
-            tolerance = min(max(tolerance, _VARIED_SLACK * limits.base), limits.cap)
+        limits = self._limits(trial, expected.dtype)
+        tolerance = max(limits.base, self._widened.get(path, 0.0))
         scale = max(
             compare.root_mean_square(expected),
             compare.least_scale(expected.dtype, limits.base),
             0.0 if trial.kind is Kind.VARIED else self._reference.typical.get(path, 0.0),
         )
-        exact: torch.Tensor | None = None
-        noise: torch.Tensor | None = None
-
-        def errors(got: torch.Tensor, index: Index) -> torch.Tensor:
-            errors = relative_errors(got, expected[index], scale)
-            if exact is not None:  # An answer that is better than the reference's is right.
-                torch.minimum(
-                    errors, relative_errors(got, exact[index], scale).to(errors), out=errors
-                )
-            if noise is not None:
-                errors.masked_fill_(WIDENING * noise[index] > limits.cap, 0)
-            if trial.kind is Kind.VARIED and math.isinf(errors.max()):
-                errors.masked_fill_(~expected[index].isfinite(), 0)
-            return errors
-
-        result = compare.compare(expected, read, errors, tolerance)
+        yardstick = Yardstick(expected, scale, finite_only=trial.kind is Kind.VARIED)
+        result = compare.compare(expected, read, yardstick, tolerance)
         first_look = trial.kind is Kind.OWN and path not in self._widened
         if trusted or not (result.wrong or first_look):
             return result
 
-        if trial.kind is not Kind.OWN or limits.base < limits.cap:
+        if limits.base < limits.cap:
             close = result.wrong > 0 and result.worst <= limits.cap
             overflows = trial.kind is Kind.VARIED and expected.element_size() == 2
-            exact = self._doubts.float64(trial, path, expected, decisive=close or overflows)
+            yardstick.exact = self._doubts.float64(trial, path, expected, close or overflows)
         if trial.kind is Kind.OWN:
-            error = 0.0 if exact is None else own_error(expected, exact, scale)
-            tolerance = self._widen(path, tolerance, error, limits)
-            return compare.compare(expected, read, errors, tolerance) if result.wrong else result
+            tolerance = self._widen(path, tolerance, yardstick.own_error(), limits)
+            return compare.compare(expected, read, yardstick, tolerance) if result.wrong else result
 
-        noise = self._doubts.noise(trial, path, expected, exact, scale)
-        peak, unsteady = summarize(noise, expected, limits.cap)
-        result = compare.compare(expected, read, errors, min(max(tolerance, peak), limits.cap))
+        needed, unsteady = yardstick.allow_for(self._doubts.jittered(trial, path), limits.cap)
+        result = compare.compare(expected, read, yardstick, max(tolerance, needed))
         # Where the probes upset some elements, the solution's rounding may upset as many others.
-        return dataclasses.replace(result, wrong=0) if result.wrong <= unsteady else result
+        if result.wrong <= unsteady and (math.isfinite(result.worst) or compare.is_exact(expected)):
+            return dataclasses.replace(result, wrong=0)
+        return result
 
-    def _limits(self, dtype: torch.dtype) -> Tolerance:
-        if self._options.tolerance is not None:
-            return Tolerance(self._options.tolerance, self._options.tolerance)
+    def _limits(self, trial: Trial, dtype: torch.dtype) -> Tolerance:
         dtypes = self._reference.dtypes | {dtype, programs.DTYPES[self._options.precision]}
-        return compare.tolerance_for(dtypes, self._options.tf32)
+        usual, chosen = compare.tolerance_for(dtypes, self._options.tf32), self._options.tolerance
+        if trial.kind is Kind.OWN:
+            return usual if chosen is None else Tolerance(chosen, chosen)
+        base = chosen or min(_VARIED_SLACK * usual.base, usual.cap)
+        return Tolerance(base, max(base, usual.cap))
 
     def _widen(self, path: str, tolerance: float, error: float, limits: Tolerance) -> float:
         self._widened[path] = min(max(tolerance, WIDENING * error), limits.cap)

@@ -164,7 +164,8 @@ class Worker:
 
     def time_as_kernelbench(self, layout: Any) -> list[float]:
         inputs, model = shared.views(layout, self._regions["inputs"]), self._model
-        return self._stopwatch.kernelbench(lambda: model(*inputs))
+        with torch.enable_grad():  # KernelBench checks under no_grad, but does not time under it.
+            return self._stopwatch.kernelbench(lambda: model(*inputs))
 
     def _import_solution(self, problem: dict[str, Any]) -> Any:
         inherited = {k: v for k, v in problem.items() if k != "ModelNew" and k[:2] != "__"}
