@@ -1,5 +1,6 @@
 """What a solution can't do to the judge, the machine or the next job."""
 
+import contextlib
 import os
 import signal
 import socket
@@ -13,7 +14,7 @@ import psutil
 import pytest
 
 from warpsmith.judge import Judge, Options
-from warpsmith.judge.lock import CardLock
+from warpsmith.judge.lock import Lease
 
 CPU = Options(device="cpu")
 
@@ -180,28 +181,53 @@ def _refuse():
     raise Blocked
 
 
-def test_checks_share_the_card_and_a_waiting_timer_goes_first(tmp_path, monkeypatch):
+@pytest.fixture
+def lease(tmp_path, monkeypatch):
+    """Takes a lease, or raises `Blocked` where it would have to wait."""
     monkeypatch.setenv("WARPSMITH_LOCK_DIR", str(tmp_path))
-    first, second, timer, late = (CardLock() for _ in range(4))
-    first.acquire("card", alone=False, waiting=_refuse)
-    second.acquire("card", alone=False, waiting=_refuse)
-    late.acquire("other card", alone=True, waiting=_refuse)
+    with contextlib.ExitStack() as stack:
+
+        def take(use, card="card", alone=False):
+            taken = Lease(alone)
+            stack.callback(taken.end)
+            try:
+                taken.change(card, use, _refuse)
+            except Blocked:
+                taken.end()
+                raise
+            return taken
+
+        yield take
+
+
+def test_checks_share_the_card_and_a_waiting_timer_goes_first(lease):
+    timer, other = lease("checking"), lease("checking")
+    lease("timing", "other card")
     waits = threading.Event()
     with ThreadPoolExecutor() as pool:
-        timed = pool.submit(timer.acquire, "card", alone=True, waiting=waits.set)
-        assert waits.wait(30)
+        timed = pool.submit(timer.change, "card", "timing", waits.set)
         try:
+            assert waits.wait(30)
             with pytest.raises(Blocked):
-                late.acquire("card", alone=False, waiting=_refuse)
+                lease("checking")
         finally:
-            first.release()
-            second.release()
+            other.change("card", "none", _refuse)
         timed.result()
     with pytest.raises(Blocked):
-        late.acquire("card", alone=False, waiting=_refuse)
-    timer.release()
-    late.acquire("card", alone=False, waiting=_refuse)
-    late.release()
+        lease("checking")
+    timer.end()
+    lease("checking")
+
+
+def test_a_job_that_needs_all_the_memory_waits_even_for_idle_ones(lease):
+    builder = lease("checking")
+    builder.change("card", "none", _refuse)
+    with pytest.raises(Blocked):
+        lease("checking", alone=True)
+    builder.end()
+    lease("checking", alone=True)
+    with pytest.raises(Blocked):
+        lease("checking")
 
 
 @pytest.mark.gpu

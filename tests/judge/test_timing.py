@@ -38,12 +38,13 @@ def test_a_reference_is_timed_once_for_all_its_solutions(judge, files):
 def test_timed_jobs_of_two_judges_take_turns(judge, files, device, tmp_path):
     log = tmp_path / "calls"
     forward = f"""
-        if sys._getframe(4).f_code.co_name == "time":
+        self.calls += 1
+        if self.calls > 10:  # Those before are its checks and its warm-up.
             print(os.getpid(), file=open({str(log)!r}, "a"))
         time.sleep(0.02)
         return x + 1
     """
-    pair = files.problem("x + 1"), files.solution(forward)
+    pair = files.problem("x + 1"), files.solution(forward, init="self.calls = 0")
     with Judge() as other, ThreadPoolExecutor() as pool:
         assert other.check(*pair, Options(device=device)).passed  # It is warm now.
         jobs = [

@@ -30,7 +30,7 @@ from warpsmith.judge.job import (
     load_problem,
     load_solution,
 )
-from warpsmith.judge.lock import CardLock
+from warpsmith.judge.lock import Lease
 from warpsmith.judge.verdict import Failure, Measurement, Status, Verdict
 
 Progress = Callable[[str], None]
@@ -147,18 +147,16 @@ class Judge:
             attempt = outcome["retry"]
 
     def _attempt(self, job: Job, attempt: dict[str, Any], progress: Progress) -> dict[str, Any]:
-        lock, referee = CardLock(), self._start_referee(job.options)
+        lease, referee = Lease(attempt["alone"]), self._start_referee(job.options)
         try:
             referee.channel.order((job, attempt))
             while True:
                 match referee.channel.next_report():
                     case {"progress": text}:
                         progress(text)
-                    case {"hold": card, "alone": alone}:
-                        lock.acquire(card, alone=alone, waiting=self._waiting(progress))
+                    case {"card": card, "use": use}:
+                        lease.change(card, use, self._waiting(progress))
                         referee.channel.order(None)
-                    case {"release": _}:
-                        lock.release()
                     case {"baseline": key, "measurement": measurement}:
                         self.baselines[key] = Measurement.from_json(measurement)
                     case {"baseline": key}:
@@ -172,7 +170,7 @@ class Judge:
             try:
                 referee.close()
             finally:
-                lock.release()  # Only now is the job's memory back on the card.
+                lease.end()  # Only now is the job's memory back on the card.
                 with self._mutex:
                     self._running.discard(referee)
 

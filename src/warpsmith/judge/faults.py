@@ -12,6 +12,7 @@ from warpsmith.judge.verdict import Failure, Status
 
 _OUT_OF_MEMORY = re.compile(
     r"CUDA (error: )?out of memory|OUT_OF_MEMORY|cudaErrorMemoryAllocation|_ALLOC_FAILED"
+    r"|NOT_INITIALIZED when calling .cublasCreate"
     r"|can't allocate memory|Cannot allocate memory|std::bad_alloc"
 )
 _NO_GPU = re.compile(

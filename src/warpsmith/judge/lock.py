@@ -7,26 +7,56 @@ import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
+from typing import Literal
 
 _POLL_SECONDS = 0.01
 
+Use = Literal["none", "checking", "timing"]
 
-class CardLock:
-    """A readers-writer lock on `flock`, which the kernel releases if its holder dies.
 
-    Everyone enters through a gate and holds it while waiting, so a stream of checks can't starve
-    a timed job.
+class Lease:
+    """One job's claims on a card: on its memory from first to last, and on its time by turns."""
+
+    def __init__(self, alone: bool) -> None:
+        """With `alone`, no other job has memory on the card meanwhile."""
+        self._alone = alone
+        self._memory: ReadersWriterLock | None = None
+        self._time = ReadersWriterLock()
+
+    def change(self, card: str, use: Use, waiting: Callable[[], None]) -> None:
+        """Calls `waiting` often while it waits, which may raise to stop."""
+        self._time.release()
+        if use == "none":
+            return
+        if self._memory is None:
+            self._memory = ReadersWriterLock()
+            self._memory.acquire(f"{card}-memory", self._alone, waiting)
+        self._time.acquire(f"{card}-time", use == "timing", waiting)
+
+    def end(self) -> None:
+        self._time.release()
+        if self._memory is not None:
+            self._memory.release()
+
+
+class ReadersWriterLock:
+    """Made of `flock`s, which the kernel releases if their holder dies.
+
+    Writers go first: they all hold a gate, which a reader must find free. So a batch falls into
+    rounds, with many checks side by side and then their timings one by one.
     """
 
     def __init__(self) -> None:
         self._held = contextlib.ExitStack()
 
-    def acquire(self, card: str, *, alone: bool, waiting: Callable[[], None]) -> None:
-        """Gives up any hold first. Calls `waiting` often meanwhile, which may raise to stop."""
-        self.release()
+    def acquire(self, name: str, alone: bool, waiting: Callable[[], None]) -> None:
+        if alone:
+            _lock(self._held, f"{name}.gate", fcntl.LOCK_SH, waiting)
+            _lock(self._held, f"{name}.lock", fcntl.LOCK_EX, waiting)
+            return
         with contextlib.ExitStack() as gate:
-            _lock(gate, f"{card}.gate", fcntl.LOCK_EX, waiting)
-            _lock(self._held, f"{card}.lock", fcntl.LOCK_EX if alone else fcntl.LOCK_SH, waiting)
+            _lock(gate, f"{name}.gate", fcntl.LOCK_EX, waiting)
+            _lock(self._held, f"{name}.lock", fcntl.LOCK_SH, waiting)
 
     def release(self) -> None:
         self._held.close()

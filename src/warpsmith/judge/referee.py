@@ -33,8 +33,8 @@ _MOST_SINGLE_INPUTS = 4
 _VERSIONS = software_versions()
 
 
-class Retry(Exception):
-    """The job must start again in fresh processes, with these changes."""
+class Retry(BaseException):
+    """The job must start again in fresh processes, with these changes. It is no error."""
 
     def __init__(self, **changes: Any) -> None:
         self.changes = changes
@@ -51,7 +51,8 @@ def main(channel: Channel, server: socket.socket) -> None:
 
 class Referee:
     def __init__(self, caller: Caller, job: Job, alone: bool, skip: list[str]) -> None:
-        """`skip` names the variations that broke the reference's CUDA context in earlier tries."""
+        """Earlier tries set `alone`, if memory ran out, and `skip`: the variations that broke the
+        reference's CUDA context."""
         assert job.options.seed is not None
         self._caller = caller
         self._job = job
@@ -67,7 +68,7 @@ class Referee:
         self._warnings: list[str] = []
         self._trials: Trials | None = None
         self._doubts: Doubts | None = None
-        caller.alone = alone
+        self._alone = alone
 
     def verdict(self) -> Verdict:
         try:
@@ -120,7 +121,6 @@ class Referee:
             card = torch.cuda.get_device_properties(self._device)
             name, label = card.name, self._options.device or "cuda"
             self._caller.card = str(card.uuid)
-            self._caller.alone |= self._job.stage is Stage.EVAL
         self._known |= {"device": label, "device_name": name}
 
     def _start_worker(self, contestant: str, seconds: float) -> Remote:
@@ -131,7 +131,7 @@ class Referee:
         self._notes += worker.gaps
         worker.start("load", seed=self._weight_seed)
         if self._reference.has_tensor_arguments:
-            self._caller.hold()
+            self._caller.hold("checking")
         self._reference.construct()
         worker.finish()
         builds = self._list_builds(worker)
@@ -159,7 +159,7 @@ class Referee:
 
     def _examine(self, worker: Remote) -> Measurement | None:
         """Checks the solution, and times it if the job asks for that."""
-        self._caller.hold()
+        self._caller.hold("checking")
         self._caller.say(f"checking with seed {self._seed}")
         worker.start("place")  # The two CUDA contexts start side by side.
         self._taken_share = _taken_share(self._device)
@@ -170,7 +170,7 @@ class Referee:
             "input_bytes": reference.input_bytes,
             "output_bytes": reference.output_bytes,
         }
-        alone = self._caller.alone or self._device.type == "cpu"
+        alone = self._alone or self._device.type == "cpu"
         self._doubts = Doubts(reference, self._device, alone)
         trials = self._trials = Trials(reference, self._options, self._device, self._doubts)
         trials.make_room()
@@ -181,9 +181,11 @@ class Referee:
             self._check_varied(worker, trials)
         measurement = None
         if self._job.stage is Stage.EVAL:
-            self._caller.hold_alone()
+            step = self._step(worker, trials, trusted=False)
+            timing.warm_up(step)
+            self._caller.hold("timing")
             self._caller.say("timing the solution")
-            measurement = self._measure(worker, trials, trusted=False)
+            measurement = self._measure(worker, trials, step)
             self._known["kernels"] = measurement.kernels
         elif self._options.require_kernel:
             self._known["kernels"] = timing.census(self._step(worker, trials, trusted=False))[0]
@@ -295,8 +297,7 @@ class Referee:
         trials.shelf.put(reference.draw(self._seed))
         return unchecked
 
-    def _measure(self, worker: Remote, trials: Trials, *, trusted: bool) -> Measurement:
-        step = self._step(worker, trials, trusted=trusted)
+    def _measure(self, worker: Remote, trials: Trials, step: timing.Step) -> Measurement:
         if self._options.strict:
             return timing.measure(worker, step, self._device)
         return timing.measure_as_kernelbench(worker, step, trials.shelf.layout)
@@ -313,16 +314,24 @@ class Referee:
         key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         if measurement := self._caller.baseline(key):
             return measurement
-        self._caller.say(f"timing the reference ({contestant})")
+        self._caller.hold("checking")
         seconds = options.timeout + options.build_timeout
         try:
             with self._start_worker(contestant, seconds) as worker:
                 worker("load", seed=self._weight_seed)
                 worker("place")
-                measurement = self._measure(worker, self._trials, trusted=True)
+                step = self._step(worker, self._trials, trusted=True)
+                timing.warm_up(step)
+                self._caller.hold("timing")
+                if measurement := self._caller.baseline(key):  # Another job was quicker.
+                    return measurement
+                self._caller.say(f"timing the reference ({contestant})")
+                measurement = self._measure(worker, self._trials, step)
         except Failure as failure:
             cause = failure.diagnostics[0].message if failure.diagnostics else failure.status.value
             no_room = failure.status is Status.OUT_OF_MEMORY
+            if no_room:
+                self._retry_alone()
             status = Status.UNAVAILABLE if no_room else Status.BAD_PROBLEM
             raise Failure(status, f"The reference can't be timed: {shorten(cause, 300)}") from None
         self._caller.channel.report(baseline=key, measurement=dataclasses.asdict(measurement))
@@ -376,9 +385,13 @@ class Referee:
             f"a speedup of {self._known['speedup']:.3g}×."
         )
 
-    def _out_of_memory(self, failure: Failure) -> Failure:
-        if self._device.type == "cuda" and not self._caller.alone:
+    def _retry_alone(self) -> None:
+        """Returns only if no other job can have been in the way."""
+        if self._device.type == "cuda" and not self._alone:
             raise Retry(alone=True)
+
+    def _out_of_memory(self, failure: Failure) -> Failure:
+        self._retry_alone()
         taken = _taken_share(self._device) if self._taken_share is None else self._taken_share
         if taken > 0.5:
             cause = f"Other programs hold {taken:.0%} of the card's memory."

@@ -12,6 +12,7 @@ from warpsmith.compiler.diagnostics import shorten
 from warpsmith.judge.channel import Channel, GarbledError
 from warpsmith.judge.child import Child
 from warpsmith.judge.job import Job
+from warpsmith.judge.lock import Use
 from warpsmith.judge.outputs import Index
 from warpsmith.judge.shared import Region, window
 from warpsmith.judge.verdict import Failure, Measurement, Status, Verdict
@@ -33,28 +34,18 @@ class Caller:
         self.channel = channel
         self.server = server
         self.card = "cpu"
-        self.alone = False
-        """Whether `hold` takes the card alone."""
-        self.holding = False
+        self.use: Use = "none"
 
     def say(self, progress: str) -> None:
         self.channel.report(progress=progress)
 
-    def hold(self) -> None:
-        # Checks share a CPU with no lock at all: nothing there can run out but time.
-        if not self.holding and (self.alone or self.card != "cpu"):
-            self.channel.report(hold=self.card, alone=self.alone)
+    def hold(self, use: Use) -> None:
+        """Waits until the card is free for this use. Checks share a CPU with no lock at all."""
+        if use != self.use:
+            unlocked = use == "checking" and self.card == "cpu"
+            self.channel.report(card=self.card, use="none" if unlocked else use)
             self.channel.next_order()
-            self.holding = True
-
-    def hold_alone(self) -> None:
-        if not self.alone:
-            self.alone, self.holding = True, False
-        self.hold()
-
-    def release(self) -> None:
-        self.channel.report(release=True)
-        self.holding = False
+            self.use = use
 
     def baseline(self, key: str) -> Measurement | None:
         self.channel.report(baseline=key)
@@ -72,7 +63,7 @@ class Remote:
         self._limits = {"running": seconds, "building": job.options.build_timeout}
         self._left = dict(self._limits)
         self._activity = "running"
-        self._held_before_build = False
+        self._use_before_build: Use = "none"
         self._attached: dict[str, Region] = {}
         self.imported = False
         same_card = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
@@ -126,15 +117,14 @@ class Remote:
     def _handle(self, event: str) -> None:
         if event == "imported":
             self.imported = True
-        elif event == "card":
-            self._caller.hold()
+        elif event == "card" and self._caller.use == "none":
+            self._caller.hold("checking")
         elif event == "building":
-            self._activity, self._held_before_build = "building", self._caller.holding
-            self._caller.release()
+            self._activity, self._use_before_build = "building", self._caller.use
+            self._caller.hold("none")
         elif event == "built":
             self._activity = "running"
-            if self._held_before_build:
-                self._caller.hold()
+            self._caller.hold(self._use_before_build)
 
     def _talk(self, exchange: Callable[[float], Any]) -> Any:
         """Only the time that we spend waiting for the worker counts against it."""

@@ -25,9 +25,12 @@ _L2_SPEEDUP = 4  # No card's L2 cache is more than this many times as fast as it
 _HOST_BYTES_PER_US_AND_CORE = 200_000
 
 
+def warm_up(step: Step) -> None:
+    _repeat(step, least=1, enough=_WARM_UP_CALLS, most=_WARM_UP_CALLS)
+
+
 def measure(worker: Remote, step: Step, device: torch.device) -> Measurement:
     """Wall times come first, since the profiler slows every launch once it has been attached."""
-    _repeat(step, least=1, enough=_WARM_UP_CALLS, most=_WARM_UP_CALLS)
     on_gpu = device.type == "cuda"
     reports = _repeat(step, 3, 5, 30) if on_gpu else _repeat(step, 5, 15, 50)
     wall = spans = _times([report.get("wall_us") for report in reports])
