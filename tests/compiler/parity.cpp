@@ -1,5 +1,11 @@
 // Functions whose results and errors must be the same by the fast route and the stock one.
+#include <ATen/AccumulateType.h>
+
 #include <string>
+
+static_assert(std::is_same_v<at::acc_type<float, false>, double>);
+static_assert(std::is_same_v<at::acc_type<at::Half, true>, float>);
+static_assert(std::is_same_v<at::acc_type<int, true>, int64_t>);
 
 using torch::Tensor;
 
@@ -53,6 +59,8 @@ std::vector<Tensor> operators(Tensor x) {
           torch::gelu(x, "tanh"),
           x.clone().clamp_(0, 1),
           x.new_ones({2}),
+          torch::empty({1, 2, 2, 2}, options.memory_format(at::MemoryFormat::ChannelsLast)).zero_(),
+          torch::ones_like(x.t(), at::MemoryFormat::Contiguous),
           x.toType(at::kHalf),
           torch::conv1d(x.unsqueeze(0), torch::ones({1, x.size(0), 2}, x.options()))};
 }

@@ -135,7 +135,7 @@ def test_same_outcome(modules, name):
 def test_the_outcomes_are_the_right_ones(modules):
     fast, _ = modules
     assert torch.equal(fast.twice(matrix()), 2 * matrix())
-    assert len(fast.operators(matrix())) == 24
+    assert len(fast.operators(matrix())) == 26
     with pytest.raises(
         RuntimeError, match=r"expected a matrix, got \[3\] of float \(Float\) on cpu"
     ):

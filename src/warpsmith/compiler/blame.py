@@ -63,7 +63,8 @@ def _is_own(fault: Fault, extension: Extension, names: Callable[[str], Vocabular
             defined = any(f.name == name for f in extension.everything.functions)
             if defined and name not in extension.units[CPP].words:
                 return True
-        if re.match(CUDA_LIBRARIES, name.lower()) and "ATen/cuda/CUDAContext.h" in code.includes:
+        brings_libraries = any(include.startswith("ATen/cuda/") for include in code.includes)
+        if brings_libraries and re.match(CUDA_LIBRARIES, name.lower()):
             return False
         if not (real := names(fault.file)):
             return False

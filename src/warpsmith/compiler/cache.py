@@ -6,13 +6,15 @@ nothing that counts as one. The lock only spares parallel builds from doing the 
 
 import contextlib
 import fcntl
+import functools
 import hashlib
+import io
 import json
 import os
 import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 from warpsmith.compiler.diagnostics import ToolchainError
@@ -84,6 +86,30 @@ def scratch() -> Iterator[Path]:
     finally:
         shutil.rmtree(folder, ignore_errors=True)
         os.close(handle)
+
+
+def pack(keys: Iterable[str]) -> bytes:
+    """The entries as a zip file, for a machine that does not share this cache."""
+    import zipfile
+
+    with zipfile.ZipFile(parcel := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
+        for entry in filter(None, map(find, set(keys))):
+            for file in entry.iterdir():
+                archive.write(file, f"{entry.name}/{file.name}")
+    return parcel.getvalue()
+
+
+def unpack(parcel: bytes) -> None:
+    """Adds what `pack` gave. An entry from another toolchain has another key, and is never used."""
+    import zipfile
+
+    def fill(entry: zipfile.Path, folder: Path) -> None:
+        for file in entry.iterdir():
+            (folder / file.name).write_bytes(file.read_bytes())
+
+    for entry in zipfile.Path(io.BytesIO(parcel)).iterdir():
+        if entry.name.isalnum():
+            make(entry.name, functools.partial(fill, entry))
 
 
 def _manifest(folder: Path) -> dict[str, object]:

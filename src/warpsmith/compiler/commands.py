@@ -11,7 +11,7 @@ from warpsmith.compiler.toolchain import Cuda, Torch
 LIBRARY = "module.so"
 HEADERS = "headers"
 
-_NVCC_FLAGS = [
+NVCC_FLAGS = [
     "-D__CUDA_NO_HALF_OPERATORS__",
     "-D__CUDA_NO_HALF_CONVERSIONS__",
     "-D__CUDA_NO_BFLOAT16_CONVERSIONS__",
@@ -60,7 +60,7 @@ class Commands:
             flags += ["-ccbin", host]
         if not any(flag.lstrip("-").startswith("std") for flag in extension.cuda_cflags):
             flags.append(self.torch.standard)
-        flags += [*_NVCC_FLAGS, *self.arch_flags, "-Xcompiler=-fPIC", "-Xptxas=-v"]
+        flags += [*NVCC_FLAGS, *self.arch_flags, "-Xcompiler=-fPIC", "-Xptxas=-v"]
         return [self.cuda.nvcc, *flags, *extension.cuda_cflags]
 
     def linker(self, extension: Extension, fast: bool) -> list[str]:

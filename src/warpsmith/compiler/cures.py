@@ -208,19 +208,21 @@ def explain(fault: Fault, extension: Extension) -> Finding:
         return Finding(f"'{export}' can't be bound: {message}", hint, None, 0, "functions", export)
     if fault.file:
         return Finding(message, hint, fault.file, fault.line)
-    flags = {"extra_cuda_cflags": extension.cuda_cflags, "extra_cflags": extension.cflags}
-    for argument, given in (flags | {"extra_ldflags": extension.ldflags}).items():
-        for flag in given:
-            if any(
-                part in message
-                for part in re.findall(r"[\w-]{4,}", flag.replace("sm_", "compute_"))
-            ):
-                return Finding(message, hint, argument=argument, item=flag)
+    return _unplaced(message, hint, extension)
+
+
+def _unplaced(message: str, hint: str | None, extension: Extension) -> Finding:
+    """Puts an error that came with no line at the kernel or the flag that it names."""
     for file, code in extension.units.items():
         for function in code.functions:
             if function.body and f"{len(function.name)}{function.name}" in message:  # Mangled.
                 plain = re.sub(r"\b_Z\w+", function.name, message)
                 return Finding(plain, hint, file, function.line)
+    for argument in ("extra_cuda_cflags", "extra_cflags", "extra_ldflags"):
+        for flag in getattr(extension, argument) or []:
+            parts = re.findall(r"[\w-]{4,}", flag.replace("sm_", "compute_"))
+            if any(part in message.replace("sm_", "compute_") for part in parts):
+                return Finding(message, hint, argument=argument, item=flag)
     return Finding(message, hint)
 
 

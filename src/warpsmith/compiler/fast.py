@@ -11,12 +11,14 @@ THIN = Path(__file__).parent / "thin"
 
 STAND_INS = {
     "torch/extension.h": ["tensor.h", "bind.h"],
-    "torch/torch.h": ["tensor.h"],
+    "torch/torch.h": ["tensor.h", "bind.h"],
     "torch/all.h": ["tensor.h"],
     "torch/types.h": ["tensor.h"],
     "ATen/ATen.h": ["tensor.h"],
+    "ATen/AccumulateType.h": ["accumulate.h"],
     "ATen/Dispatch.h": ["dispatch.h"],
     "ATen/cuda/CUDAContext.h": ["cuda_context.h"],
+    "ATen/cuda/Exceptions.h": ["cuda_context.h"],
     "c10/cuda/CUDAException.h": ["cuda_check.h"],
     "c10/cuda/CUDAGuard.h": ["cuda_guard.h"],
     "c10/cuda/CUDAStream.h": ["cuda_stream.h"],

@@ -95,6 +95,8 @@ def _body(match: re.Match[str], is_method: bool) -> str | None:
     if not schema:
         return None
     given = {name: name for _, name in typed} | ({"self": "*this"} if is_method else {})
+    if {"options", "memory_format"} <= given.keys():
+        given["memory_format"] = "options.format_or_(memory_format)"
     arguments, written = [], []
     for argument in split(schema[3], "()[]"):
         if argument != "*":

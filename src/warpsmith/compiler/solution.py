@@ -1,5 +1,6 @@
 """Builds all that a solution's file builds, with no GPU."""
 
+import ast
 import contextlib
 import dataclasses
 import time
@@ -27,7 +28,7 @@ _GPU_PACKAGES = ("triton", "cupy", "cutlass", "numba", "tilelang")
 class CompileReport(Report):
     builds: tuple[Build, ...] = ()
     route: str | None = None
-    """"stock" if any build took that route, "fast" if all took that, and None if there is none."""
+    """The slowest route that any build took, or None if there was no build."""
     seconds: float = 0.0
     log: str = ""
 
@@ -52,7 +53,8 @@ def prebuild(
     Raises `CompileError`, `ToolchainError` or `TimeoutError`.
     """
     options = Options(stock, arch, None if timeout is None else time.monotonic() + timeout)
-    return _build_all(source, find_calls(source), options, to_load=True)
+    outcomes = _build_all(source, find_calls(source), options, to_load=True)
+    return [outcome for outcome in outcomes if isinstance(outcome, Build)]
 
 
 def compile_solution(
@@ -121,52 +123,64 @@ def _compile(
         wait = None
         if run and not cache.find(uneventful):
             wait = stack.enter_context(probe(source, problem, options.deadline))
-        builds = _build_all(source, calls, options)
+        outcomes = _build_all(source, calls, options)
         found = wait() if wait else Findings([], None, reads_files=False)
+    late = _calls_beyond(calls, found, source)
+    outcomes += _build_all(source, late, options)
+    warnings = [*_judge_failure(found.failure, source, problem)]
 
-    known = [call.extension.content() for call in calls if call.extension and call.certain]
-    late = [Call(line or 0, new, True) for line, new in found.calls if new.content() not in known]
-    builds += _build_all(source, late, options)
-    warnings = list(_judge_failure(found.failure, source, problem))
-    for call in [*calls, *late]:
-        if call.extension:
-            locator = Locator(source, call.extension, call.line)
-            warnings += map(locator.place, cures.result_mismatches(call.extension))
-    reached = {call.line for call in late} | {
-        call.line
-        for call in calls
-        if call.extension and call.extension.name in {b.name for b in builds}
-    }
-    for call in calls:
-        if call.line not in reached:
+    builds: dict[str, Build] = {}
+    any_built = any(isinstance(outcome, Build) for outcome in outcomes)
+    for call, outcome in zip([*calls, *late], outcomes, strict=True):
+        if isinstance(outcome, Build) and call.extension:
+            builds.setdefault(outcome.key, outcome)
+            place = Locator(source, call.extension, call.line).place
+            warnings += map(place, cures.result_mismatches(call.extension))
+        elif isinstance(outcome, Exception) and not any_built:
+            raise outcome
+        elif isinstance(outcome, CompileError):  # Another call may be there to take its place.
+            warnings += outcome.diagnostics
+        elif outcome or all(call.line != other.line for other in late):
             hint = None if problem else "If ModelNew's constructor makes it, give the problem too."
-            warnings.append(source.at(call.line, "This load_inline call was not built", hint))
-    if wait and not (late or warnings or found.failure or found.reads_files):
+            message = "This load_inline call was not built"
+            warnings.append(source.at(call.line, message, str(outcome) if outcome else hint))
+    if wait and not (late or found.failure or found.reads_files):
         cache.make(uneventful, lambda _: None)
-    first = {item.key: item for item in reversed(builds)}
-    return [item for item in builds if first[item.key] is item], list(dict.fromkeys(warnings))
+    return list(builds.values()), list(dict.fromkeys(warnings))
+
+
+def _calls_beyond(calls: Sequence[Call], found: Findings, source: Source) -> list[Call]:
+    """The calls that the import made and the syntax tree could not promise."""
+    known = [call.extension.content() for call in calls if call.extension and call.certain]
+    tries = [node for node in ast.walk(source.parse()) if isinstance(node, ast.Try)]
+    caught = {line for node in tries for line in range(node.lineno, node.end_lineno or 0)}
+    return [
+        Call(line or 0, extension, certain=line not in caught)
+        for line, extension in found.calls
+        if extension.content() not in known
+    ]
 
 
 def _build_all(
     source: Source, calls: Sequence[Call], options: Options, to_load: bool = False
-) -> list[Build]:
-    """The error of a call that may never run, or that a `try` may catch, is left for run time."""
+) -> list[Build | Exception | None]:
+    """Raises the error of a certain call, and returns that of one that may not run or matter."""
 
-    def one(call: Call) -> Build | None:
+    def one(call: Call) -> Build | Exception | None:
         try:
             if call.refusal:
                 raise CompileError([call.refusal])
             return _build_one(source, call.line, call.extension, options, to_load)
-        except (CompileError, ToolchainError):
+        except (CompileError, ToolchainError) as error:
             if call.certain:
                 raise
-            return None
+            return error
 
     if len(calls) < 2:
-        return [item for item in map(one, calls) if item]
+        return list(map(one, calls))
     pool = ThreadPoolExecutor(4)
     try:
-        return [item for item in pool.map(one, calls) if item]
+        return list(pool.map(one, calls))
     finally:
         pool.shutdown(cancel_futures=True)
 

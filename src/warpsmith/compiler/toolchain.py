@@ -78,12 +78,12 @@ def find_cxx() -> tuple[list[str], str]:
     command = shlex.split(os.environ.get("CXX") or "c++")
     if not shutil.which(command[0]):
         raise ToolchainError(f"No C++ compiler ({command[0]}) was found. Install g++, or set CXX.")
-    return command, _version(*command)
+    return command, _ask(*command, "--version")
 
 
 def find_cuda() -> Cuda:
     nvcc = find_tool("nvcc")
-    version = _version(nvcc)
+    version = _ask(nvcc, "--version")
     major = re.search(r"release (\d+)", version)
     wheels = [home for home in _wheel_homes() if major and home.name == f"cu{major[1]}"]
     return Cuda(nvcc, version, tuple(dict.fromkeys([_home_of(nvcc), *wheels])))
@@ -106,7 +106,7 @@ def arch_flags(arch: str | None) -> list[str]:
     if listed == "native":
         listed = " ".join(_local_arches()) or DEFAULT_ARCH
     listed = re.sub(r"[A-Z][a-z]+", lambda name: _NAMED_ARCHES.get(name[0], name[0]), listed)
-    supported = output_of(find_tool("nvcc"), "--list-gpu-code").split()
+    supported = _ask(find_tool("nvcc"), "--list-gpu-code").split()
     flags = set()
     for item in re.split(r"[ ;,]+", listed.strip(" ;,")):
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)([af]?)(\+PTX)?", item)
@@ -127,8 +127,8 @@ def demangle(names: list[str]) -> list[str]:
 
 
 @cache
-def _version(*command: str) -> str:
-    return output_of(*command, "--version")
+def _ask(*command: str) -> str:
+    return output_of(*command)
 
 
 @cache

@@ -21,7 +21,8 @@ _OPTIONAL = ("cublas_v2.h", "cublasLt.h", "cusolverDn.h", "cusolver_common.h", "
 _TOKEN = re.compile(
     r"""^\#(?:define\ (?P<macro>\w+))?.* | extern\s*"C\+*"\s*\{ | template\s*<[^<>]*>
     | "(?:\\.|[^"\\\n])*" | '(?:\\.|[^'\\\n])' | \(\s*\*\s*(?P<pointer>\w+)\s*\)
-    | (?P<enum>\benum\b[\w\s:]*\{) | (?P<mark>[{}()]) | \b(?P<word>[A-Za-z_]\w*)""",
+    | (?P<enum>\benum\b[\w\s:]*\{) | (?P<mark>[{}()]) | ::\s*(?P<member>\w+)
+    | \b(?P<word>[A-Za-z_]\w*)""",
     re.MULTILINE | re.VERBOSE,
 )
 
@@ -70,9 +71,9 @@ def _scan(text: str) -> tuple[list[str], list[str]]:
     depth = 0
     for token in _TOKEN.finditer(text):
         kind = token.lastgroup
-        if kind in ("word", "pointer", "macro"):
+        if kind in ("word", "member", "pointer", "macro"):
             anywhere.add(token[kind])
-            if depth == 0 or kind == "macro":
+            if kind == "macro" or (depth == 0 and kind != "member"):
                 unqualified.add(token[kind])
         elif kind == "mark" and token[0] in "})":
             depth -= hides.pop() if hides else 0

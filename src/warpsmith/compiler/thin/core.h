@@ -275,6 +275,7 @@ struct TensorOptions {
   TensorOptions(Device device) : device_(device) {}
   TensorOptions(DeviceType type) : device_(Device(type)) {}
   TensorOptions(Layout layout) : layout_(layout) {}
+  TensorOptions(MemoryFormat format) : memory_format_(format) {}
 
   TensorOptions dtype(ScalarType dtype) const { return with(&TensorOptions::dtype_, dtype); }
   TensorOptions dtype(caffe2::TypeMeta meta) const { return dtype(meta.toScalarType()); }
@@ -285,11 +286,23 @@ struct TensorOptions {
   TensorOptions layout(Layout layout) const { return with(&TensorOptions::layout_, layout); }
   TensorOptions pinned_memory(bool pin) const { return with(&TensorOptions::pin_memory_, pin); }
 
+  TensorOptions memory_format(MemoryFormat format) const {
+    return with(&TensorOptions::memory_format_, format);
+  }
+
+  std::optional<MemoryFormat> format_or_(std::optional<MemoryFormat> argument) const {
+    TORCH_CHECK(!(memory_format_ && argument),
+                "Cannot set memory_format both in TensorOptions and explicit argument; please "
+                "delete the redundant setter.");
+    return argument ? argument : memory_format_;
+  }
+
   // Named as in the operators' schemas.
   std::optional<ScalarType> dtype_;
   std::optional<Layout> layout_;
   std::optional<Device> device_;
   std::optional<bool> pin_memory_;
+  std::optional<MemoryFormat> memory_format_;
 
  private:
   template <class T>

@@ -1,0 +1,159 @@
+import pytest
+
+from warpsmith.compiler.calls import find_calls
+from warpsmith.compiler.lint import constructor_misfit, lint
+from warpsmith.compiler.source import Source
+
+MODULE = 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }'
+DECLARED = "torch::Tensor run(torch::Tensor x);"
+
+
+@pytest.mark.parametrize(
+    ("changes", "line", "cure"),
+    [
+        ({"cpp": f"// {DECLARED}"}, 18, f"Add to cpp_sources: {DECLARED}"),
+        ({"cpp": "torch::Tensor run(torch::Tensor x, int n);"}, 17, f"as: {DECLARED}"),
+        ({"cpp": "torch::Tensor run(const torch::Tensor& x);"}, 17, f"as: {DECLARED}"),
+        ({"call": 'functions=["kernel"]'}, 18, "can't call a kernel"),
+        ({"call": 'functions=["go"]'}, 18, "define: run"),
+        ({"cpp": "void go();", "call": 'functions=["go"]'}, 17, "Define it"),
+        ({"kernel": "y[i] = CUDART_INF_F;"}, 7, "<math_constants.h>"),
+        ({"cpp": f"{DECLARED} float top = FLT_MAX;"}, 17, "<cfloat>"),
+        ({"cpp": f"{DECLARED} void f(half* x);"}, 17, "<cuda_fp16.h>"),
+        ({"cpp": f"{DECLARED} __nv_bfloat16 x;"}, 17, "<cuda_bf16.h>"),
+        ({"host": "auto s = at::cuda::getCurrentCUDAStream();"}, 11, "CUDAStream.h>"),
+        ({"cpp": DECLARED + MODULE}, 17, "Remove this block"),
+        ({"cpp": DECLARED + "PYBIND11_MODULE(other, m) {}", "call": "verbose=1"}, 17, "TORCH_EXT"),
+        ({"call": "verbose=True"}, 16, "Pass functions="),
+    ],
+)
+def test_errors(solution, changes, line, cure):
+    report = lint(solution(**changes))
+    [error] = report.diagnostics
+    assert (report.status, error.line) == ("compile_error", line)
+    assert cure in error.hint
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {},
+        {"cpp": "at::Tensor run(const at::Tensor);"},
+        {"cpp": "using T = at::Tensor; T run(T input);"},
+        {"cpp": DECLARED + MODULE, "call": "verbose=True"},
+        {"cpp": f"{DECLARED} /* {MODULE} */ int half = 2, b = half * b;"},
+        {"kernel": '// CUDART_INF_F\nprintf("CUDART_INF_F");'.replace("\n", "\n" + " " * 12)},
+        {"top": "#include <math_constants.h>", "kernel": "y[i] = CUDART_INF_F;"},
+        {"top": "#define CUDART_INF_F 1e38f", "kernel": "y[i] = CUDART_INF_F;"},
+        {"kernel": "y[i] = __half2float(__float2half(x[i]));"},
+        {"top": "#include <ATen/cuda/CUDAContext.h>", "host": "at::cuda::getCurrentCUDAStream();"},
+    ],
+)
+def test_no_false_errors(solution, changes):
+    assert lint(solution(**changes)).diagnostics == ()
+
+
+def clean(source):
+    """Puts the launch on the current stream."""
+    text = source.text.replace(">>>", ", 0, at::cuda::getCurrentCUDAStream()>>>")
+    return Source(text.replace('r"""', 'r"""#include <c10/cuda/CUDAStream.h>'))
+
+
+def body(*rows):
+    return ("\n" + " " * 20).join(rows)
+
+
+RUN = "return extension.run(x)"
+
+
+@pytest.mark.parametrize(
+    ("changes", "line", "words"),
+    [
+        ({"top": "__global__ void __launch_bounds__(32) idle() {}"}, 4, "idle is never launched"),
+        ({"forward": "return x  # extension.run(x)"}, 5, "kernel is never launched"),
+        ({"host": "cudaDeviceSynchronize();"}, 11, "synchronises"),
+        ({"forward": body("torch.cuda.synchronize()", RUN)}, 22, "synchronises"),
+        ({"forward": body(f"try: {RUN}", "except Exception: return x.relu()")}, 23, "falls back"),
+        ({"forward": body("if not x.is_cuda: return x.relu()", RUN)}, 22, "falls back"),
+        ({"forward": body(f"if extension: {RUN}", "return x * 2")}, 22, "falls back"),
+        ({"kernel": "y[i] = FLT_MAX;"}, 7, "without its header"),
+        ({"cpp": "void run(torch::Tensor x);"}, 17, "another result type"),
+    ],
+)
+def test_warnings(solution, changes, line, words):
+    report = lint(clean(solution(**changes)))
+    [warning] = report.warnings
+    assert (report.status, warning.line) == ("pass", line)
+    assert words in warning.message
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"host": "// cudaDeviceSynchronize();"},
+        {"forward": body("'try: except: torch.cuda.synchronize()'", RUN)},
+        {"forward": body("if not x.is_cuda: raise ValueError(x.size())", RUN)},
+        {"forward": body("if x.numel() == 0: return torch.empty_like(x)", RUN)},
+        {"forward": body(f"try: {RUN}", "except RuntimeError as e: raise ValueError from e")},
+    ],
+)
+def test_no_false_warnings(solution, changes):
+    assert lint(clean(solution(**changes))).warnings == ()
+
+
+def test_a_launch_on_the_default_stream(solution):
+    [warning] = lint(solution()).warnings
+    assert warning.line == 12
+    assert "current stream" in warning.message
+
+
+PROBLEM = Source(
+    "class Model:\n  def __init__(self, a, b=2): pass\ndef get_init_inputs():\n  return [1, 2]"
+)
+
+
+@pytest.mark.parametrize(
+    ("base", "member", "fits"),
+    [
+        ("nn.Module", "def __init__(self, x, y): pass", True),
+        ("nn.Module", "def __init__(self, x, y, z=1): pass", True),
+        ("nn.Module", "def __init__(self, *args): pass", True),
+        ("Model", "pass", True),
+        ("nn.Module", "pass", False),
+        ("nn.Module", "def __init__(self, x): pass", False),
+        ("nn.Module", "def __init__(self, x, y, z): pass", False),
+        ("nn.Module", "def __init__(self, x, y, *, z): pass", False),
+    ],
+)
+def test_the_constructor(base, member, fits):
+    misfit = constructor_misfit(Source(f"class ModelNew({base}):\n  {member}"), PROBLEM)
+    assert misfit is None if fits else "def __init__(self, a, b=2)" in misfit.hint
+
+
+@pytest.mark.parametrize(
+    ("setup", "value"),
+    [
+        ("N = 4 * 8\ns = f'a{N // 2}{{'", "a16{"),
+        ("s = 'a%d' % 3\ns += '{}'.format('b').replace('b', 'c')", "a3c"),
+        ("s = textwrap.dedent('  a')\nif __name__ == '__main__': s = 'b'", "a"),
+        ("s = 'a'\nif fast: s = 'b'", None),
+        ("s = ['a']\ns.append('b')", None),
+        ("s = 'a'\ndef change():\n  global s", None),
+        ("s = open('kernel.cu').read()", None),
+        ("s = 'a' * 10000000000", None),
+        ("s = '%9999999999d' % 1", None),
+    ],
+)
+def test_arguments_are_read_only_when_certain(setup, value):
+    [call] = find_calls(Source(f"{setup}\nload_inline('name', s)"))
+    assert (call.extension and call.extension.cpp_sources) == value
+
+
+def test_which_calls_are_sure_to_run():
+    call = "load_inline('name', '')"
+    text = (
+        f"{call}\ntry: {call}\nexcept: pass\ndef lazy(): {call}\n"
+        f"class ModelNew:\n  def __init__(self): self.m = {call}\nif __name__ == '__main__': {call}"
+    )
+    found = {call.line: call.certain for call in find_calls(Source(text))}
+    assert found == {1: True, 2: False, 4: False, 6: True}
