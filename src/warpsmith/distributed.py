@@ -70,7 +70,7 @@ def _estimate(
     mean, ess, log_evidence, normalizer = weigh(*tensors) if count else _weightless(tensors)
     top, total = normalizer[..., :2].double().unbind(-1)
     void = total == 0
-    # The sum keeps its exact value, and takes its gradient from log_evidence = top + log(total / N).
+    # The sum keeps its exact value, and takes its gradient from log_evidence = top + log(sum / N).
     log_evidence = log_evidence.masked_fill(void, 0)
     total = total * (log_evidence - log_evidence.detach()).double().exp()
     squares = total.square() / ess.masked_fill(void, 1)

@@ -1,6 +1,7 @@
 """The operators as modules."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +13,9 @@ from warpsmith.ops.logsumexp.function import logsumexp
 from warpsmith.ops.pairwise_readout.function import pairwise_readout
 
 __all__ = ["ImportanceSampling", "L1Norm", "LogSumExp", "PairwiseReadout"]
+
+_AFFINE = ("weight", "bias")
+_DISTRIBUTIONS = ("mix_weights", "mix_mus", "mix_stds", "q_mu", "q_std")
 
 
 class L1Norm(nn.Module):
@@ -92,9 +96,7 @@ class ImportanceSampling(nn.Module):
         return mean, ess
 
     def estimate(self, samples: Tensor) -> Estimate:
-        return importance_sampling(
-            samples, self.mix_weights, self.mix_mus, self.mix_stds, self.q_mu, self.q_std
-        )
+        return importance_sampling(samples, *_read(self, _DISTRIBUTIONS))
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, num_components={self.num_components}"
@@ -112,9 +114,23 @@ class PairwiseReadout(nn.Module):
         self.out_norm = nn.LayerNorm(dim)
 
     def forward(self, nodes: Tensor, pair_feats: Tensor, edge_mask: Tensor | None = None) -> Tensor:
-        (first, _, second), norm = self.fuse, self.out_norm
-        weights = (first.weight, first.bias, second.weight, second.bias, norm.weight, norm.bias)
-        return pairwise_readout(nodes, pair_feats, edge_mask, *weights, norm.eps)  # type: ignore[arg-type]
+        fuse, norm = _read(self, ("fuse", "out_norm"))
+        first, _, second = fuse
+        rest = [*_read(first, _AFFINE), *_read(second, _AFFINE), *_read(norm, _AFFINE), norm.eps]
+        return pairwise_readout(nodes, pair_feats, edge_mask, *rest)
+
+
+def _read(module: nn.Module, names: Sequence[str]) -> list[Any]:
+    """The attributes, without `Module.__getattr__` where that can be: it takes a microsecond for
+    each, and a whole small call takes ten."""
+    if not torch.compiler.is_compiling():
+        for store in (module._parameters, module._buffers, module._modules):
+            if names[0] in store:
+                try:
+                    return [store[name] for name in names]
+                except KeyError:  # Some lie elsewhere, such as behind a parametrization.
+                    break
+    return [getattr(module, name) for name in names]
 
 
 def _floating(value: Tensor) -> Tensor:

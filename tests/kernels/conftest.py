@@ -16,7 +16,7 @@ import pytest
 import torch
 
 import warpsmith
-from warpsmith.runtime import card, driver
+from warpsmith.runtime import card, driver, program
 
 HEADER = Path(__file__).with_name("emulator.h")
 ENTRY = """
@@ -53,8 +53,8 @@ class EmulatedLauncher:
     def __init__(self, launches, _card, _index):
         self.launches = launches
 
-    def __call__(self, pointers):
-        tensors = bytes((ctypes.c_uint64 * 32)(*pointers))
+    def __call__(self, layout, pointers, _stream):
+        tensors = layout.pack(*pointers)
         for launch in self.launches:
             shape = driver.pack(launch.shape)
             sizes = (launch.blocks, *launch.threads, launch.shared_bytes, launch.cluster)
@@ -78,6 +78,7 @@ def emulated(monkeypatch):
     if not shutil.which("g++") or platform.system() != "Linux":
         pytest.skip("the emulator needs g++ on Linux")
     monkeypatch.setattr(driver, "Launcher", EmulatedLauncher)
+    monkeypatch.setattr(program, "_stream", lambda _device: 0)
     monkeypatch.setattr(card, "describe_card", small_card)
     cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
     with torch.library._scoped_library("warpsmith", "IMPL") as library:

@@ -142,7 +142,9 @@ namespace ptx {
 
 inline float from_half(unsigned short bits) { return __builtin_bit_cast(_Float16, bits); }
 inline unsigned to_halves(float low, float high) {
-  const auto bits = [](float x) -> unsigned { return __builtin_bit_cast(unsigned short, _Float16(x)); };
+  const auto bits = [](float x) -> unsigned {
+    return __builtin_bit_cast(unsigned short, _Float16(x));
+  };
   return bits(low) | bits(high) << 16;
 }
 inline unsigned to_bfloats(float low, float high) {
@@ -208,7 +210,8 @@ struct ClusterMail {
     if (emulator::block->running == 0) {
       pthread_barrier_wait(&emulator::cluster_barrier);
       const auto distance = reinterpret_cast<char*>(from[rank]) - &emulator::anchor;
-      for (int to = 0; to < blocks; ++to) memcpy(emulator::anchors[to] + distance, words, 4 * kWords);
+      for (int to = 0; to < blocks; ++to)
+        memcpy(emulator::anchors[to] + distance, words, 4 * kWords);
       pthread_barrier_wait(&emulator::cluster_barrier);
     }
     __syncthreads();
@@ -270,7 +273,8 @@ inline void* run_rank(void* rank_as_pointer) {
 }
 
 template <class Tensors, class Shape>
-void launch(void (*kernel)(Tensors, Shape), const int* sizes, const void* tensors, const void* shape) {
+void launch(void (*kernel)(Tensors, Shape), const int* sizes, const void* tensors,
+            const void* shape) {
   if (sizes[5] != sizeof(Shape)) fail("the plan and the kernel disagree on Shape");
   static auto chosen = kernel;
   static Tensors first;

@@ -4,6 +4,7 @@ import contextlib
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 _OLDEST_ARCH = 80
 _PORTABLE_SHARED_BYTES = 99 * 1024  # What sm_86 and sm_89 allow, the least of all we support.
@@ -25,7 +26,7 @@ class Card:
 def describe_card(index: int) -> Card:
     import torch
 
-    facts = torch.cuda.get_device_properties(index)
+    facts: Any = torch.cuda.get_device_properties(index)
     arch = 10 * facts.major + facts.minor
     if arch < _OLDEST_ARCH:
         raise RuntimeError(

@@ -5,63 +5,78 @@ import ctypes
 import functools
 import struct
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-import torch
 from cuda.bindings import driver
 
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.nvrtc import compile_kernel
-from warpsmith.runtime.plan import Fields, Kernel, Launch
+from warpsmith.runtime.plan import MOST_POINTERS, Fields, Kernel, Launch
 
-_MOST_POINTERS = 32
+
+class _Attribute(ctypes.Structure):
+    """`CUlaunchAttribute`, holding a cluster's size."""
+
+    _fields_ = (("id", ctypes.c_int64), ("size", ctypes.c_uint32 * 16))
+
+
+class _Config(ctypes.Structure):
+    """`CUlaunchConfig`."""
+
+    _fields_ = (
+        ("grid", ctypes.c_uint32 * 3),
+        ("block", ctypes.c_uint32 * 3),
+        ("shared_bytes", ctypes.c_uint32),
+        ("stream", ctypes.c_void_p),
+        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attribute_count", ctypes.c_uint32),
+    )
 
 
 class Launcher:
-    """Launches in sequence, with all but the pointers and the stream prepared once."""
+    """Launches in sequence, with all but the pointers and the stream prepared once.
+
+    The launch itself goes through ctypes: the bindings would convert every argument on every call,
+    which takes about as long as the driver does.
+    """
 
     def __init__(self, launches: Sequence[Launch], card: Card, index: int) -> None:
         self._index = index
         self._context = int(_primary_context(index))
-        self._pointers = (ctypes.c_uint64 * _MOST_POINTERS)()
+        self._launch_kernel = _entry_point("cuLaunchKernelEx")
+        self._pointers = (ctypes.c_uint64 * MOST_POINTERS)()
         # The driver copies the pointers during the call, with the interpreter lock released.
         self._pointers_in_use = threading.Lock()
-        self._buffers: list[object] = []
         self._calls = [self._prepare(launch, card) for launch in launches]
 
-    def __call__(self, pointers: list[int]) -> None:
-        if int(driver.cuCtxGetCurrent()[1]) == self._context:
-            self._launch(pointers)
-        else:  # The tensors are on another card, or this thread has not used CUDA yet.
+    def __call__(self, layout: struct.Struct, pointers: Sequence[int], stream: int) -> None:
+        """`layout` packs the pointers into the kernels' `Tensors`."""
+        if int(driver.cuCtxGetCurrent()[1]) != self._context:
+            # The tensors are on another card, or this thread has not used CUDA yet.
             with _entered(self._index):
-                self._launch(pointers)
-
-    def _launch(self, pointers: list[int]) -> None:
-        stream = torch._C._cuda_getCurrentRawStream(self._index)
+                return self(layout, pointers, stream)
         with self._pointers_in_use:
-            self._pointers[: len(pointers)] = pointers
-            for call in self._calls:
-                if (result := call(stream))[0]:
-                    _checked(result)
+            layout.pack_into(self._pointers, 0, *pointers)
+            for config, reference, function, parameters in self._calls:
+                config.stream = stream
+                if status := self._launch_kernel(reference, function, parameters, None):
+                    _checked((driver.CUresult(status),))
+        return None
 
-    def _prepare(self, launch: Launch, card: Card) -> Callable[[int], Any]:
-        function = _load(launch.kernel, card.arch, self._index)
+    def _prepare(self, launch: Launch, card: Card) -> tuple[_Config, Any, Any, Any]:
+        function = ctypes.c_void_p(int(_load(launch.kernel, card.arch, self._index)))
         shape = ctypes.create_string_buffer(pack(launch.shape))
-        table = (ctypes.c_void_p * 2)(ctypes.addressof(self._pointers), ctypes.addressof(shape))
-        self._buffers += shape, table
-        parameters = ctypes.addressof(table)
-        if launch.cluster == 1:
-            fixed = (function, launch.blocks, 1, 1, *launch.threads, 1, launch.shared_bytes)
-            return lambda stream: driver.cuLaunchKernel(*fixed, stream, parameters, 0)
-
-        config = _cluster_config(launch)
-
-        def call(stream: int) -> Any:
-            config.hStream = stream
-            return driver.cuLaunchKernelEx(config, function, parameters, 0)
-
-        return call
+        parameters = (ctypes.c_void_p * 2)(
+            ctypes.addressof(self._pointers), ctypes.addressof(shape)
+        )
+        config = _Config((launch.blocks, 1, 1), (*launch.threads, 1), launch.shared_bytes)
+        if launch.cluster > 1:
+            kind = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+            config.attributes = ctypes.pointer(_Attribute(int(kind), (launch.cluster, 1, 1)))
+            config.attribute_count = 1
+        parameters.shape = shape  # type: ignore[attr-defined]  # Keeps it alive.
+        return config, ctypes.byref(config), function, parameters
 
 
 def pack(fields: Fields) -> bytes:
@@ -76,17 +91,9 @@ def pack(fields: Fields) -> bytes:
     return struct.pack(f"@{codes}0q", *values)
 
 
-def _cluster_config(launch: Launch) -> Any:
-    cluster = driver.CUlaunchAttribute()
-    cluster.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-    size = cluster.value.clusterDim
-    size.x, size.y, size.z = launch.cluster, 1, 1
-    config = driver.CUlaunchConfig()
-    config.gridDimX, config.gridDimY, config.gridDimZ = launch.blocks, 1, 1
-    config.blockDimX, config.blockDimY, config.blockDimZ = *launch.threads, 1
-    config.sharedMemBytes = launch.shared_bytes
-    config.attrs, config.numAttrs = [cluster], 1
-    return config
+@functools.cache
+def _entry_point(name: str) -> Any:
+    return getattr(ctypes.CDLL("libcuda.so.1"), name)
 
 
 @functools.cache
@@ -98,7 +105,8 @@ def _load(kernel: Kernel, arch: int, index: int) -> Any:
         function = _checked(driver.cuModuleGetFunction(module, binary.symbol))
         static = attributes.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES
         dynamic = attributes.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        most = torch.cuda.get_device_properties(index).shared_memory_per_block_optin
+        optin = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+        most = _checked(driver.cuDeviceGetAttribute(optin, _checked(driver.cuDeviceGet(index))))
         taken = _checked(driver.cuFuncGetAttribute(static, function))
         _checked(driver.cuFuncSetAttribute(function, dynamic, most - taken))
     return function

@@ -11,6 +11,7 @@ Fields: TypeAlias = "tuple[int | float | Fields, ...]"
 """A C++ struct, field by field: an int is a `long long`, a float a `float`, a tuple a struct."""
 
 WARP = 32
+MOST_POINTERS = 32
 VECTOR_BYTES = 16
 
 

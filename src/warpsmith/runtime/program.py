@@ -1,18 +1,24 @@
 """From tensors to a plan that is ready to run, remembered by the tensors' layouts."""
 
 import functools
+import struct
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
 
 from warpsmith.runtime import card
-from warpsmith.runtime.plan import VECTOR_BYTES, Plan, View
+from warpsmith.runtime.plan import MOST_POINTERS, VECTOR_BYTES, Plan, View
 
 P = TypeVar("P", bound=Plan)
 
 _REMEMBERED_PLANS = 2048
+
+
+calls_seen: ContextVar[list[Any] | None] = ContextVar("calls_seen", default=None)
+"""Where programs note their calls, while a shortcut is being recorded."""
 
 
 class Program(Generic[P]):
@@ -22,17 +28,32 @@ class Program(Generic[P]):
         from warpsmith.runtime.driver import Launcher  # CPU users never load the bindings.
 
         self.plan = plan
-        self._device = device
-        self._launch = Launcher(plan.launches, facts, device.index)
+        self.device = device
+        self.launch = Launcher(plan.launches, facts, device.index)
 
     def __call__(self, *tensors: Tensor | None) -> None:
         """Launches on the current stream. `tensors` follow the workspace in the kernels' `Tensors`,
         and any fields after them are null."""
+        if (calls := calls_seen.get()) is not None:
+            calls.append((self, tensors))
         workspace = None
         if size := self.plan.workspace_bytes:
             # One for each call: PyTorch's allocator then keeps streams and CUDA graphs apart.
-            workspace = torch.empty(size, dtype=torch.uint8, device=self._device)
-        self._launch([0 if t is None else t.data_ptr() for t in (workspace, *tensors)])
+            workspace = torch.empty(size, dtype=torch.uint8, device=self.device)
+        fields = (workspace, *tensors)
+        layout = pointer_layout(tuple([t is not None for t in fields]))
+        self.launch(layout, [t.data_ptr() for t in fields if t is not None], _stream(self.device))
+
+
+@functools.cache
+def pointer_layout(present: tuple[bool, ...]) -> struct.Struct:
+    """Packs the pointers that are present, and makes all others null."""
+    fields = "".join("Q" if field else "8x" for field in present)
+    return struct.Struct(f"{fields}{8 * (MOST_POINTERS - len(present))}x")
+
+
+def _stream(device: torch.device) -> int:
+    return torch._C._cuda_getCurrentRawStream(device.index)
 
 
 def planned(planner: Callable[..., P]) -> Callable[..., Program[P]]:

@@ -71,13 +71,13 @@ class LineTile {
 
   // Blocks count along the densest axis first.
   template <int kRank>
-  __device__ LineTile(const LineTensors<Op>& tensors, const LineShape<kRank>& shape)
+  __device__ LineTile(const LineTensors<Op>& tensors, const LineShape<kRank>& shape, u32 block)
       : tensors_(tensors), along_(shape.along) {
-    u32 group = blockIdx.x;
+    u32 group = block;
     if (const u32 splits = shape.splits; splits > 1) {
       const u32 groups = gridDim.x / splits;
-      split = kRows ? blockIdx.x % splits : blockIdx.x / groups;
-      group = kRows ? blockIdx.x / splits : blockIdx.x % groups;
+      split = kRows ? block % splits : block / groups;
+      group = kRows ? block / splits : block % groups;
     }
     unsigned long long rest = (i64(group) * slots + slot) * kLines;
     live = rest < shape.lines;

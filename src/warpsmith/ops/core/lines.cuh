@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(512)
   static_assert(Tile::kRows || !kClustered);
   __shared__ ptx::ClusterMail<sizeof(typename Op::State) / 4> mail;
   if constexpr (kClustered) mail.open(shape.splits);
-  Tile tile(tensors, shape);
+  Tile tile(tensors, shape, blockIdx.x);
   tile.load(tile.split);
   typename Op::State states[Tile::kLines];
   tile.add_to(states);
@@ -111,7 +111,7 @@ template <class Op, Walk kWalk, int kPacks, int kRank>
 __global__ void __launch_bounds__(512)
     reduce(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
   using Tile = LineTile<Op, kWalk, kPacks>;
-  Tile tile(tensors, shape);
+  Tile tile(tensors, shape, blockIdx.x);
   typename Op::State states[Tile::kLines];
   NO_UNROLL for (int step = 0; step < int(shape.tiles); ++step) {
     tile.load(tile.split * shape.tiles + step);
@@ -170,14 +170,15 @@ template <class Op, Walk kWalk, int kPacks, int kRank>
 __global__ void __launch_bounds__(512)
     apply(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
   using Tile = LineTile<Op, kWalk, kPacks>;
-  Tile tile(tensors, shape);
+  // From the last block to the first: what a reduction read last is still in L2.
+  Tile tile(tensors, shape, gridDim.x - 1 - blockIdx.x);
   if (!tile.live) return;
   tile.load(tile.split);
   typename Op::Factor factors[Tile::kLines];
   const Places& stride = shape.across[0].stride;
   UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-    factors[line] = Op::factor(tensors, tile.at.line + line * stride.line,
-                               tile.at.grad + line * stride.grad);
+    factors[line] =
+        Op::factor(tensors, tile.at.line + line * stride.line, tile.at.grad + line * stride.grad);
   }
   tile.store(factors);
 }

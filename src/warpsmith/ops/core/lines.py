@@ -25,6 +25,7 @@ BLOCK = 256
 LARGEST_BLOCK = 512
 LARGEST_CLUSTER = 8
 STREAMING_PACKS = 4  # 64 bytes in flight for each thread keep the memory system full.
+ROW_APPLY_PACKS = 2  # Light blocks keep the stores close behind the loads.
 RESIDENT_PACKS = 16  # 64 registers of data, over all inputs.
 MOST_TILES = 64  # Bounds a thread's chain of float additions, and the last wave's length.
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
@@ -164,7 +165,7 @@ class Lines:
 
 def plan_reduce(card: Card, lines: Lines) -> Plan:
     """Leaves each line's result."""
-    tiling = lines.tiling(STREAMING_PACKS, _streaming_members(lines))
+    tiling = lines.tiling(STREAMING_PACKS, _streaming_members(lines, LARGEST_BLOCK))
     tiles = tiling.splits
     wanted = ceil_div(BLOCKS_PER_SM * card.sms, ceil_div(lines.slots, tiling.slots))
     # A second launch costs about what a few tiles do.
@@ -180,7 +181,8 @@ def plan_reduce(card: Card, lines: Lines) -> Plan:
 
 def plan_apply(lines: Lines) -> Plan:
     """Maps each element, given its line's factor."""
-    tiling = lines.tiling(STREAMING_PACKS, _streaming_members(lines))
+    packs = ROW_APPLY_PACKS if lines.rows and lines.packed else STREAMING_PACKS
+    tiling = lines.tiling(packs, _streaming_members(lines, BLOCK))
     return Plan((lines.launch("apply", tiling),))
 
 
@@ -193,9 +195,9 @@ def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
     return Plan(reduce.launches + plan_apply(lines).launches, workspace_bytes)
 
 
-def _streaming_members(lines: Lines) -> int:
+def _streaming_members(lines: Lines, of_row: int) -> int:
     if lines.rows:
-        return BLOCK
+        return of_row
     return BLOCK // min(next_power_of_two(lines.slots), WARP)
 
 

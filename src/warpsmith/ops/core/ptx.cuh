@@ -107,10 +107,11 @@ struct ClusterMail {
     asm volatile("barrier.cluster.wait;" ::: "memory");
     if (threadIdx.x < blocks) {
       for (int i = 0; i < kWords; ++i) {
-        asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
-                         in_block(&from[rank][i], threadIdx.x)),
-                     "r"(words[i]), "r"(in_block(&arrivals, threadIdx.x))
-                     : "memory");
+        asm volatile(
+            "st.async.shared::cluster.mbarrier::complete_tx::bytes.b32 [%0], %1, [%2];" ::"r"(
+                in_block(&from[rank][i], threadIdx.x)),
+            "r"(words[i]), "r"(in_block(&arrivals, threadIdx.x))
+            : "memory");
       }
     }
     asm volatile(
@@ -120,7 +121,9 @@ struct ClusterMail {
         : "memory");
   }
 
-  __device__ static unsigned address(const void* shared) { return __cvta_generic_to_shared(shared); }
+  __device__ static unsigned address(const void* shared) {
+    return __cvta_generic_to_shared(shared);
+  }
 
   __device__ static unsigned in_block(const void* shared, unsigned rank) {
     unsigned remote;

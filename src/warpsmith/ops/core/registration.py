@@ -45,9 +45,9 @@ def register(
         backward(*gradients of outputs, *kept, *inputs, *options, needs) -> gradients of inputs
 
     Side outputs carry no gradient, and `kept` names the results that the backward pass reads. The
-    gradient of an unused output is None. `needs` says which inputs want one; the others get an empty
-    tensor. Higher derivatives come from `definition(*kept, *inputs, *options) -> outputs`, which
-    must take no gradient from `kept`.
+    gradient of an unused output is None. `needs` says which inputs want one; the others get an
+    empty tensor. Higher derivatives come from `definition(*kept, *inputs, *options) -> outputs`,
+    which must take no gradient from `kept`.
     """
     results = [*outputs, *side_outputs]
     input_count = len(inputs.split(","))

@@ -21,7 +21,7 @@ def is_direct(lead: Tensor, *others: Tensor) -> bool:
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
-        or torch._C._is_tracing()  # type: ignore[attr-defined]
+        or torch._C._is_tracing()
     ):
         return False
     records = torch.is_grad_enabled()

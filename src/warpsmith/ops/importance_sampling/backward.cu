@@ -36,7 +36,9 @@ struct Slot {
   }
 
   __device__ float* of(i64 k) const { return first + k * (sums + kDensities); }
-  __device__ float& density(int k, int o) const { return of(k)[sums + o * kWarp + threadIdx.x % kWarp]; }
+  __device__ float& density(int k, int o) const {
+    return of(k)[sums + o * kWarp + threadIdx.x % kWarp];
+  }
 };
 
 // a and w of the owned samples. Both are 0 for a sample of no weight.
@@ -102,7 +104,8 @@ __device__ void through_gaussian(const SampleTile<L>& tile, int k, i64 chunk,
     const int at = Groups::first(tile.lane) + i;
     const i64 d = tile.dimension(chunk, at / 2);
     // One lane owns the address. An atomic only spares it the wait for the old value.
-    if (Groups::leads(tile.lane) && d < tile.shape.dim) atomicAdd(slot_sums + 2 * d + at % 2, sums[i]);
+    if (Groups::leads(tile.lane) && d < tile.shape.dim)
+      atomicAdd(slot_sums + 2 * d + at % 2, sums[i]);
   }
 }
 
@@ -125,7 +128,8 @@ __device__ void store_gradient(typename L::T* batch, const SampleTile<L>& tile, 
 }
 
 template <class L, Task kTask, bool kSharedTable, bool kParameters>
-__global__ void __launch_bounds__(kWarpsOfBlock * kWarp, 3) backward(const Tensors tensors, const Shape shape) {
+__global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
+    backward(const Tensors tensors, const Shape shape) {
   const auto table = open_table<L, kSharedTable>(tensors.in, shape);
   const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
   const Slot<L> slot(tensors.in.workspace, shape, warp);
@@ -167,16 +171,25 @@ __global__ void __launch_bounds__(kWarpsOfBlock * kWarp, 3) backward(const Tenso
           }
         }
       }
+      float next_densities[L::kOwned] = {};
+      const auto fetch_densities = [&](int k) {
+        UNROLL for (int o = 0; o < L::kOwned; ++o) {
+          if (k < shape.components) next_densities[o] = slot.density(k, o);
+        }
+      };
+      fetch_densities(0);
       NO_UNROLL for (int k = 0; kTask != kGiven && k < int(shape.gaussians); ++k) {
         float shares[L::kOwned], dweight = 0.0f;
         UNROLL for (int o = 0; o < L::kOwned; ++o) {
           shares[o] = -a[o];
           if (k == shape.components) continue;
-          // Without its weight, so that a weight of 0 has a gradient too. The cap keeps that finite.
-          const float ratio = log_p[o] == -kInfinity ? -kInfinity : slot.density(k, o) - log_p[o];
+          // Without its weight, so that a weight of 0 has a gradient too. The cap keeps that
+          // finite.
+          const float ratio = log_p[o] == -kInfinity ? -kInfinity : next_densities[o] - log_p[o];
           shares[o] = a[o] * fast_exp(ratio + table.constants[k].log_weight);
           if (leads) dweight += a[o] * fast_exp(ratio > 80.0f ? 80.0f : ratio);
         }
+        fetch_densities(k + 1);
         through_gaussian(tile, k, chunk, shares, kParameters ? slot.of(k) : nullptr, dx);
         if (kParameters && chunk == 0) {
           dweight = warp_reduce(dweight);
@@ -196,7 +209,8 @@ __global__ void add_slots(const Tensors tensors, const Shape shape) {
   const i64 sums = 2 * shape.dim + 1, index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const i64 k = index / sums, i = index % sums, d = i / 2;
   double total = 0.0;
-  _Pragma("unroll 8") for (i64 warp = threadIdx.y; warp < shape.blocks * kWarpsOfBlock; warp += blockDim.y) {
+  _Pragma("unroll 8") for (i64 warp = threadIdx.y; warp < shape.blocks * kWarpsOfBlock;
+                           warp += blockDim.y) {
     if (k < shape.gaussians) total += Slot<L>(tensors.in.workspace, shape, warp).of(k)[i];
   }
   double* const totals = ptx::shared_memory<double>() + threadIdx.x;

@@ -103,7 +103,9 @@ struct WarpEstimate {
 
   __device__ void publish(const Shape& shape) {
     const int lane = threadIdx.x % kWarp;
-    const auto total = [&](float value) { return warp_reduce(L::Owners::leads(lane) ? value : 0.0f); };
+    const auto total = [&](float value) {
+      return warp_reduce(L::Owners::leads(lane) ? value : 0.0f);
+    };
     const Moments scalars = {weights.top, total(weights.sum), total(squares)};
     if (lane == 0) scalars.store_scalars(partial);
     if constexpr (!L::kWide) {

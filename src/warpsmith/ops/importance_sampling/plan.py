@@ -25,10 +25,9 @@ _FORWARD = Path(__file__).with_name("forward.cu")
 _BACKWARD = Path(__file__).with_name("backward.cu")
 
 MOST_DIMS = 16
-FORWARD_HELD = 64
-BACKWARD_HELD = 32  # And as many gradients.
+HELD = 64  # Values of samples in a lane's registers.
 FORWARD_WARPS_PER_SM = 16  # What 128 registers a thread allow.
-BACKWARD_WARPS_PER_SM = 12
+BACKWARD_WARPS_PER_SM = 8
 BACKWARD_WARPS = 4  # In a block.
 ONE_BLOCK_TERMS = 2**19  # Up to here one block is done before a second launch would be.
 SCRATCH_BYTES = 24 * 2**20
@@ -58,12 +57,11 @@ class Layout(NamedTuple):
         return WARP // self.lanes * self.samples
 
 
-def choose_layout(dim: int, held: int) -> Layout:
-    """The fewest lanes that hold a sample, which leaves the fewest sums to cross lanes. A lane has
-    up to `held` values in registers."""
+def choose_layout(dim: int) -> Layout:
+    """The fewest lanes that hold a sample, which leaves the fewest sums to cross lanes."""
     lanes = min(next_power_of_two(ceil_div(dim, MOST_DIMS)), WARP)
     dims = 2 if dim <= 2 else min(round_up(ceil_div(dim, lanes), 4), 16)
-    return Layout(lanes, dims, samples=min(held // next_power_of_two(dims), 8))
+    return Layout(lanes, dims, samples=min(HELD // next_power_of_two(dims), 8))
 
 
 @dataclass(frozen=True)
@@ -109,7 +107,7 @@ class _Problem:
     ) -> Launch:
         strides = (0, *self.inputs.samples.strides)[-3:]
         sizes = (*self.sizes, self.components, self.gaussians, *strides, self.chunks)
-        shape = (*sizes, shape_blocks, self.table_bytes, *map(operand, self.inputs[1:]))
+        shape = (sizes, shape_blocks, self.table_bytes, tuple(map(operand, self.inputs[1:])))
         return Launch(Kernel(source, name), blocks, threads, shape)
 
     def tabulate(self, source: Path, shared: bool) -> tuple[Launch, ...]:
@@ -134,7 +132,7 @@ def plan_forward(card: Card, samples: View, *others: View | None) -> Plan:
     check_inputs(inputs)
     if 0 in samples.shape:
         return Plan(())
-    problem = _Problem(inputs, choose_layout(samples.shape[-1], FORWARD_HELD))
+    problem = _Problem(inputs, choose_layout(samples.shape[-1]))
     batches, count, dim = problem.sizes
     tiles = ceil_div(count, problem.layout.tile)
     estimates, wide = problem.task != "kLogProb", problem.chunks > 1
@@ -170,7 +168,7 @@ def plan_backward(card: Card, samples: View, *others: View | bool | None) -> Pla
     """After the inputs comes whether any parameter wants a gradient."""
     *views, parameters = others
     inputs = Inputs(samples, *views)  # type: ignore[arg-type]
-    problem = _Problem(inputs, choose_layout(samples.shape[-1], BACKWARD_HELD))
+    problem = _Problem(inputs, choose_layout(samples.shape[-1]))
     batches, count, dim = problem.sizes
     layout = problem.layout
 

@@ -24,7 +24,7 @@ struct Inputs {
 
 struct Shape {
   i64 batches, count, dim, components;  // ..., N, D, K
-  i64 gaussians;               // the mixture's, then q if there is one
+  i64 gaussians;                        // the mixture's, then q if there is one
   i64 batch_stride, sample_stride, dim_stride;
   i64 chunks;
   i64 blocks;       // for each batch going forward, and for all of them going backward
@@ -157,8 +157,8 @@ __global__ void tabulate(const Inputs in, const Shape shape) {
   Table<L>(in.workspace, shape).fill(in, shape, blockIdx.x, gridDim.x);
 }
 
-// The forward and the backward pass get the same bits from a tile, whatever their kSamples. Were one
-// sample to hold nearly all the weight, any difference would swamp its gradient.
+// The forward and the backward pass get the same bits from a tile, whatever their kSamples. Were
+// one sample to hold nearly all the weight, any difference would swamp its gradient.
 template <class L>
 struct SampleTile {
   using T = typename L::T;
@@ -173,7 +173,8 @@ struct SampleTile {
   const int lane_in_group = lane % L::kLanes;
   float x[L::kSamples][L::kDims];  // from the centre; 0 past the last dimension
 
-  __device__ SampleTile(const Inputs& in, const Shape& shape, const Table<L>& table, i64 batch_index, i64 first)
+  __device__ SampleTile(const Inputs& in, const Shape& shape, const Table<L>& table,
+                        i64 batch_index, i64 first)
       : shape(shape),
         table(table),
         centred(in.q_mu && table.constants[shape.components].centred),
@@ -217,7 +218,8 @@ struct SampleTile {
       }
     });
     Owners::reduce(squares, lane);
-    UNROLL for (int o = 0; o < L::kOwned; ++o) owned[o] = fmaf(-0.5f, squares[o], constants.log_scale);
+    UNROLL for (int o = 0; o < L::kOwned; ++o) owned[o] =
+        fmaf(-0.5f, squares[o], constants.log_scale);
   }
 
   // log p of the owned samples. note(k, densities) sees each component's on the way.
@@ -235,8 +237,8 @@ struct SampleTile {
 
   // The owned samples' log weights, -inf past the last sample. `log_p` is from log_prob.
   template <Task kTask>
-  __device__ void log_weights(const Inputs& in, i64 batch_index,
-                              const float (&log_p)[L::kOwned], float (&owned)[L::kOwned]) {
+  __device__ void log_weights(const Inputs& in, i64 batch_index, const float (&log_p)[L::kOwned],
+                              float (&owned)[L::kOwned]) {
     if constexpr (kTask == kImportance) log_density(shape.components, owned);
     UNROLL for (int o = 0; o < L::kOwned; ++o) {
       const i64 n = owned_sample(o);
@@ -268,7 +270,8 @@ struct SampleTile {
   __device__ void load(i64 chunk) {
     UNROLL for (int s = 0; s < L::kSamples; ++s) {
       const T* const row = batch + sample(s) * shape.sample_stride;
-      const int dim = sample(s) < shape.count ? min(shape.dim - chunk * L::kChunk, i64(L::kChunk)) : 0;
+      const int dim =
+          sample(s) < shape.count ? min(shape.dim - chunk * L::kChunk, i64(L::kChunk)) : 0;
       if constexpr (L::kPacked) {
         UNROLL for (int e = 0; e < L::kDims; e += 4) {
           auto pack = Pack<T, 4>::filled(0.0f);

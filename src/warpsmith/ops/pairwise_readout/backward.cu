@@ -77,8 +77,12 @@ class ItemTile {
  public:
   __device__ ItemTile(const Tensors& tensors, const Shape& shape, WarpScratch& scratch, int first_d,
                       int first_block, float* slot)
-      : tensors_(tensors), shape_(shape), scratch_(scratch), first_d_(first_d),
-        first_block_(first_block), slot_(slot) {
+      : tensors_(tensors),
+        shape_(shape),
+        scratch_(scratch),
+        first_d_(first_d),
+        first_block_(first_block),
+        slot_(slot) {
     for_each_element([&](int b, int r, int i) {
       const bool inside = dimension(r) < shape.dim && unit(b) + i < shape.hidden;
       w2_[b][r].at[i] = inside ? shape.w2.load(tensors.in.w2, dimension(r), unit(b) + i) : 0.0f;
@@ -134,7 +138,8 @@ class ItemTile {
     }
     using Items = Fold<4, 1, 4>;
     Items::reduce(down, lane_);
-    atomicAdd(gradients + 2 * node.i * width() + first_block_ * 16 + 8 * Items::first(lane_) + g_, down[0]);
+    atomicAdd(gradients + 2 * node.i * width() + first_block_ * 16 + 8 * Items::first(lane_) + g_,
+              down[0]);
   }
 
   template <class Node>
@@ -145,7 +150,8 @@ class ItemTile {
           kFewFeatures ? pairs_[r] : node.pair(j[r], block);
     }
     __syncwarp();
-    const auto a = Mma<T>::rows(read_column(scratch_.pairs, g_), read_column(scratch_.pairs, g_ + 8));
+    const auto a =
+        Mma<T>::rows(read_column(scratch_.pairs, g_), read_column(scratch_.pairs, g_ + 8));
     UNROLL for (int n = 0; n < 4; ++n) {
       Mma<T>::multiply(dpair_weight_[n], a, Mma<T>::column(dh_columns_[n]));
     }
@@ -196,7 +202,8 @@ class ItemTile {
     UNROLL for (int at = 0; at < 16; ++at) {
       const int n = at / 4, p = block * 16 + g_ + at % 4 / 2 * 8;
       const int h = first_block_ * 16 + 8 * n + 2 * t_ + at % 2;
-      if (p < shape_.pair_dim) atomicAdd(slot_ + (shape_.dim + p) * width() + h, dpair_weight_[n][at % 4]);
+      if (p < shape_.pair_dim)
+        atomicAdd(slot_ + (shape_.dim + p) * width() + h, dpair_weight_[n][at % 4]);
       dpair_weight_[n][at % 4] = 0.0f;
     }
   }
@@ -214,7 +221,7 @@ class ItemTile {
 
 // A block takes 16 dimensions of a run of nodes, and its warps share the hidden units.
 template <class T, class Pair, bool kPacked, bool kFewFeatures, bool kHopper>
-__global__ void __launch_bounds__(kMostWarps * kWarp, 2)
+__global__ void __launch_bounds__(kMostWarps* kWarp, 2)
     edge_gradients(const Tensors tensors, const BackwardShape sizes) {
   const Shape& shape = sizes.readout;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
@@ -228,7 +235,8 @@ __global__ void __launch_bounds__(kMostWarps * kWarp, 2)
   const i64 end = grains * (part + 1) / sizes.parts * grain;
   float* const copy =
       tensors.grad_projected + sizes.deterministic * (blockIdx.x % tiles) * all_nodes * 2 * width;
-  float* const slot = tensors.grad_weights + blockIdx.x % sizes.slots * (dim + shape.pair_dim) * width;
+  float* const slot =
+      tensors.grad_weights + blockIdx.x % sizes.slots * (dim + shape.pair_dim) * width;
   WarpScratch* const scratch = ptx::shared_memory<WarpScratch>();
   int round = 0;
 
@@ -239,7 +247,9 @@ __global__ void __launch_bounds__(kMostWarps * kWarp, 2)
                                             2 * (first_slice + warp), slot);
     // The winners are read two nodes ahead, so that their features can be fetched one ahead.
     const auto winner = [&](i64 index, int r) {
-      return index < end && tile.dimension(r) < dim ? __ldg(tensors.winners + index * dim + tile.dimension(r)) : -1;
+      return index < end && tile.dimension(r) < dim
+                 ? __ldg(tensors.winners + index * dim + tile.dimension(r))
+                 : -1;
     };
     int next[2] = {winner(begin, 0), winner(begin, 1)};
     int after[2] = {winner(begin + 1, 0), winner(begin + 1, 1)};
@@ -265,8 +275,8 @@ __global__ void __launch_bounds__(kMostWarps * kWarp, 2)
         NO_UNROLL for (int k = warp; k < 8; k += warps) {
           const int d = first_d + lane / 4 + k % 4 / 2 * 8, p = k / 4 * 8 + lane % 4 * 2 + k % 2;
           if (d >= dim) continue;
-          float* const to =
-              item_pairs(tensors, sizes) + ((index * dim + d) * tile.pair_blocks() + block) * 16 + p;
+          float* const to = item_pairs(tensors, sizes) +
+                            ((index * dim + d) * tile.pair_blocks() + block) * 16 + p;
           float sum = first_slice > 0 ? *to : 0.0f;
           UNROLL for (int w = 0; w < kMostWarps; ++w) {
             if (w < busy_warps) sum += scratch[w].dpairs[round][k][lane];
@@ -296,13 +306,15 @@ __global__ void scatter_pair_gradients(const Tensors tensors, const BackwardShap
   if (j < 0 || first < d) return;
 
   const i64 pitch = shape.pair_blocks * 16;
-  Pair* const to = static_cast<Pair*>(tensors.grad_pair_feats) + (node * shape.nodes + j) * shape.pair_dim;
+  Pair* const to =
+      static_cast<Pair*>(tensors.grad_pair_feats) + (node * shape.nodes + j) * shape.pair_dim;
   for (int first_p = 0; first_p < shape.pair_dim; first_p += 16) {
     float sums[16] = {};
     for (int e = d; e <= last; ++e) {
       if (__ldg(winners + e) != j) continue;
       UNROLL for (int p = 0; p < 16; p += 4) {
-        const auto pack = Pack<float>::load(item_pairs(tensors, sizes) + (node * dim + e) * pitch + first_p + p);
+        const auto pack =
+            Pack<float>::load(item_pairs(tensors, sizes) + (node * dim + e) * pitch + first_p + p);
         UNROLL for (int k = 0; k < 4; ++k) sums[p + k] += pack[k];
       }
     }

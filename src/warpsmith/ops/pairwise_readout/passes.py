@@ -1,6 +1,6 @@
 """The kernels' forward and backward passes, and their registration with PyTorch."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -43,7 +43,6 @@ def _allocate(nodes: Tensor, *others: Any) -> tuple[Tensor, Tensor, Tensor]:
     return _allocate_out(nodes, autocast), pooled, nodes.new_empty(shape, dtype=torch.int32)
 
 
-@torch.autocast("cuda", enabled=False)
 def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
     """The edges are our kernels' work. The dense products for each node are cuBLAS's."""
     *inputs, eps, autocast, track, needs = arguments
@@ -70,7 +69,7 @@ def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) ->
     node_weight = torch.cat((w1[:, :dim], w1[:, dim : 2 * dim])).float()
     # A node on no winning edge may be NaN padding. On a winning edge, its gradient is NaN already.
     rows = nodes.reshape(-1, dim).float().nan_to_num(0.0, 0.0, 0.0)
-    gradients = (
+    gradients: tuple[Callable[[], Any], ...] = (
         lambda: torch.addmm(grad, grad_projected, node_weight).view(nodes.shape),
         lambda: grad_pairs,
         lambda: inputs[2].new_zeros(inputs[2].shape),
@@ -81,10 +80,11 @@ def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) ->
         lambda: grad_norm_weight,
         lambda: grad_norm_bias,
     )
-    return tuple(
-        gradient().to(tensor.dtype) if needed else nodes.new_empty(0)
-        for gradient, tensor, needed in zip(gradients, inputs, needs, strict=True)
-    )
+    with torch.autocast("cuda", enabled=False):
+        return tuple(
+            gradient().to(tensor.dtype) if needed else nodes.new_empty(0)
+            for gradient, tensor, needed in zip(gradients, inputs, needs, strict=True)
+        )
 
 
 def _through_norm(grad: Tensor, pooled: Tensor, weight: Tensor, eps: float) -> Sequence[Tensor]:
@@ -98,10 +98,10 @@ def _through_norm(grad: Tensor, pooled: Tensor, weight: Tensor, eps: float) -> S
 
 
 def _definition(_pooled: Tensor, winners: Tensor, *arguments: Any) -> Tensor:
-    nodes, pair_feats, edge_mask, *weights, eps, autocast, track = arguments
+    nodes, pair_feats, edge_mask, *rest, autocast, track = arguments
     if not track:
-        winners = definition.winning_edges(nodes, pair_feats, edge_mask, *weights[:3])
-    out = definition.along_winners(winners, nodes, pair_feats, *weights, eps=eps)
+        winners = definition.winning_edges(nodes, pair_feats, edge_mask, *rest[:3])
+    out = definition.along_winners(winners, nodes, pair_feats, *rest)
     return out if autocast else out.to(nodes.dtype)
 
 

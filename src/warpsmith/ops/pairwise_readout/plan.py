@@ -27,7 +27,10 @@ _FOLDER = Path(__file__).parent
 BLOCK = 16  # The side of a tensor-core product.
 MOST_CHUNK_BLOCKS = 6  # 96 accumulators for a tile of 32 edges.
 POOL_WARPS = 8
-QUEUE_BYTES = 512 * 4
+TEAM_WARPS = 6
+TEAMS_PER_SM = 3  # With more nodes than this, a warp for each keeps an SM busier.
+SHARED_ROW = 512
+WARP_BYTES = 4 * (512 + SHARED_ROW)  # `WarpScratch` of pool.cu.
 OVERREAD_BYTES = 64
 MOST_BACKWARD_WARPS = 6
 BACKWARD_WARPS_PER_SM = 12
@@ -102,10 +105,11 @@ class _Problem:
 
     def project(self, card: Card) -> Launch:
         nodes, w1 = self.inputs.nodes, self.inputs.w1
-        rows = 2 if self.all_nodes * self.hidden_blocks >= 256 * card.sms else 1
+        size = 2 if self.all_nodes * self.hidden_blocks >= 256 * card.sms else 1
         packed = self.dim % 4 == 0 and nodes.is_aligned(4) and w1.is_aligned(4)
-        name = instance("project", self.dtype, nodes.dtype, w1.dtype, rows, packed)
-        warps = self.weight_blocks + ceil_div(self.all_nodes, BLOCK * rows) * self.hidden_blocks
+        name = instance("project", self.dtype, nodes.dtype, w1.dtype, size, packed)
+        tiles = ceil_div(self.all_nodes, BLOCK * size) * 2 * self.hidden_blocks // size
+        warps = self.weight_blocks + tiles
         kernel = Kernel(_FOLDER / "project.cu", name)
         return Launch(kernel, ceil_div(warps, 4), (4 * WARP, 1), self.shape(eps=0.0))
 
@@ -118,29 +122,25 @@ def plan_forward(card: Card, *arguments: Any) -> Plan:
     if 0 in inputs.nodes.shape:
         return Plan(())
     problem = _Problem(inputs, autocast, backward=False)
-    queue_bytes = POOL_WARPS * QUEUE_BYTES
-    shared = queue_bytes + problem.weight_bytes < card.shared_bytes
     pairs_fit = problem.pair_blocks * problem.dtype.itemsize <= 4
-    name = instance(
-        "pool",
+    variant = (
         *problem.node_types,
         inputs.edge_mask.dtype if inputs.edge_mask else torch.bool,
         problem.chunk_blocks,
         problem.pair_blocks if pairs_fit else 0,
         winners,
-        shared,
-        POOL_WARPS,
     )
-    pool = Launch(
-        Kernel(_FOLDER / "pool.cu", name),
-        blocks=min(problem.all_nodes, card.sms),
-        threads=(POOL_WARPS * WARP, 1),  # All help to copy the weights, however few the nodes.
-        shape=problem.shape(eps),
-        shared_bytes=queue_bytes + problem.weight_bytes * shared,
-    )
-    spills = problem.chunks > 1 and not winners
-    scratch_bytes = 4 * problem.all_nodes * problem.dim * spills
-    return Plan((problem.project(card), pool), problem.scratch_at + scratch_bytes)
+    if problem.all_nodes <= TEAMS_PER_SM * card.sms:
+        name, blocks, warps = instance("pool_in_teams", *variant), problem.all_nodes, TEAM_WARPS
+        shared_bytes = warps * (WARP_BYTES + problem.chunk_blocks * 2 * BLOCK * BLOCK * 4)
+    else:
+        shared = POOL_WARPS * WARP_BYTES + problem.weight_bytes < card.shared_bytes
+        name, blocks, warps = instance("pool", *variant, shared), card.sms, POOL_WARPS
+        shared_bytes = warps * WARP_BYTES + problem.weight_bytes * shared
+    kernel = Kernel(_FOLDER / "pool.cu", name)
+    pool = Launch(kernel, blocks, (warps * WARP, 1), problem.shape(eps), shared_bytes)
+    row_bytes = 4 * problem.dim * card.sms * POOL_WARPS * (problem.dim > SHARED_ROW)
+    return Plan((problem.project(card), pool), problem.scratch_at + row_bytes)
 
 
 def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:

@@ -1,14 +1,22 @@
-// The readout's work for each edge. A warp takes one node at a time, and pushes tiles of its live
-// edges through both layers on the tensor cores. The hidden layer exists only in registers, 16
-// units at a time, and the messages only until they have met the running maximum.
+// The readout's work for each edge: tiles of a node's live edges become messages, which last only
+// until they have met the running maximum. `pool` gives each node a warp. Where nodes are too few
+// to fill the card that way, `pool_in_teams` gives each a block, whose warps share the hidden
+// units.
 #include "edge_queue.cuh"
-#include "readout.cuh"
+#include "messages.cuh"
 
 struct Tensors {
   Inputs in;
   void* out;
   float* pooled;  // null unless the backward pass needs it
   int* winners;   // likewise
+};
+
+constexpr int kRowFloats = 512;  // a pooled row up to this size stays in shared memory
+
+struct WarpScratch {
+  int ring[kQueueEdges];
+  float row[kRowFloats];
 };
 
 // The running maximum of one message element.
@@ -37,184 +45,115 @@ struct Best<true> {
   }
 };
 
-// The messages of 16 · kRows edges, in 16 · kBlocks dimensions, meet `best`. The pair features
-// stay in registers if they are kPairBlocks blocks, and are read again and again if that is 0.
-template <int kRows, int kBlocks, int kPairBlocks, class T, class Node, class Queue, class Maximum>
-__device__ void pool_tile(const Node& node, const Queue& queue, const uint4* pair_weights,
-                          const uint4* out_weights, Maximum (&best)[4 * kBlocks]) {
-  const Shape& shape = node.shape;
-  using A = typename Mma<T>::A;
-  constexpr int kStep = Hidden<T>::kBlocks;
-  const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-  const int hidden_blocks = shape.hidden_blocks;
-  const int pair_blocks = kPairBlocks ? kPairBlocks : shape.pair_blocks;
+// The running maxima of 16 · kBlocks dimensions, over the edges that a lane sees.
+template <int kBlocks, bool kWinners>
+struct Maxima {
+  Best<kWinners> best[4 * kBlocks];
 
-  const T* others[2 * kRows];
-  Pack<T> next_others[2 * kRows];
-  const float* own = node.own + Hidden<T>::unit(0, t);
-  Pack<float> next_own[kStep];
-  UNROLL for (int step = 0; step < kStep; ++step) next_own[step] = Pack<float>::load(own + 4 * step);
-  UNROLL for (int r = 0; r < 2 * kRows; ++r) {
-    others[r] = node.other(queue.edge(8 * r + g)) + Hidden<T>::unit(0, t);
-    next_others[r] = Pack<T>::load(others[r]);
-  }
-  const auto load_pairs = [&](int m, int block) {
-    return Mma<T>::rows(node.pair(queue.edge(16 * m + g), block),
-                        node.pair(queue.edge(16 * m + 8 + g), block));
-  };
-  A pairs[kRows][kPairBlocks ? kPairBlocks : 1];
-  UNROLL for (int i = 0; i < kRows * kPairBlocks; ++i) {
-    pairs[i % kRows][i / kRows] = load_pairs(i % kRows, i / kRows);
-  }
-
-  float messages[kRows][2 * kBlocks][4] = {};
-  NO_UNROLL for (int first = 0; first < hidden_blocks; first += kStep) {
-    float hidden[kStep][kRows][2][4];
-    UNROLL for (int step = 0; step < kStep; ++step) {
-      UNROLL for (int r = 0; r < 2 * kRows; ++r) {
-        UNROLL for (int i = 0; i < 4; ++i) {
-          hidden[step][r / 2][i / 2][r % 2 * 2 + i % 2] = next_own[step][i] + next_others[r][4 * step + i];
-        }
+  template <int kRows, class Queue>
+  __device__ void meet(const float (&messages)[kRows][kBlocks][2][4], const Queue& queue) {
+    UNROLL for (int r = 0; r < 2 * kRows; ++r) {
+      const int j = queue.edge(8 * r + threadIdx.x % kWarp / 4);
+      UNROLL for (int i = 0; i < 4 * kBlocks; ++i) {
+        best[i].meet(messages[r / 2][i / 4][i / 2 % 2][r % 2 * 2 + i % 2], j);
       }
     }
-    // The last step reads a little past its rows, for which the workspace has room.
-    UNROLL for (int r = 0; r < 2 * kRows; ++r) next_others[r] = Pack<T>::load(others[r] += 16 * kStep);
-    own += 16 * kStep;
-    UNROLL for (int step = 0; step < kStep; ++step) next_own[step] = Pack<float>::load(own + 4 * step);
-
-    UNROLL for (int step = 0; step < kStep; ++step) {
-      const auto add_pair_block = [&](int block) {
-        const auto weights =
-            WeightBlock<T>::load(pair_weights, step * pair_blocks + block);
-        UNROLL for (int m = 0; m < kRows; ++m) {
-          const A a = kPairBlocks ? pairs[m][kPairBlocks ? block : 0] : load_pairs(m, block);
-          Mma<T>::multiply(hidden[step][m][0], a, weights.half[0]);
-          Mma<T>::multiply(hidden[step][m][1], a, weights.half[1]);
-        }
-      };
-      if constexpr (kPairBlocks) {
-        UNROLL for (int block = 0; block < kPairBlocks; ++block) add_pair_block(block);
-      } else {
-        NO_UNROLL for (int block = 0; block < pair_blocks; ++block) add_pair_block(block);
-      }
-    }
-
-    UNROLL for (int step = 0; step < kStep; ++step) {
-      A activations[kRows];
-      UNROLL for (int m = 0; m < kRows; ++m) {
-        Quad upper, lower;
-        UNROLL for (int i = 0; i < 4; ++i) {
-          upper.at[i] = Hidden<T>::silu(hidden[step][m][i / 2][i % 2]);
-          lower.at[i] = Hidden<T>::silu(hidden[step][m][i / 2][i % 2 + 2]);
-        }
-        activations[m] = Mma<T>::rows(upper, lower);
-      }
-      UNROLL for (int block = 0; block < kBlocks; ++block) {
-        const auto weights =
-            WeightBlock<T>::load(out_weights, step * kBlocks + block);
-        UNROLL for (int m = 0; m < kRows; ++m) {
-          Mma<T>::multiply(messages[m][2 * block], activations[m], weights.half[0]);
-          Mma<T>::multiply(messages[m][2 * block + 1], activations[m], weights.half[1]);
-        }
-      }
-    }
-    pair_weights += kStep * pair_blocks * WeightBlock<T>::kSize;
-    out_weights += kStep * kBlocks * WeightBlock<T>::kSize;
   }
 
-  UNROLL for (int r = 0; r < 2 * kRows; ++r) {
-    const int j = queue.edge(8 * r + g);
-    UNROLL for (int i = 0; i < 4 * kBlocks; ++i) {
-      best[i].meet(messages[r / 2][i / 2][r % 2 * 2 + i % 2], j);
+  // Takes the maxima over the lanes, and leaves them in `row` from `first_d` on.
+  __device__ void finish(const Tensors& tensors, const Shape& shape, i64 node, int first_d,
+                         bool any_edge, float* row) {
+    using Rows = Fold<4 * kBlocks, 4, kWarp>;
+    const int lane = threadIdx.x % kWarp, dim = shape.dim;
+    int d[Rows::kKept];
+    float bias[Rows::kKept];
+    UNROLL for (int k = 0; k < Rows::kKept; ++k) {
+      const int at = Rows::first(lane) + k;
+      d[k] = first_d + at / 2 * 8 + lane % 4 * 2 + at % 2;
+      bias[k] = shape.b2.load(tensors.in.b2, 0, min(d[k], dim - 1));
     }
-  }
-}
-
-// A node's pooled messages, spread over the lanes of its warp. The latest chunk is in registers,
-// and any earlier ones in memory that only the same lane reads again.
-template <int kBlocks>
-struct Pooled {
-  using Rows = Fold<4 * kBlocks, 4, kWarp>;
-  static constexpr int kKept = Rows::kKept;
-  const Shape& shape;
-  float* memory;
-  float latest[kKept];
-
-  // The dimension of the lane's k-th value, or D if it has none.
-  __device__ int dimension(int chunk, int k) const {
-    const int lane = threadIdx.x % kWarp, at = Rows::first(lane) + k;
-    const int d = chunk * 16 * kBlocks + at / 2 * 8 + lane % 4 * 2 + at % 2;
-    return Rows::leads(lane) ? min(d, int(shape.dim)) : int(shape.dim);
-  }
-
-  template <bool kWinners>
-  __device__ void take(const Tensors& tensors, i64 node, int chunk, bool any_edge,
-                       Best<kWinners> (&best)[4 * kBlocks]) {
-    UNROLL for (int k = 0; k < kKept; ++k) {
-      latest[k] = shape.b2.load(tensors.in.b2, 0, min(dimension(chunk, k), int(shape.dim) - 1));
-    }
-    Rows::reduce(best, threadIdx.x % kWarp, Best<kWinners>{});
-    UNROLL for (int k = 0; k < kKept; ++k) {
-      latest[k] = any_edge ? latest[k] + best[k].value : 0.0f;
-      const int d = dimension(chunk, k);
-      if (d == shape.dim) continue;
-      if (kWinners || chunk + 1 < shape.chunks) memory[d] = latest[k];
-      if constexpr (kWinners) tensors.winners[node * shape.dim + d] = best[k].edge;
-    }
-  }
-
-  template <class Term>
-  __device__ float mean_of(Term term) const {
-    float sum = 0.0f;
-    NO_UNROLL for (int chunk = 0; chunk < shape.chunks; ++chunk) {
-      UNROLL for (int k = 0; k < kKept; ++k) {
-        if (dimension(chunk, k) < shape.dim) sum += term(value(chunk, k));
-      }
-    }
-    return warp_reduce(sum) / float(shape.dim);
-  }
-
-  __device__ float value(int chunk, int k) const {
-    return chunk + 1 == shape.chunks ? latest[k] : memory[dimension(chunk, k)];
-  }
-
-  // out = node + layer_norm(pooled)
-  __device__ void normalize(const Tensors& tensors, i64 graph, i64 i) const {
-    const float mean = mean_of([](float x) { return x; });
-    const float variance = mean_of([=](float x) { return (x - mean) * (x - mean); });
-    const float inverse_std = rsqrtf(variance + shape.eps);
-    const int node_bytes = shape.node.type == Operand::kFloat ? 4 : 2;
-    const char* const nodes =
-        static_cast<const char*>(tensors.in.nodes) + graph * shape.node_graph_stride * node_bytes;
-    NO_UNROLL for (int chunk = 0; chunk < shape.chunks; ++chunk) {
-      float weight[kKept], bias[kKept], residual[kKept];
-      UNROLL for (int k = 0; k < kKept; ++k) {
-        const int d = min(dimension(chunk, k), int(shape.dim) - 1);
-        weight[k] = shape.norm_weight.load(tensors.in.norm_weight, 0, d);
-        bias[k] = shape.norm_bias.load(tensors.in.norm_bias, 0, d);
-        residual[k] = shape.node.load(nodes, i, d);
-      }
-      UNROLL for (int k = 0; k < kKept; ++k) {
-        if (dimension(chunk, k) == shape.dim) continue;
-        const float normal = fmaf((value(chunk, k) - mean) * inverse_std, weight[k], bias[k]);
-        shape.out.store(tensors.out, graph * shape.nodes + i, dimension(chunk, k), residual[k] + normal);
+    Rows::reduce(best, lane, Best<kWinners>{});
+    UNROLL for (int k = 0; k < Rows::kKept; ++k) {
+      if (!Rows::leads(lane) || d[k] >= dim) continue;
+      const float pooled = any_edge ? best[k].value + bias[k] : 0.0f;
+      row[d[k]] = pooled;
+      if constexpr (kWinners) {
+        tensors.pooled[node * dim + d[k]] = pooled;
+        tensors.winners[node * dim + d[k]] = best[k].edge;
       }
     }
   }
 };
 
+// Room for one pooled row. `owner` counts the warps or teams of the grid.
+__device__ inline float* pooled_row(const Inputs& in, const Shape& shape, WarpScratch& scratch,
+                                    i64 owner) {
+  if (shape.dim <= kRowFloats) return scratch.row;
+  return reinterpret_cast<float*>(in.workspace + shape.scratch_at) + owner * shape.dim;
+}
+
+// out = node + layer_norm(row). Each warp finds the moments for itself; then a lane writes the
+// dimensions `first`, `first + step` and so on, kBatch of them for one wait on memory.
+template <int kBatch>
+__device__ void normalize(const Tensors& tensors, const Shape& shape, const float* row, i64 graph,
+                          i64 i, int first, int step) {
+  const int lane = threadIdx.x % kWarp, dim = shape.dim;
+  float sum = 0.0f, squares = 0.0f;
+  NO_UNROLL for (int d = lane; d < dim; d += kWarp) sum += row[d];
+  const float mean = warp_reduce(sum) / dim;
+  NO_UNROLL for (int d = lane; d < dim; d += kWarp) squares += (row[d] - mean) * (row[d] - mean);
+  const float inverse_std = rsqrtf(warp_reduce(squares) / dim + shape.eps);
+  const int node_bytes = shape.node.type == Operand::kFloat ? 4 : 2;
+  const char* const nodes =
+      static_cast<const char*>(tensors.in.nodes) + graph * shape.node_graph_stride * node_bytes;
+  NO_UNROLL for (; first < dim; first += kBatch * step) {
+    float out[kBatch];
+    UNROLL for (int k = 0; k < kBatch; ++k) {
+      const int d = min(first + k * step, dim - 1);
+      out[k] =
+          shape.node.load(nodes, i, d) + fmaf((row[d] - mean) * inverse_std,
+                                              shape.norm_weight.load(tensors.in.norm_weight, 0, d),
+                                              shape.norm_bias.load(tensors.in.norm_bias, 0, d));
+    }
+    UNROLL for (int k = 0; k < kBatch; ++k) {
+      const int d = first + k * step;
+      if (d < dim) shape.out.store(tensors.out, graph * shape.nodes + i, d, out[k]);
+    }
+  }
+}
+
+// Without a mask its strides are 0, so this stays null.
+template <class Mask>
+__device__ const Mask* mask_row(const Inputs& in, const Shape& shape, i64 graph, i64 i) {
+  return static_cast<const Mask*>(in.edge_mask) + graph * shape.mask_strides[0] +
+         i * shape.mask_strides[1];
+}
+
+template <class T, int kPairBlocks, int kRows, int kBlocks, bool kWinners, class Node, class Queue>
+__device__ void pool_tile(const Node& node, const Queue& queue, const uint4* weights, int chunk,
+                          Maxima<kBlocks, kWinners>& maxima) {
+  float messages[kRows][kBlocks][2][4] = {};
+  add_messages<T, kPairBlocks>(node, queue, weights, chunk, 0, node.shape.hidden_blocks, messages);
+  maxima.meet(messages, queue);
+}
+
+constexpr int kPoolWarps = 8;
+
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
-          bool kWinners, bool kSharedWeights, int kWarps>
-__global__ void __launch_bounds__(kWarps* kWarp) pool(const Tensors tensors, const Shape shape) {
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
-  int* const ring = ptx::shared_memory<int>() + warp * kQueueEdges;
+          bool kWinners, bool kSharedWeights>
+__global__ void __launch_bounds__(kPoolWarps* kWarp)
+    pool(const Tensors tensors, const Shape shape) {
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  WarpScratch* const scratch = ptx::shared_memory<WarpScratch>();
+  float* const row = pooled_row(tensors.in, shape, scratch[warp], blockIdx.x * kPoolWarps + warp);
   const uint4* weights = reinterpret_cast<const uint4*>(tensors.in.workspace);
   if constexpr (kSharedWeights) {
-    uint4* const copy = ptx::shared_memory<uint4>() + warps * kQueueEdges / 4;
+    uint4* const copy = reinterpret_cast<uint4*>(scratch + kPoolWarps);
     const int size = all_weight_blocks(shape) * WeightBlock<T>::kSize;
     _Pragma("unroll 8") for (int i = threadIdx.x; i < size; i += blockDim.x) copy[i] = weights[i];
     weights = copy;
   }
+  weights += lane;
   // A block's nodes are neighbours, so their graph's `other` stays in L1. Its warps take them as
   // they come free, since degrees differ.
   __shared__ int taken;
@@ -223,36 +162,83 @@ __global__ void __launch_bounds__(kWarps* kWarp) pool(const Tensors tensors, con
   const i64 all_nodes = shape.graphs * shape.nodes;
   const i64 begin = all_nodes * blockIdx.x / gridDim.x;
   const i64 end = all_nodes * (blockIdx.x + 1) / gridDim.x;
-
   const auto take_node = [&] {
     return begin + __shfl_sync(kAllLanes, lane == 0 ? atomicAdd(&taken, 1) : 0, 0);
   };
+
   for (i64 index = take_node(); index < end; index = take_node()) {
     const i64 graph = index / shape.nodes;
     const Node<T, Pair, kPacked> node(tensors.in, shape, graph, index - graph * shape.nodes);
-    // Without a mask its strides are 0, so it stays null.
-    const Mask* const mask = static_cast<const Mask*>(tensors.in.edge_mask) +
-                             graph * shape.mask_strides[0] + node.i * shape.mask_strides[1];
-    if (const int j = lane * 32; mask && j < shape.nodes && node.i + warps < shape.nodes) {
-      ptx::prefetch(mask + warps * shape.mask_strides[1] + j * shape.mask_strides[2]);
+    const Mask* const mask = mask_row<Mask>(tensors.in, shape, graph, node.i);
+    if (const int j = lane * 32; mask && j < shape.nodes && node.i + kPoolWarps < shape.nodes) {
+      ptx::prefetch(mask + kPoolWarps * shape.mask_strides[1] + j * shape.mask_strides[2]);
     }
-    float* const scratch = reinterpret_cast<float*>(tensors.in.workspace + shape.scratch_at);
-    Pooled<kBlocks> pooled = {shape, (kWinners ? tensors.pooled : scratch) + index * shape.dim};
-    const uint4* out_weights = weights + lane + pair_weight_blocks(shape) * WeightBlock<T>::kSize;
-
     NO_UNROLL for (int chunk = 0; chunk < shape.chunks; ++chunk) {
-      EdgeQueue<Mask> queue(ring, mask, shape.mask_strides[2], shape.nodes);
-      Best<kWinners> best[4 * kBlocks];
+      EdgeQueue<Mask> queue(scratch[warp].ring, mask, shape.mask_strides[2], shape.nodes);
+      Maxima<kBlocks, kWinners> maxima;
       while (const int size = queue.next_tile([&](int j) { node.prefetch_pair(j); })) {
         if (size > 16) {
-          pool_tile<2, kBlocks, kPairBlocks, T>(node, queue, weights + lane, out_weights, best);
+          pool_tile<T, kPairBlocks, 2>(node, queue, weights, chunk, maxima);
         } else {
-          pool_tile<1, kBlocks, kPairBlocks, T>(node, queue, weights + lane, out_weights, best);
+          pool_tile<T, kPairBlocks, 1>(node, queue, weights, chunk, maxima);
         }
       }
-      out_weights += shape.hidden_blocks * kBlocks * WeightBlock<T>::kSize;
-      pooled.take(tensors, index, chunk, queue.found_any(), best);
+      maxima.finish(tensors, shape, index, chunk * 16 * kBlocks, queue.found_any(), row);
     }
-    pooled.normalize(tensors, graph, node.i);
+    __syncwarp();
+    normalize<3>(tensors, shape, row, graph, node.i, lane, kWarp);
   }
+}
+
+constexpr int kTeamWarps = 6;
+
+// Each warp leaves its part of the messages in shared memory. Then warp w adds up block w of them.
+template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
+          bool kWinners>
+__global__ void __launch_bounds__(kTeamWarps* kWarp)
+    pool_in_teams(const Tensors tensors, const Shape shape) {
+  static_assert(kBlocks <= kTeamWarps);
+  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
+  WarpScratch* const scratch = ptx::shared_memory<WarpScratch>();
+  // [warp][block][rows and half][lane]
+  Quad* const parts = reinterpret_cast<Quad*>(scratch + kTeamWarps) + lane;
+  const auto part = [&](int w, int block, int at) -> Quad& {
+    return parts[((w * kBlocks + block) * 4 + at) * kWarp];
+  };
+  float* const row = pooled_row(tensors.in, shape, scratch[0], blockIdx.x);
+  const uint4* const weights = reinterpret_cast<const uint4*>(tensors.in.workspace) + lane;
+  const u32 graph = blockIdx.x / u32(shape.nodes);
+  const Node<T, Pair, kPacked> node(tensors.in, shape, graph, blockIdx.x - graph * shape.nodes);
+  const Mask* const mask = mask_row<Mask>(tensors.in, shape, graph, node.i);
+  constexpr int kStep = Hidden<T>::kBlocks;
+  const int steps = int(shape.hidden_blocks) / kStep;
+  const int begin = steps * warp / kTeamWarps * kStep,
+            end = steps * (warp + 1) / kTeamWarps * kStep;
+
+  NO_UNROLL for (int chunk = 0; chunk < shape.chunks; ++chunk) {
+    EdgeQueue<Mask> queue(scratch[warp].ring, mask, shape.mask_strides[2], shape.nodes);
+    Maxima<1, kWinners> maxima;
+    while (queue.next_tile([&](int j) { node.prefetch_pair(j); })) {
+      float messages[2][kBlocks][2][4] = {};
+      add_messages<T, kPairBlocks>(node, queue, weights, chunk, begin, end, messages);
+      __syncthreads();
+      UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
+        const float (&four)[4] = messages[at / 2 % 2][at / 4][at % 2];
+        part(warp, at / 4, at % 4) = {four[0], four[1], four[2], four[3]};
+      }
+      __syncthreads();
+      if (warp >= kBlocks) continue;
+      float sums[2][1][2][4] = {};
+      UNROLL for (int at = 0; at < 4 * kTeamWarps; ++at) {
+        const Quad four = part(at / 4, warp, at % 4);
+        UNROLL for (int i = 0; i < 4; ++i) sums[at / 2 % 2][0][at % 2][i] += four.at[i];
+      }
+      maxima.meet(sums, queue);
+    }
+    if (warp >= kBlocks) continue;
+    maxima.finish(tensors, shape, blockIdx.x, (chunk * kBlocks + warp) * 16, queue.found_any(),
+                  row);
+  }
+  __syncthreads();
+  normalize<1>(tensors, shape, row, graph, node.i, threadIdx.x, blockDim.x);
 }

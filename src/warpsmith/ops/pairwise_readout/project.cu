@@ -34,15 +34,18 @@ __device__ void lay_out_weights(const Inputs& tensors, const Shape& shape, int i
   block.store(reinterpret_cast<uint4*>(tensors.workspace) + threadIdx.x % kWarp, index);
 }
 
-// A warp takes 16 · kRows nodes, and 16 hidden units of both `own` and `other`.
+// A warp takes 16 hidden units: of `own` or `other` for 16 nodes if kRows is 1, and of both for 32
+// nodes if it is 2.
 template <class T, class Input, class Weight, int kRows, bool kPacked>
 __global__ void __launch_bounds__(128) project(const Inputs tensors, const Shape shape) {
   const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
   if (warp < all_weight_blocks(shape)) return lay_out_weights<T>(tensors, shape, warp);
   const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
   const i64 all_nodes = shape.graphs * shape.nodes, tile = warp - all_weight_blocks(shape);
-  const i64 first_node = tile / shape.hidden_blocks * 16 * kRows + g;
-  const int first_unit = tile % shape.hidden_blocks * 16;
+  constexpr int kSides = kRows;
+  const int first_side = kSides == 2 ? 0 : tile % 2;
+  const i64 first_node = tile * kSides / 2 / shape.hidden_blocks * 16 * kRows + g;
+  const int first_unit = tile * kSides / 2 % shape.hidden_blocks * 16;
   if (first_node - g >= all_nodes) return;
 
   const Input* rows[2 * kRows];
@@ -52,38 +55,49 @@ __global__ void __launch_bounds__(128) project(const Inputs tensors, const Shape
               (node - graph * shape.nodes) * shape.node.row_stride;
   }
 
-  float sums[kRows][2][2][4] = {};  // [rows][own or other][half]
-  _Pragma("unroll 3") for (int d = 4 * t; d - 4 * t < shape.dim; d += 16) {
-    typename Mma<T>::A a[kRows];
-    UNROLL for (int m = 0; m < kRows; ++m) {
-      const auto load = [&](int r) {
-        return load_quad<kPacked>(rows[r], d, shape.dim, shape.node.column_stride);
-      };
-      a[m] = Mma<T>::rows(load(2 * m), load(2 * m + 1));
-    }
-    UNROLL for (int part = 0; part < 4; ++part) {
-      const int side = part / 2, half = part % 2, h = first_unit + g / 2 * 4 + 2 * half + g % 2;
-      const Weight* const weights = static_cast<const Weight*>(tensors.w1) +
-                                    h * shape.w1.row_stride +
-                                    side * shape.dim * shape.w1.column_stride;
-      const auto b = Mma<T>::column(
-          load_quad<kPacked>(weights, d, h < shape.hidden ? shape.dim : 0, shape.w1.column_stride));
-      UNROLL for (int m = 0; m < kRows; ++m) Mma<T>::multiply(sums[m][side][half], a[m], b);
-    }
-  }
-
   const int unit = first_unit + 4 * t;
   Quad bias;
   UNROLL for (int i = 0; i < 4; ++i) {
     if (unit + i < shape.hidden) bias.at[i] = shape.b1.load(tensors.b1, 0, unit + i);
   }
+
+  float sums[kRows][kSides][2][4] = {};  // [rows][own or other][half]
+  // Three steps at a time, whose loads then overlap. Those past the last dimension give zeros.
+  NO_UNROLL for (int first_d = 0; first_d < shape.dim; first_d += 3 * 16) {
+    UNROLL for (int step = 0; step < 3; ++step) {
+      const int d = first_d + 16 * step + 4 * t;
+      typename Mma<T>::A a[kRows];
+      UNROLL for (int m = 0; m < kRows; ++m) {
+        const auto load = [&](int r) {
+          return load_quad<kPacked>(rows[r], d, shape.dim, shape.node.column_stride);
+        };
+        a[m] = Mma<T>::rows(load(2 * m), load(2 * m + 1));
+      }
+      UNROLL for (int part = 0; part < 2 * kSides; ++part) {
+        const int side = part / 2, half = part % 2, h = first_unit + g / 2 * 4 + 2 * half + g % 2;
+        const Weight* const weights = static_cast<const Weight*>(tensors.w1) +
+                                      h * shape.w1.row_stride +
+                                      (first_side + side) * shape.dim * shape.w1.column_stride;
+        const auto b = Mma<T>::column(load_quad<kPacked>(
+            weights, d, h < shape.hidden ? shape.dim : 0, shape.w1.column_stride));
+        UNROLL for (int m = 0; m < kRows; ++m) Mma<T>::multiply(sums[m][side][half], a[m], b);
+      }
+    }
+  }
+
   UNROLL for (int r = 0; r < 2 * kRows; ++r) {
     const i64 node = first_node + 8 * r, at = node * shape.hidden_blocks * 16 + unit;
     if (node >= all_nodes) continue;
     const auto sum = [&](int side, int i) { return sums[r / 2][side][i / 2][r % 2 * 2 + i % 2]; };
-    Pack<float>::of([&](int i) { return Hidden<T>::kScale * (sum(0, i) + bias.at[i]); })
-        .store(reinterpret_cast<float*>(tensors.workspace + shape.own_at) + at);
-    Pack<T, 4>::of([&](int i) { return Hidden<T>::kScale * sum(1, i); })
-        .store(reinterpret_cast<T*>(tensors.workspace + shape.other_at) + at);
+    if (first_side == 0) {
+      Pack<float>::of([&](int i) {
+        return Hidden<T>::kScale * (sum(0, i) + bias.at[i]);
+      }).store(reinterpret_cast<float*>(tensors.workspace + shape.own_at) + at);
+    }
+    if (first_side + kSides == 2) {
+      Pack<T, 4>::of([&](int i) {
+        return Hidden<T>::kScale * sum(kSides - 1, i);
+      }).store(reinterpret_cast<T*>(tensors.workspace + shape.other_at) + at);
+    }
   }
 }

@@ -17,7 +17,7 @@ struct Shape {
   i64 graphs, nodes, dim, pair_dim, hidden;  // B, N, D, P, H
   i64 hidden_blocks, pair_blocks;            // of 16, after padding
   i64 chunks, chunk_blocks;                  // D goes in chunks of so many blocks of 16
-  i64 own_at, other_at, scratch_at;  // bytes into the workspace, after the weights
+  i64 own_at, other_at, scratch_at;          // bytes into the workspace, after the weights
   i64 node_graph_stride;
   Operand node, w1, b1, w2, b2, norm_weight, norm_bias, out;
   i64 pair_strides[4], mask_strides[3];
