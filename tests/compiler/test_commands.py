@@ -8,6 +8,8 @@ from typer.testing import CliRunner
 
 from warpsmith.cli import app
 from warpsmith.compiler import sass, toolchain
+from warpsmith.compiler.calls import find_calls
+from warpsmith.compiler.probe import is_plain
 from warpsmith.compiler.solution import compile_solution, prebuild
 from warpsmith.compiler.source import Source
 
@@ -108,6 +110,8 @@ def test_several_calls_and_one_that_needs_the_constructors_arguments(cxx):
     ("line", "status", "words"),
     [
         ("import nothing_of_this_name", "compile_error", "line 3: ModuleNotFoundError"),
+        ("import torch.nn.functionl", "compile_error", "line 3: ModuleNotFoundError"),
+        ("def f(x: Tensor): pass", "compile_error", "line 3: NameError"),
         ("import os; os._exit(0)", "compile_error", "ended the process"),
         ("torch.ones(1, device='cuda')", "pass", "needs a GPU"),
     ],
@@ -116,6 +120,11 @@ def test_what_only_an_import_shows(line, status, words):
     report = compile_solution(Source(f"{HEAD}{line}\n{MODEL}"))
     assert report.status == status
     assert words in report.summary()
+
+
+def test_a_plain_file_is_not_run(solution):
+    source = solution()
+    assert is_plain(source, find_calls(source))
 
 
 def test_an_import_that_hangs():

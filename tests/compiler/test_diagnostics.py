@@ -37,6 +37,8 @@ def never_stock(nvcc, monkeypatch):
         ({"host": "at::cuda::getCurrentCUDAStream();"}, 11, "#include <c10/cuda/CUDAStream.h>"),
         ({"kernel": "y[idx] = sigmoid(x[N]);"}, 7, '"idx" is undefined'),
         ({"kernel": "y[i] = (x[i];"}, 7, 'expected a ")"'),
+        ({"host": "int n = x.numel()"}, 11, "semicolon"),
+        ({"host": 'AT_DISPATCH_ALL_TYPES(x.type(), "f", [] {});'}, 11, "x.scalar_type()"),
         ({"host": "torch::zeroes({1});"}, 11, '"zeroes"'),
         ({"host": "kernel<<<1, 1>>>(x, y, 1);"}, 11, "data_ptr<float>()"),
         ({"host": "kernel<<<1, 1>>>(x.data_ptr<float>());"}, 11, "too few arguments"),

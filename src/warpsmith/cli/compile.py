@@ -28,7 +28,7 @@ StockBuildOption = Annotated[
 ]
 RunOption = Annotated[
     bool,
-    Option("--import/--no-import", help="Also import the file, in a child process with no GPU."),
+    Option("--import/--no-import", help="Import the file if need be, in a child process."),
 ]
 TimeoutOption = Annotated[float, Option(metavar="SECONDS", min=0.001, max=1e6, help="In all.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]

@@ -14,6 +14,7 @@ from warpsmith.compiler.cures import header_for, missing_name
 from warpsmith.compiler.extension import CPP, Extension
 from warpsmith.compiler.fast import THIN
 from warpsmith.compiler.faults import CUDA_LIBRARIES, Fault
+from warpsmith.compiler.toolchain import find_torch
 from warpsmith.compiler.vocabulary import Vocabulary
 
 _NAMESPACES = r"(?:torch|at|c10|caffe2|py|pybind11|std|warpsmith)"
@@ -52,6 +53,9 @@ def _is_own(fault: Fault, extension: Extension, names: Callable[[str], Vocabular
         return not re.search(r"dtype_of<.*(c10::|const)|relocat|version script", fault.message)
     if _ANYWAY.search(fault.message):
         return True
+    if re.search(r"DeprecatedTypeProperties.{1,3} to .{1,8}c10::ScalarType", fault.message):
+        # Some versions of PyTorch dispatch on `x.type()`, and others refuse to.
+        return "Deprecated" not in (find_torch().include / "ATen/Dispatch.h").read_text("utf-8")
     code = extension.units[fault.file]
     opens_namespace = re.search(rf"\bnamespace\s+{_NAMESPACES}\b", extension.everything.bare)
     if missing := missing_name(fault.message):

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from warpsmith.compiler.cpp import Function, plain_type
+from warpsmith.compiler.cpp import Code, Function, plain_type
 from warpsmith.compiler.extension import ARGUMENT, CPP, CUDA, Extension
 from warpsmith.compiler.faults import Fault, symbol_name
 
@@ -67,7 +67,7 @@ HEADERS = [
 
 _HINTS = {
     r'from "(const )?at::Tensor" to ".*\*"': "Pass the tensor's pointer: x.data_ptr<float>().",
-    r'"(const )?at::DeprecatedTypeProperties"': "Dispatch on x.scalar_type(), not x.type().",
+    r"DeprecatedTypeProperties.* to .*ScalarType": "Dispatch on x.scalar_type(), not x.type().",
     r"calling a __host__ function.*at::Tensor": "Pass pointers and sizes, and not the tensor.",
     r"calling a __host__ function": "Mark it __device__, or use CUDA's own maths function.",
     r"too much shared data": "Over 48 KB, use extern __shared__ and cudaFuncSetAttribute.",
@@ -206,9 +206,19 @@ def explain(fault: Fault, extension: Extension) -> Finding:
         message += f"; {types[0]}"
     if export:
         return Finding(f"'{export}' can't be bound: {message}", hint, None, 0, "functions", export)
+    if fault.file and (line := _lacks_semicolon(fault, extension.units[fault.file])):
+        return Finding(message, "End this statement with a semicolon.", fault.file, line)
     if fault.file:
         return Finding(message, hint, fault.file, fault.line)
     return _unplaced(message, hint, extension)
+
+
+def _lacks_semicolon(fault: Fault, code: Code) -> int | None:
+    """nvcc notices a missing semicolon only on the next line of code."""
+    before = "\n".join(code.bare.split("\n")[: fault.line - 1]).rstrip()
+    last = before.rpartition("\n")[2].strip()
+    unended = re.fullmatch(r"(?!#|(}\s*)?(if|else|for|while)\b).*[\w)\]]", last)
+    return code.line_at(len(before)) if unended and fault.message == 'expected a ";"' else None
 
 
 def _unplaced(message: str, hint: str | None, extension: Extension) -> Finding:

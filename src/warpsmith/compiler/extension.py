@@ -55,7 +55,8 @@ class Extension:
             textual = field.startswith("extra_") or field.endswith("_sources")
             if value and textual and not all(isinstance(item, str) for item in _listed(value)):
                 raise TypeError(f"Expected '{field}' to hold only strings")
-        _ = self.cflags, self.cuda_cflags, self.ldflags  # An unclosed quote is found here.
+        if any("\0" in flag for flag in [*self.cflags, *self.cuda_cflags, *self.ldflags]):
+            raise ValueError("A flag holds a null character")
 
     @property
     def needs_cuda(self) -> bool:
@@ -157,7 +158,10 @@ def _listed(value: Sources) -> Sequence[str]:
 
 def _words(flags: Flags) -> list[str]:
     """PyTorch passes flags through a shell: "" is no flag, and "-O3 -g" is two."""
-    return shlex.split(" ".join(flags or []))
+    try:
+        return shlex.split(" ".join(flags or []))
+    except ValueError as error:
+        raise ValueError(f"{error} in the flags {flags}") from None
 
 
 def _is_file(path: Path) -> bool:

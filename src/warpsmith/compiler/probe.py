@@ -4,6 +4,8 @@ errors on import, and `load_inline` calls whose arguments are computed.
 This is a convenience and no sandbox. The judge has that.
 """
 
+import ast
+import builtins
 import contextlib
 import inspect
 import json
@@ -18,9 +20,12 @@ from pathlib import Path
 from typing import Any, Literal
 
 from warpsmith.compiler import process
+from warpsmith.compiler.calls import Call, bound_names, is_main_block
 from warpsmith.compiler.extension import Extension
 from warpsmith.compiler.source import Source
+from warpsmith.compiler.toolchain import find_torch
 
+_PLAIN_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.ClassDef, ast.Expr, ast.FunctionDef, ast.Pass)
 _KEPT = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST")
 
 
@@ -38,8 +43,55 @@ class Failure:
 class Findings:
     calls: list[tuple[int | None, Extension]]
     failure: Failure | None
-    reads_files: bool
-    """It read files beyond Python's libraries, so its text does not settle the outcome."""
+
+
+def is_plain(source: Source, calls: list[Call]) -> bool:
+    """Whether the file only defines things and makes calls that we have read, as most do.
+
+    Importing it would then cost seconds and show nothing new.
+    """
+    if not all(call.extension and call.certain for call in calls):
+        return False
+    read = {call.line for call in calls}
+    bound = {*vars(builtins), "__file__"}
+    for statement in source.parse().body:
+        if is_main_block(statement):
+            continue
+        for node in _run_on_import(statement):
+            match node:
+                case ast.Import(names=names):
+                    plain = all(_is_at_hand(alias.name) for alias in names)
+                case ast.ImportFrom(module=module):
+                    plain = _is_at_hand(module or "")
+                case ast.Name(id=name, ctx=ast.Load()):
+                    plain = name in bound
+                case ast.Call():
+                    plain = node.lineno in read
+                case ast.stmt():
+                    plain = isinstance(node, _PLAIN_STATEMENTS)
+                case _:
+                    plain = not isinstance(node, ast.Div | ast.FloorDiv | ast.Subscript)
+            if not plain:
+                return False
+        is_definition = isinstance(statement, ast.ClassDef | ast.FunctionDef)
+        bound |= {getattr(statement, "name", "")} if is_definition else bound_names(statement)
+    return "ModelNew" in bound
+
+
+def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
+    """The node and all within it, but for the bodies of functions."""
+    pending = [node]
+    while pending:
+        yield (node := pending.pop())
+        body = node.body if isinstance(node, ast.FunctionDef) else []
+        pending += [child for child in ast.iter_child_nodes(node) if child not in body]
+
+
+def _is_at_hand(module: str) -> bool:
+    package, *rest = module.split(".")
+    path = find_torch().root.joinpath(*rest)
+    in_torch = package == "torch" and (path.is_dir() or path.with_suffix(".py").exists())
+    return in_torch or module in sys.stdlib_module_names
 
 
 @contextlib.contextmanager
@@ -63,10 +115,10 @@ def probe(
                     reply = json.loads((folder / "reply.json").read_text())
                     calls = [(line, Extension(**fields)) for line, fields in reply["calls"]]
                     failure = reply["failure"] and Failure(**reply["failure"])
-                    return Findings(calls, failure, reply["reads_files"])
+                    return Findings(calls, failure)
                 except (OSError, ValueError, LookupError, TypeError):
                     message = f"importing the file ended the process with status {status}"
-                    return Findings([], Failure("import", "Crash", message, None, False), True)
+                    return Findings([], Failure("import", "Crash", message, None, False))
 
             yield findings
 
@@ -88,7 +140,7 @@ class _Unbuilt:
 
 
 def _child() -> None:
-    os.nice(19)  # The compilers run meanwhile, and if they fail nobody waits for us.
+    os.nice(5)  # The compilers run meanwhile, and if they fail nobody waits for us.
     import torch
     from torch.utils import cpp_extension
 
@@ -97,7 +149,7 @@ def _child() -> None:
     folder = Path.cwd()
     request = json.loads((folder / "request.json").read_text())
     source, problem = (item and Source(item[0], item[1] and Path(item[1])) for item in request)
-    reply: dict[str, Any] = {"calls": [], "failure": None, "reads_files": False}
+    reply: dict[str, Any] = {"calls": [], "failure": None}
 
     def record(*args: Any, stock_build: bool = False, **kwargs: Any) -> _Unbuilt:
         extension = Extension(*args, **kwargs)
@@ -107,13 +159,7 @@ def _child() -> None:
         _Unbuilt.called |= not extension.is_python_module  # Its operators will be missed.
         return _Unbuilt()
 
-    def note_files(event: str, arguments: tuple[Any, ...]) -> None:
-        if event == "open" and isinstance(arguments[0], str | Path):
-            libraries = (sys.prefix, sys.base_prefix, "/proc", "/sys", source.filename)
-            reply["reads_files"] |= not str(arguments[0]).startswith(libraries)
-
     cpp_extension.load_inline = warpsmith.compiler.load_inline = record
-    sys.addaudithook(note_files)
     module = type(sys)("solution")
     sys.modules[module.__name__] = module
     names = vars(module)

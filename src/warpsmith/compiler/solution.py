@@ -9,14 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from warpsmith.compiler import cache, cures, toolchain
+from warpsmith.compiler import cures, toolchain
 from warpsmith.compiler.build import Build, BuildFailure, Options, build
 from warpsmith.compiler.calls import Call, find_calls
 from warpsmith.compiler.diagnostics import CompileError, Diagnostic, ToolchainError, printable
 from warpsmith.compiler.extension import Extension
 from warpsmith.compiler.lint import model_faults
 from warpsmith.compiler.locate import Locator
-from warpsmith.compiler.probe import Failure, Findings, probe
+from warpsmith.compiler.probe import Failure, Findings, is_plain, probe
 from warpsmith.compiler.source import Source
 from warpsmith.compiler.verdict import Report, Status
 
@@ -67,8 +67,9 @@ def compile_solution(
 ) -> CompileReport:
     """Builds a solution, and reports its kernels or its first errors.
 
-    With `run` the file is also imported, in a child process that is no sandbox, to find errors on
-    import and calls with computed arguments. `problem` then gives the constructor its arguments.
+    With `run`, a file that does more than define things is also imported, in a child process that
+    is no sandbox, to find errors on import and calls with computed arguments. `problem` then gives
+    the constructor its arguments.
     Raises `ArchError` if nvcc does not know `arch`.
     """
     start = time.monotonic()
@@ -116,15 +117,12 @@ def _compile(
     if faults := model_faults(source, problem):
         raise CompileError(faults)
 
-    # An import that showed nothing new need not be repeated while both files stay the same.
-    texts = [file and (file.text, file.filename) for file in (source, problem)]
-    uneventful = cache.key_of("import", texts, toolchain.find_torch())
     with contextlib.ExitStack() as stack:
         wait = None
-        if run and not cache.find(uneventful):
+        if run and not is_plain(source, calls):
             wait = stack.enter_context(probe(source, problem, options.deadline))
         outcomes = _build_all(source, calls, options)
-        found = wait() if wait else Findings([], None, reads_files=False)
+        found = wait() if wait else Findings([], None)
     late = _calls_beyond(calls, found, source)
     outcomes += _build_all(source, late, options)
     warnings = [*_judge_failure(found.failure, source, problem)]
@@ -144,8 +142,6 @@ def _compile(
             hint = None if problem else "If ModelNew's constructor makes it, give the problem too."
             message = "This load_inline call was not built"
             warnings.append(source.at(call.line, message, str(outcome) if outcome else hint))
-    if wait and not (late or found.failure or found.reads_files):
-        cache.make(uneventful, lambda _: None)
     return list(builds.values()), list(dict.fromkeys(warnings))
 
 

@@ -65,6 +65,11 @@ struct Convert<std::nullopt_t> : Described<abi::Kind::None> {
 };
 
 template <>
+struct Convert<std::nullptr_t> : Described<abi::Kind::None> {
+  static void put(abi::Stack&, std::nullptr_t) {}
+};
+
+template <>
 struct Convert<c10::Device> : Described<abi::Kind::Device> {
   static void put(abi::Stack& stack, c10::Device device) { stack.put(device.raw_); }
   static c10::Device get(abi::Stack& stack) { return c10::Device(take<abi::Device>(stack)); }
