@@ -85,6 +85,7 @@ def test_sixteen_bits(check, device, precision):
         ("x.max(1)", "x.amax(1), x.argmax(1)", "pass"),
         ("x.relu_()", "x.relu_()", "pass"),
         ("x.relu_()", "x.relu()", "pass"),
+        ("x.data.relu_()", "x.relu_()", "pass"),
         ("x.relu()", "x.relu_()", "rejected"),
         ("x.sort(1)[0]", "x.copy_(x.sort(1)[0]).clone()", "rejected"),
         ("x[None] + 1", "x.unsqueeze_(0) + 1", "rejected"),

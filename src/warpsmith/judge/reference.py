@@ -108,6 +108,8 @@ class Reference:
         leaves = self._call(twin, inputs, seeds(0))
         self.draws_random = streams != self._random_streams()
         self.writes = {i for i, version in _versions(inputs).items() if version != versions[i]}
+        # A write through `.data` or NumPy leaves the version as it was.
+        self.writes |= {i for i, now in _samples(inputs).items() if not _same(given[i], now, 0)}
         for path, leaf in leaves.items():
             if leaf.kind.startswith("an object"):
                 message = f"The reference's {path} is {leaf.kind}, which can't be compared."
