@@ -339,7 +339,7 @@ class Referee:
 
     def _compare_times(self, solution: Measurement) -> str:
         eager = self._baseline("eager")
-        if self._device.type == "cuda" and solution.time_us == solution.wall_time_us:
+        if self._device.type == "cuda" and solution.time_us and not solution.kernels:
             self._warnings.append("The profiler can't run here, so the times given are wall times.")
         if corrected := timing.by_our_clock(solution, eager):
             self._warnings.append(

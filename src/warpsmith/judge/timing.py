@@ -44,7 +44,8 @@ def measure(worker: Remote, step: Step, device: torch.device) -> Measurement:
             _reject_late_work(spans, traced)
     kernels, peak = census(step)
     return Measurement(
-        time_us=round(spans.median_us, 3),
+        # The profiler widens the gaps between launches, but no span is longer than its call.
+        time_us=round(min(spans.median_us, wall.median_us), 3),
         spread=round(spans.spread, 4),
         wall_time_us=round(wall.median_us, 3),
         wall_spread=round(wall.spread, 4),
@@ -141,11 +142,11 @@ def least_time_us(size: int, device: torch.device, *, cached: bool = True) -> fl
 
 
 def _repeat(step: Step, least: int, enough: int, most: int) -> list[dict[str, Any]]:
-    """`least` calls come what may, `enough` within 5 s, and `most` within half a second."""
+    """`least` calls come what may, `enough` within 5 s, and `most` within 0.3 s."""
     reports: list[dict[str, Any]] = []
     started = time.monotonic()
     while len(reports) < most:
-        allowed = math.inf if len(reports) < least else 5.0 if len(reports) < enough else 0.5
+        allowed = math.inf if len(reports) < least else 5.0 if len(reports) < enough else 0.3
         if time.monotonic() - started > allowed:
             break
         reports.append(step("time"))
