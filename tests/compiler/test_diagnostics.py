@@ -77,6 +77,7 @@ def test_errors_come_with_their_line_and_cure(never_stock, solution, changes, li
         "void f() { torch::NoGradGuard guard; }",
         "void f() { std::map<int, int> map; }",
         "void f() { getpid(); }",
+        "namespace at { int get_num_threads(); } int f() { return at::get_num_threads(); }",
         "void f(py::object x) {}",
         "void f(const char* x) {}",
         "using namespace at; void f() { Generator generator; }",

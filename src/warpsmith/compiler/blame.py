@@ -40,7 +40,7 @@ def own_faults(
     """The faults up to the first in doubt, since later ones may only follow from that."""
     code = extension.everything
     known = code.macros | _thin_macros() | {"TORCH_EXTENSION_NAME"}
-    if any(_FOREIGN_MACRO.fullmatch(word) for word in code.words - known):
+    if any(_FOREIGN_MACRO.fullmatch(word) for word in code.words.keys() - known):
         return []
     names = cache(names)
     return list(itertools.takewhile(lambda fault: _is_own(fault, extension, names), faults))

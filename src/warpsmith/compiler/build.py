@@ -146,7 +146,7 @@ def _compile(
             )
             if status:
                 log += output
-            elif errors := faults.unresolved(output, extension):
+            elif errors := faults.unresolved(output, extension, thin):
                 return errors, log + "".join(f"{fault.message}\n" for fault in errors)
             else:
                 (folder / LIBRARY).rename(entry / LIBRARY)

@@ -4,6 +4,7 @@ import ast
 import operator
 import re
 import textwrap
+from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -91,13 +92,13 @@ class _Reader:
         """The calls in a module, class or function. Definitions see its names' last values."""
         later: list[ast.stmt] = []
         yield from self._block(body, values, certain, later)
+        names = Counter(getattr(node, "name", "") for node in later)
         for node in later:
             assert isinstance(node, _DEFINITIONS)
             is_class = isinstance(node, ast.ClassDef)
-            inner = {k: v for k, v in values.items() if k not in bound_names(node)}
-            runs = node in body and node.name == ("ModelNew" if is_class else "__init__")
-            replaced = sum(getattr(other, "name", None) == node.name for other in later) > 1
-            yield from self.scope(node.body, inner, certain and runs and not replaced)
+            inner = {name: values[name] for name in values.keys() - bound_names(node)}
+            runs = node.name == ("ModelNew" if is_class else "__init__") and node in body
+            yield from self.scope(node.body, inner, certain and runs and names[node.name] == 1)
 
     def _block(
         self, body: list[ast.stmt], values: dict[str, Any], certain: bool, later: list[ast.stmt]

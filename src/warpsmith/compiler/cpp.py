@@ -1,6 +1,7 @@
 """Just enough reading of C++ to find its includes, names and functions. No preprocessor."""
 
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -68,8 +69,8 @@ class Code:
         return _COMMENT_OR_STRING.sub(blank, self.text)
 
     @cached_property
-    def words(self) -> frozenset[str]:
-        return frozenset(re.findall(r"\b[A-Za-z_]\w*", self.bare))
+    def words(self) -> Counter[str]:
+        return Counter(re.findall(r"\b[A-Za-z_]\w*", self.bare))
 
     @cached_property
     def includes(self) -> list[str]:

@@ -246,7 +246,7 @@ def _mismatch(extension: Extension, name: str) -> Iterator[Finding]:
     found = _definitions(extension, name)
     if len(declared) != 1 or declared[0].body or extension.ldflags:
         return
-    mentions = len(re.findall(rf"\b{name}\b", extension.everything.bare))
+    mentions = extension.everything.words[name]
     if not found and mentions == 1 and "##" not in extension.everything.bare:
         yield _undefined(extension, declared[0])
     elif len(found) == 1 and "extern" not in found[0].head and "template" not in found[0].head:

@@ -30,6 +30,8 @@ STAND_INS = {
 _LIGHT = {"c10/macros/Macros.h", "c10/util/BFloat16.h", "c10/util/Half.h", "torch/version.h"}
 
 _TORCH_MACRO = re.compile(r"\b(?:_?TORCH|_?AT|C10|CAFFE2?|PYBIND11|PY)_\w+")
+_LINKED = re.compile(r"^-l|\.(a|o|so)\b")
+_KNOWN_LIBRARY = re.compile(r"-l(cu\w+|nv\w+|nccl|m|dl|rt|gomp|pthread)")
 _LEAN_STD = (
     r"vector|optional|nullopt|tuple|make_tuple|tie|get|pair|make_pair|move|swap|min|max|size_t"
     r"|numeric_limits|u?int\d+_t|f?abs|sqrt|pow|exp|log|ceil|floor|is_same(_v)?|conditional(_t)?"
@@ -46,6 +48,9 @@ def obstacle(extension: Extension, torch: Torch) -> str | None:
     code = extension.everything
     if not extension.is_python_module:
         return "is_python_module=False"
+    for flag in extension.ldflags:  # It may have been compiled against the real at::Tensor.
+        if _LINKED.search(flag) and not _KNOWN_LIBRARY.fullmatch(flag):
+            return f"it links {Path(flag).name}"
     for name in code.includes:
         covered = name in STAND_INS or name in _LIGHT
         if not covered and any((folder / name[:250]).is_file() for folder in torch.include_folders):

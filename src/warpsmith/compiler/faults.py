@@ -98,7 +98,7 @@ def errors(log: str) -> list[Fault]:
     return list(dict.fromkeys(faults))
 
 
-def unresolved(log: str, extension: Extension) -> list[Fault]:
+def unresolved(log: str, extension: Extension, thin: bool) -> list[Fault]:
     """The symbols of a linked module that nothing will provide when it is loaded."""
     declared = {function.name for function in extension.everything.functions}
     faults = []
@@ -108,6 +108,8 @@ def unresolved(log: str, extension: Extension) -> list[Fault]:
         library = re.search(r"\b(warpsmith|at|c10|torch)::\S*$", symbol.partition("(")[0])
         if (own and not library) or re.search(r"::(dtype_of|\w*data_ptr|item)<", symbol):
             faults.append(Fault(f"undefined reference to '{symbol}'"))
+        elif thin and library and library[1] != "warpsmith":  # Declared by hand, and not linked.
+            faults.append(Fault(f"undefined reference to '{symbol}'", in_header=True))
     return faults
 
 

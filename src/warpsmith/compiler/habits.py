@@ -89,7 +89,7 @@ def _reachable(extension: Extension, mentioned: set[str]) -> set[str]:
     roots = set(re.findall(r"\w+", " ".join(elsewhere)))
     roots |= {name for name in extension.exports if name in mentioned or "getattr" in mentioned}
     if "##" in code.bare:
-        roots |= code.words
+        roots.update(code.words)
     live: set[str] = set()
     while fresh := roots - live:
         live |= fresh

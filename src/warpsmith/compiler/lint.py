@@ -15,6 +15,8 @@ from warpsmith.compiler.locate import Locator
 from warpsmith.compiler.source import Source
 from warpsmith.compiler.verdict import Report, Status
 
+_MOST = 20  # Errors, and warnings, for each call.
+
 
 @dataclass(frozen=True, kw_only=True)
 class LintReport(Report):
@@ -39,9 +41,9 @@ def lint(source: Source, problem: Source | None = None) -> LintReport:
         if extension := call.extension:
             place = Locator(source, extension, call.line).place
             faults = [*cures.module_faults(extension), *cures.export_faults(extension)]
-            errors += map(place, [*faults, *_missing_headers(extension)])
+            errors += map(place, [*faults, *_missing_headers(extension)][:_MOST])
             doubts = [*cures.result_mismatches(extension), *_borrowed_limits(extension)]
-            warnings += map(place, [*doubts, *habits.in_cuda(extension, tree)])
+            warnings += map(place, [*doubts, *habits.in_cuda(extension, tree)][:_MOST])
         elif not call.refusal:
             message = "This call's arguments are computed, so its C++ was not read"
             warnings.append(source.at(call.line, message, "Use compile, which runs the file."))

@@ -33,7 +33,7 @@ def names_called(code: Code) -> tuple[set[str], set[str]]:
     """What the code may be calling as a method of a tensor, and as a free operator."""
     methods: set[str] = set()
     functions: set[str] = set()
-    for member, name in re.findall(r"(\.|->)?\s*\b([a-z_]\w*)\s*\(", code.bare):
+    for member, name in re.findall(r"(?:(\.|->)\s*)?\b([a-z_]\w*)\s*\(", code.bare):
         (methods if member else functions).add(name)
     return methods - _HANDWRITTEN, functions
 
