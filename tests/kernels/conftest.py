@@ -41,6 +41,7 @@ def build(kernel):
         library = Path(folder) / "kernel.so"
         flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing"]
         flags += ["-fno-gnu-unique", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
+        flags += [f"-D{name}" for name in kernel.defines]
         subprocess.run(
             ["g++", *flags, "-include", HEADER, "-xc++", "-", "-o", library],
             input=ENTRY.format(source=kernel.source, name=kernel.name).encode(),

@@ -130,6 +130,7 @@ def readout_inputs(graphs, nodes, dim, pair_dim, hidden, dtype):
 
 READOUTS = [
     ((2, 9, 20, 16, 40), F32, 0.3),
+    ((1, 9, 40, 16, 40), F32, 0.7),
     ((1, 70, 8, 4, 24), BF16, 0.7),
     ((1, 5, 101, 35, 33), F32, None),
     ((2, 6, 7, 19, 290), F16, 0.5),

@@ -42,6 +42,7 @@ class Kernel:
     source: Path
     name: str
     """A C++ expression, such as `reduce<float, 4>`."""
+    defines: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

@@ -25,9 +25,10 @@ BLOCK = 256
 LARGEST_BLOCK = 512
 LARGEST_CLUSTER = 8
 STREAMING_PACKS = 4  # 64 bytes in flight for each thread keep the memory system full.
-ROW_APPLY_PACKS = 2  # Light blocks keep the stores close behind the loads.
 RESIDENT_PACKS = 16  # 64 registers of data, over all inputs.
-MOST_TILES = 64  # Bounds a thread's chain of float additions, and the last wave's length.
+# A block's tiles are bounded to shorten the last wave, and a thread's chain of float additions.
+MOST_ROW_TILES = 8
+MOST_COLUMN_TILES = 64  # Each split of a column leaves a state for every line of the block.
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
 RESULT_BYTES = 16
 STATE_BYTES = 8
@@ -165,11 +166,12 @@ class Lines:
 
 def plan_reduce(card: Card, lines: Lines) -> Plan:
     """Leaves each line's result."""
-    tiling = lines.tiling(STREAMING_PACKS, _streaming_members(lines, LARGEST_BLOCK))
+    tiling = lines.tiling(STREAMING_PACKS, _streaming_members(lines))
     tiles = tiling.splits
     wanted = ceil_div(BLOCKS_PER_SM * card.sms, ceil_div(lines.slots, tiling.slots))
     # A second launch costs about what a few tiles do.
-    each = clamp(ceil_div(tiles, wanted), 2, MOST_TILES) if tiles > 4 else tiles
+    most = MOST_ROW_TILES if lines.rows else MOST_COLUMN_TILES
+    each = clamp(ceil_div(tiles, wanted), 2, most) if tiles > 4 else tiles
     splits = ceil_div(tiles, each)
     tiling = tiling._replace(splits=splits, tiles=ceil_div(tiles, splits))
     reduce = lines.launch("reduce", tiling)
@@ -181,8 +183,9 @@ def plan_reduce(card: Card, lines: Lines) -> Plan:
 
 def plan_apply(lines: Lines) -> Plan:
     """Maps each element, given its line's factor."""
-    packs = ROW_APPLY_PACKS if lines.rows and lines.packed else STREAMING_PACKS
-    tiling = lines.tiling(packs, _streaming_members(lines, BLOCK))
+    # Light threads keep the stores close behind the loads, but a column's share its factor.
+    packs = 1 if lines.rows and lines.packed else STREAMING_PACKS
+    tiling = lines.tiling(packs, _streaming_members(lines))
     return Plan((lines.launch("apply", tiling),))
 
 
@@ -195,9 +198,9 @@ def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
     return Plan(reduce.launches + plan_apply(lines).launches, workspace_bytes)
 
 
-def _streaming_members(lines: Lines, of_row: int) -> int:
+def _streaming_members(lines: Lines) -> int:
     if lines.rows:
-        return of_row
+        return LARGEST_BLOCK
     return BLOCK // min(next_power_of_two(lines.slots), WARP)
 
 

@@ -7,6 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.ops.core.routes import is_plain
+from warpsmith.runtime.shortcut import Shortcuts
+
 _LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
 
@@ -75,7 +78,14 @@ def register(
         return tuple(found[i] if needed else None for i, needed in enumerate(needs))
 
     operator = _define(name, arguments, len(results), forward)
-    return _differentiable(operator, setup_context, first_derivatives)
+    dispatched = _differentiable(operator, setup_context, first_derivatives)
+    undispatched = _undispatched(name, forward.run, input_count, setup_context, first_derivatives)
+
+    def call(*arguments: Any) -> Any:
+        plain = is_plain(*[tensor for tensor in arguments[:input_count] if tensor is not None])
+        return (undispatched if plain else dispatched)(*arguments)
+
+    return call
 
 
 def gradients_like(inputs: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor, ...]:
@@ -121,9 +131,31 @@ def _differentiable(operator: Any, setup_context: Function, backward: Function) 
     return call
 
 
+def _undispatched(
+    name: str, run: Function, input_count: int, setup_context: Function, backward: Function
+) -> Function:
+    """The forward pass under autograd alone, at a fraction of the dispatcher's cost."""
+    shortcuts = Shortcuts()
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        tensors = tuple([tensor for tensor in arguments[:input_count] if tensor is not None])
+        options = (len(tensors), *arguments[input_count:])
+        if found := shortcuts.replay(tensors, options):
+            output: Any = found[0] if len(found) == 1 else tuple(found)
+        else:
+            output = shortcuts.record(tensors, options, lambda: run(*arguments))
+        setup_context(ctx, arguments, output)
+        return output
+
+    methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+    function: Any = type(f"warpsmith_{name}", (torch.autograd.Function,), methods)
+    apply: Function = function.apply
+    return apply
+
+
 def _save_arguments(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*(value for value in inputs if isinstance(value, Tensor)))
+    ctx.save_for_backward(*[value for value in inputs if isinstance(value, Tensor)])
     ctx.slots = [Tensor if isinstance(value, Tensor) else value for value in inputs]
 
 

@@ -10,9 +10,18 @@ from warpsmith.ops.core.checks import KERNEL_DTYPES
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def is_direct(lead: Tensor, *others: Tensor) -> bool:
-    """Whether the kernels apply and nothing needs to see the call, so that it can skip the
-    dispatcher, which costs more than a small kernel does."""
+def is_direct(*tensors: Tensor) -> bool:
+    """Whether a call may go straight to the kernels, with no autograd."""
+    return is_plain(*tensors) and not records_gradient(*tensors)
+
+
+def records_gradient(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def is_plain(lead: Tensor, *others: Tensor) -> bool:
+    """Whether the kernels apply and nothing but autograd needs to see the call. It can then skip
+    the dispatcher, which costs more than a small kernel does."""
     if (
         torch.compiler.is_compiling()
         or type(lead) not in _PLAIN_TYPES
@@ -24,15 +33,9 @@ def is_direct(lead: Tensor, *others: Tensor) -> bool:
         or torch._C._is_tracing()
     ):
         return False
-    records = torch.is_grad_enabled()
-    for tensor in (lead, *others):
-        if (
-            type(tensor) not in _PLAIN_TYPES
-            or (records and tensor.requires_grad)
-            or tensor.is_neg()
-        ):
-            return False
-    return True
+    return not any(
+        type(tensor) not in _PLAIN_TYPES or tensor.is_neg() for tensor in (lead, *others)
+    )
 
 
 def has_kernels(lead: Tensor) -> bool:

@@ -99,7 +99,7 @@ class ItemTile {
     UNROLL for (int b = 0; b < 2; ++b) {
       const auto own = Pack<float>::load(node.own + unit(b));
       UNROLL for (int r = 0; r < 2; ++r) {
-        const auto other = Pack<T, 4>::load(node.other(max(j[r], 0)) + unit(b));
+        const auto other = Pack<float>::load(node.other(max(j[r], 0)) + unit(b));
         UNROLL for (int i = 0; i < 4; ++i) {
           hidden[b][i / 2][2 * r + i % 2] = j[r] < 0 ? 0.0f : own[i] + other[i];
         }
@@ -256,14 +256,15 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
     i64 graph = begin / shape.nodes, i = begin - graph * shape.nodes;
 
     NO_UNROLL for (i64 index = begin; index < end; ++index) {
-      const Node<T, Pair, kPacked> node(tensors.in, shape, graph, i);
+      const Node<float, Pair, kPacked> node(tensors.in, shape, graph, i);
       if (++i == shape.nodes) i = 0, ++graph;
       int j[2];
       float grad[2];
       UNROLL for (int r = 0; r < 2; ++r) {
         j[r] = next[r], next[r] = after[r], after[r] = winner(index + 2, r);
         grad[r] = j[r] < 0 ? 0.0f : __ldg(tensors.grad_pooled + index * dim + tile.dimension(r));
-        if (warp == 0) Node<T, Pair, kPacked>(tensors.in, shape, graph, i).prefetch_pair(next[r]);
+        if (warp == 0)
+          Node<float, Pair, kPacked>(tensors.in, shape, graph, i).prefetch_pair(next[r]);
       }
       if (busy) tile.through_activation(node, j, grad, copy + (index - node.i) * 2 * width);
 

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.core.checks import KERNEL_DTYPES, check_tensors
-from warpsmith.ops.core.routes import has_kernels, is_direct
+from warpsmith.ops.core.routes import has_kernels, is_plain, records_gradient
 from warpsmith.ops.pairwise_readout import definition, passes
 from warpsmith.ops.pairwise_readout.checks import check_readout
 from warpsmith.runtime.shortcut import Shortcuts
@@ -41,8 +41,11 @@ def pairwise_readout(
     key = (eps, autocast, len(masks))
     if outputs := _shortcuts.replay(tensors, key):
         return outputs[0]
-    if is_direct(*tensors):
+    if is_plain(*tensors) and nodes.numel():  # Planning checks the arguments.
         inputs = (nodes, pair_feats, _readable(edge_mask), *weights)
+        if records_gradient(*tensors):
+            out: Tensor = passes.pairwise_readout(*inputs, float(eps), autocast, True)[0]
+            return out
         return _shortcuts.record(tensors, key, lambda: passes.infer(inputs, float(eps), autocast))
 
     check_tensors(nodes=nodes, pair_feats=pair_feats, w1=w1, b1=b1, w2=w2, b2=b2)
@@ -52,12 +55,10 @@ def pairwise_readout(
     autocast = _autocast_dtype(nodes.device.type) if nodes.dtype in KERNEL_DTYPES else None
     check_readout(nodes, pair_feats, edge_mask, *weights, autocast)
     if has_kernels(nodes) and nodes.numel():
-        options = (float(eps), autocast, torch.is_grad_enabled())
-        out: Tensor = passes.pairwise_readout(
-            nodes, pair_feats, _readable(edge_mask), *weights, *options
-        )[0]
-        return out
-    out = definition.pairwise_readout(nodes, pair_feats, edge_mask, *weights, eps)
+        inputs = (nodes, pair_feats, _readable(edge_mask), *weights)
+        out, _, _ = passes.pairwise_readout(*inputs, float(eps), autocast, torch.is_grad_enabled())
+    else:
+        out = definition.pairwise_readout(nodes, pair_feats, edge_mask, *weights, eps)
     return out if autocast and nodes.is_cuda else out.to(nodes.dtype)
 
 

@@ -60,38 +60,47 @@ struct Mma {
 // float32 accuracy from narrower products. With x = big + rest, where big has TF32's 11 bits,
 //   a · b ≈ big(a) · big(b) + rest(a) · b + a · rest(b).
 // The corrections are 2^-11 of the whole, so bfloat16 does for them: that costs two thirds of three
-// TF32 products, and keeps float32's range.
+// TF32 products, and keeps float32's range. It leaves 2^-21 of error where TF32 would leave 2^-23,
+// so plans define PRECISE_PRODUCTS for narrow layers: they gain no time, and are ill-conditioned.
 template <>
 struct Mma<float> {
-  using Coarse = Mma<BFloat>;
+#ifdef PRECISE_PRODUCTS
+  static constexpr bool kPrecise = true;
+#else
+  static constexpr bool kPrecise = false;
+#endif
+  // `small` has the rests in TF32; or else the whole numbers in bfloat16, and then the rests.
   struct A {
-    u32 big[8];
-    Coarse::A whole, rest;
+    u32 big[8], small[8];
   };
   struct B {
-    u32 big[4];
-    Coarse::B whole, rest;
+    u32 big[4], small[4];
   };
+
+  __device__ static u32 to_tf32(float x) { return (__float_as_uint(x) + 0x1000u) & 0xffffe000u; }
 
   __device__ static B column(Quad q) {
     B b;
-    Quad rest;
+    float rest[4];
     UNROLL for (int i = 0; i < 4; ++i) {
-      b.big[i] = (__float_as_uint(q.at[i]) + 0x1000u) & 0xffffe000u;
-      rest.at[i] = q.at[i] - __uint_as_float(b.big[i]);
+      b.big[i] = to_tf32(q.at[i]);
+      rest[i] = q.at[i] - __uint_as_float(b.big[i]);
     }
-    b.whole = Coarse::column(q);
-    b.rest = Coarse::column(rest);
+    UNROLL for (int i = 0; i < 4; ++i) {
+      const float* const pair = (i < 2 ? q.at : rest) + i % 2 * 2;
+      // Rounding would turn the rest of a NaN into a zero.
+      const u32 precise = rest[i] == rest[i] ? to_tf32(rest[i]) : __float_as_uint(rest[i]);
+      b.small[i] = kPrecise ? precise : to_pair<BFloat>(pair[0], pair[1]);
+    }
     return b;
   }
 
   __device__ static A rows(Quad upper, Quad lower) {
     const B u = column(upper), l = column(lower);
     A a;
-    UNROLL for (int i = 0; i < 8; ++i) a.big[i] = (i % 2 ? l : u).big[i / 2];
-    UNROLL for (int i = 0; i < 4; ++i) {
-      a.whole.words[i] = (i % 2 ? l : u).whole.words[i / 2];
-      a.rest.words[i] = (i % 2 ? l : u).rest.words[i / 2];
+    UNROLL for (int i = 0; i < 8; ++i) {
+      a.big[i] = (i % 2 ? l : u).big[i / 2];
+      a.small[i] = (i % 2 ? l : u).small[i / 2];
     }
     return a;
   }
@@ -100,8 +109,15 @@ struct Mma<float> {
   // they start from zero, and the running sum is rounded properly outside them.
   __device__ static void multiply(float (&c)[4], const A& a, const B& b) {
     float product[4] = {};
-    Coarse::multiply(product, a.rest, b.whole);
-    Coarse::multiply(product, a.whole, b.rest);
+    if constexpr (kPrecise) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        ptx::mma_tf32(product, a.small + 4 * half, b.big + 2 * half);
+        ptx::mma_tf32(product, a.big + 4 * half, b.small + 2 * half);
+      }
+    } else {
+      ptx::mma_bfloat(product, a.small + 4, b.small);
+      ptx::mma_bfloat(product, a.small, b.small + 2);
+    }
     ptx::mma_tf32(product, a.big, b.big);
     ptx::mma_tf32(product, a.big + 4, b.big + 2);
     UNROLL for (int i = 0; i < 4; ++i) c[i] += product[i];

@@ -26,6 +26,7 @@ _FOLDER = Path(__file__).parent
 
 BLOCK = 16  # The side of a tensor-core product.
 MOST_CHUNK_BLOCKS = 6  # 96 accumulators for a tile of 32 edges.
+NARROW = 32  # Up to this width the tensor cores have time to spare.
 POOL_WARPS = 8
 TEAM_WARPS = 6
 TEAMS_PER_SM = 3  # With more nodes than this, a warp for each keeps an SM busier.
@@ -66,6 +67,7 @@ class _Problem:
     def __init__(self, inputs: Inputs, autocast: torch.dtype | None, backward: bool) -> None:
         self.inputs, self.autocast = inputs, autocast
         self.dtype = dtype = autocast or inputs.nodes.dtype
+        self.other_dtype = torch.float32 if backward else dtype
         graphs, count, self.dim = inputs.nodes.shape
         self.all_nodes, self.pair_dim = graphs * count, inputs.pair_feats.shape[3]
         step = 2 if backward else 4 // dtype.itemsize
@@ -81,7 +83,7 @@ class _Problem:
         self.weight_bytes = self.weight_blocks * self.block_bytes
         units = self.all_nodes * self.hidden_blocks * BLOCK
         self.other_at = self.weight_bytes + 4 * units
-        self.scratch_at = self.other_at + dtype.itemsize * units + OVERREAD_BYTES
+        self.scratch_at = self.other_at + self.other_dtype.itemsize * units + OVERREAD_BYTES
 
     def shape(self, eps: float) -> Fields:
         nodes, pair_feats, edge_mask, *weights = self.inputs
@@ -103,14 +105,20 @@ class _Problem:
         pairs = self.inputs.pair_feats
         return self.dtype, pairs.dtype, self.pair_dim % 4 == 0 and pairs.is_aligned(4)
 
+    def kernel(self, source: str, name: str) -> Kernel:
+        narrow = self.dtype == torch.float32 and min(self.dim, self.inputs.w1.shape[0]) <= NARROW
+        return Kernel(_FOLDER / source, name, ("PRECISE_PRODUCTS",) * narrow)
+
     def project(self, card: Card) -> Launch:
         nodes, w1 = self.inputs.nodes, self.inputs.w1
         size = 2 if self.all_nodes * self.hidden_blocks >= 256 * card.sms else 1
         packed = self.dim % 4 == 0 and nodes.is_aligned(4) and w1.is_aligned(4)
-        name = instance("project", self.dtype, nodes.dtype, w1.dtype, size, packed)
+        name = instance(
+            "project", self.dtype, self.other_dtype, nodes.dtype, w1.dtype, size, packed
+        )
         tiles = ceil_div(self.all_nodes, BLOCK * size) * 2 * self.hidden_blocks // size
         warps = self.weight_blocks + tiles
-        kernel = Kernel(_FOLDER / "project.cu", name)
+        kernel = self.kernel("project.cu", name)
         return Launch(kernel, ceil_div(warps, 4), (4 * WARP, 1), self.shape(eps=0.0))
 
 
@@ -137,7 +145,7 @@ def plan_forward(card: Card, *arguments: Any) -> Plan:
         shared = POOL_WARPS * WARP_BYTES + problem.weight_bytes < card.shared_bytes
         name, blocks, warps = instance("pool", *variant, shared), card.sms, POOL_WARPS
         shared_bytes = warps * WARP_BYTES + problem.weight_bytes * shared
-    kernel = Kernel(_FOLDER / "pool.cu", name)
+    kernel = problem.kernel("pool.cu", name)
     pool = Launch(kernel, blocks, (warps * WARP, 1), problem.shape(eps), shared_bytes)
     row_bytes = 4 * problem.dim * card.sms * POOL_WARPS * (problem.dim > SHARED_ROW)
     return Plan((problem.project(card), pool), problem.scratch_at + row_bytes)
@@ -158,7 +166,7 @@ def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:
     shape = (parts, slots, deterministic, items_at, problem.shape(eps=0.0))
 
     def launch(name: str, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
-        kernel = Kernel(_FOLDER / "backward.cu", name)
+        kernel = problem.kernel("backward.cu", name)
         return Launch(kernel, blocks, (threads, 1), shape, shared_bytes)
 
     name = instance("edge_gradients", *problem.node_types, problem.pair_blocks == 1, card.hopper)

@@ -36,7 +36,7 @@ __device__ void lay_out_weights(const Inputs& tensors, const Shape& shape, int i
 
 // A warp takes 16 hidden units: of `own` or `other` for 16 nodes if kRows is 1, and of both for 32
 // nodes if it is 2.
-template <class T, class Input, class Weight, int kRows, bool kPacked>
+template <class T, class Other, class Input, class Weight, int kRows, bool kPacked>
 __global__ void __launch_bounds__(128) project(const Inputs tensors, const Shape shape) {
   const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
   if (warp < all_weight_blocks(shape)) return lay_out_weights<T>(tensors, shape, warp);
@@ -95,9 +95,9 @@ __global__ void __launch_bounds__(128) project(const Inputs tensors, const Shape
       }).store(reinterpret_cast<float*>(tensors.workspace + shape.own_at) + at);
     }
     if (first_side + kSides == 2) {
-      Pack<T, 4>::of([&](int i) {
+      Pack<Other, 4>::of([&](int i) {
         return Hidden<T>::kScale * sum(kSides - 1, i);
-      }).store(reinterpret_cast<T*>(tensors.workspace + shape.other_at) + at);
+      }).store(reinterpret_cast<Other*>(tensors.workspace + shape.other_at) + at);
     }
   }
 }

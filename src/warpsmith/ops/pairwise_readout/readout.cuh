@@ -55,26 +55,28 @@ struct Hidden {
 };
 
 // Node i of a graph, and where the data of its edges lies. Four pair features load at once if
-// kPacked.
-template <class T, class Pair, bool kPacked>
+// kPacked. `other` has the compute type going forward. Going backward it is float32: where h is
+// large, 16 bits would blur the step in silu' around 0.
+template <class Other, class Pair, bool kPacked>
 struct Node {
   const Shape& shape;
   i64 graph, i;
   const float* own;
-  const T* others;
+  const Other* others;
   const Pair* pairs;
 
   __device__ Node(const Inputs& in, const Shape& shape, i64 graph, i64 i)
       : shape(shape), graph(graph), i(i) {
     own = reinterpret_cast<const float*>(in.workspace + shape.own_at) + index() * width();
-    others = reinterpret_cast<const T*>(in.workspace + shape.other_at) + (index() - i) * width();
+    others =
+        reinterpret_cast<const Other*>(in.workspace + shape.other_at) + (index() - i) * width();
     pairs = static_cast<const Pair*>(in.pair_feats) + graph * shape.pair_strides[0] +
             i * shape.pair_strides[1];
   }
 
   __device__ i64 index() const { return graph * shape.nodes + i; }
   __device__ int width() const { return int(shape.hidden_blocks) * 16; }
-  __device__ const T* other(int j) const { return others + i64(j) * width(); }
+  __device__ const Other* other(int j) const { return others + i64(j) * width(); }
 
   // The lane's four features of a block; zeros if j is negative.
   __device__ Quad pair(int j, int block) const {

@@ -1,0 +1,162 @@
+"""Launch plans as pure functions, and that the kernels they name build for every architecture."""
+
+import math
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from warpsmith.ops.importance_sampling import plan as sampling
+from warpsmith.ops.l1_normalize.plan import plan_l1
+from warpsmith.ops.logsumexp import plan as logsumexp
+from warpsmith.ops.pairwise_readout import plan as readout
+from warpsmith.runtime.card import Card
+from warpsmith.runtime.nvrtc import compile_kernel
+from warpsmith.runtime.plan import View, contiguous_strides
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+CARDS = [
+    Card(arch=80, sms=108, shared_bytes=163 * 1024, hopper=False),
+    Card(arch=89, sms=58, shared_bytes=99 * 1024, hopper=False),
+    Card(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True),
+    Card(arch=100, sms=148, shared_bytes=227 * 1024, hopper=True),
+]
+AMPERE, _, HOPPER, _ = CARDS
+
+quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
+cards, dtypes = st.sampled_from(CARDS), st.sampled_from([F32, F16, BF16])
+
+
+def sizes(most_bits):
+    return st.integers(0, most_bits).flatmap(lambda bits: st.integers(2**bits // 2 + 1, 2**bits))
+
+
+def view(*shape, dtype=F32):
+    return View(shape, contiguous_strides(shape), dtype, torch.device("cuda", 0))
+
+
+def l1_plans(card, x, dim):
+    return [plan_l1(card, x, grad, x, dim, True, 0.0) for grad in (None, x)]
+
+
+def logsumexp_plans(card, x, dim):
+    kept = logsumexp.reduced_shape(x.shape, (dim,), keepdim=True)
+    strides = tuple(s * (n > 1) for n, s in zip(kept, contiguous_strides(kept), strict=True))
+    result = View(x.shape, strides, F32, x.device)
+    forward = logsumexp.plan_forward(card, x, (dim,), False, x.dtype)
+    return [forward, logsumexp.plan_backward(card, x, result, x, result, (dim,))]
+
+
+def sampling_plans(card, batches, count, dim, components, dtype=F32, task="importance"):
+    mixture = [view(components), view(components, dim), view(components, dim)]
+    others = {
+        "importance": [*mixture, view(dim), view(dim), None],
+        "log_prob": [*mixture, None, None, None],
+        "given": [*[None] * 5, view(batches, count)],
+    }[task]
+    inputs = (view(batches, count, dim, dtype=dtype), *others)
+    backward = sampling.plan_backward(card, *inputs, task != "given")
+    return [sampling.plan_forward(card, *inputs), backward]
+
+
+def readout_plans(card, graphs, nodes, dim, pair_dim, hidden, dtype=F32):
+    shapes = [(graphs, nodes, dim), (graphs, nodes, nodes, pair_dim), (graphs, nodes, nodes)]
+    shapes += [(hidden, 2 * dim + pair_dim), (hidden,), (dim, hidden), (dim,), (dim,), (dim,)]
+    inputs = [view(*shape, dtype=dtype) for shape in shapes]
+    backward = readout.plan_backward(card, *inputs, None, True, False)
+    return [readout.plan_forward(card, *inputs, 1e-5, None, dtype == F32), backward]
+
+
+def kernels(plans):
+    return {launch.kernel for plan in plans for launch in plan.launches}
+
+
+def assert_launchable(card, plans):
+    for plan in plans:
+        assert plan.launches
+        for launch in plan.launches:
+            threads = math.prod(launch.threads)
+            assert 0 < threads <= 512
+            assert threads % 32 == 0
+            assert 0 < launch.blocks < 2**31
+            assert launch.shared_bytes <= card.shared_bytes
+            assert 1 <= launch.cluster <= (8 if card.hopper else 1)
+            assert launch.blocks % launch.cluster == 0
+
+
+@quick
+@given(cards, dtypes, sizes(12), sizes(25), sizes(12) | st.just(1))
+def test_plans_of_lines_fit_the_card(card, dtype, outer, size, inner):
+    x = view(min(outer, 2**35 // (size * inner) + 1), size, inner, dtype=dtype)
+    assert_launchable(card, l1_plans(card, x, -2) + logsumexp_plans(card, x, -2))
+
+
+@quick
+@given(cards, dtypes, sizes(10), sizes(26), sizes(13), sizes(10), st.data())
+def test_plans_of_sampling_fit_the_card(card, dtype, batches, count, dim, components, data):
+    task = data.draw(st.sampled_from(["importance", "log_prob", "given"]))
+    assert_launchable(card, sampling_plans(card, batches, count, dim, components, dtype, task))
+
+
+@quick
+@given(cards, dtypes, sizes(8), sizes(12), sizes(11), st.integers(1, 200), sizes(12))
+def test_plans_of_the_readout_fit_the_card(card, dtype, graphs, nodes, dim, pair_dim, hidden):
+    assert_launchable(card, readout_plans(card, graphs, nodes, dim, pair_dim, hidden, dtype))
+
+
+def test_a_long_row_stays_in_a_cluster_where_there_are_any():
+    x = view(1000, 65535)
+    (launch,) = l1_plans(HOPPER, x, -1)[0].launches
+    assert launch.cluster > 1
+    names = [launch.kernel.name.partition("<")[0] for launch in l1_plans(AMPERE, x, -1)[0].launches]
+    assert (names[0], names[-1]) == ("reduce", "apply")
+
+
+def test_small_calls_take_few_launches():
+    assert len(logsumexp_plans(HOPPER, view(4, 10, 32), -3)[0].launches) == 1
+    assert len(sampling_plans(HOPPER, 1, 4096, 16, 3)[0].launches) == 1
+    assert len(readout_plans(HOPPER, 4, 24, 96, 16, 192)[0].launches) == 2
+
+
+def test_the_workspace_of_an_estimate_does_not_grow_with_the_samples():
+    few, many = (sampling_plans(HOPPER, 1, count, 16, 3)[0] for count in (2**22, 2**32))
+    assert many.workspace_bytes == few.workspace_bytes < 2**20
+
+
+@pytest.mark.parametrize(
+    ("plans", "most"),
+    [
+        (lambda n: l1_plans(HOPPER, view(n, 1000), -1), 2),
+        (lambda n: l1_plans(HOPPER, view(7, n), -1), 30),
+        (lambda n: logsumexp_plans(HOPPER, view(n, 64), -2), 10),
+        (lambda n: sampling_plans(HOPPER, 1, n, 16, 3), 4),
+        (lambda n: readout_plans(HOPPER, n // 1000 + 1, n % 1000 + 1, 96, 16, 192), 9),
+    ],
+)
+def test_changing_a_size_needs_few_kernels(plans, most):
+    counts = {round(1.03**power) + 1 for power in range(500)}
+    assert len(set().union(*(kernels(plans(count)) for count in counts))) <= most
+
+
+FAMILIES = {
+    "packed rows": lambda card: l1_plans(card, view(9, 65535, dtype=BF16), -1),
+    "long rows": lambda card: l1_plans(card, view(2, 2**22), -1),
+    "short rows": lambda card: logsumexp_plans(card, view(99, 7, dtype=F16), -1),
+    "packed columns": lambda card: logsumexp_plans(card, view(9999, 64), -2),
+    "odd columns": lambda card: l1_plans(card, view(3, 50, 7), -2),
+    "importance": lambda card: sampling_plans(card, 1, 10**6, 16, 3),
+    "wide log_prob": lambda card: sampling_plans(card, 1, 99, 601, 3, BF16, "log_prob"),
+    "given weights": lambda card: sampling_plans(card, 2, 99, 3, 1, F16, "given"),
+    "readout": lambda card: readout_plans(card, 8, 256, 96, 16, 192, BF16),
+    "readout in teams": lambda card: readout_plans(card, 1, 9, 21, 35, 40),
+}
+
+
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.arch}")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_builds(family, card):
+    for kernel in kernels(FAMILIES[family](card)):
+        binary = compile_kernel(kernel, card.arch)
+        assert binary.cubin.startswith(b"\x7fELF")
+        assert binary.symbol in binary.cubin
