@@ -4,10 +4,9 @@
 
 #include "../core/warp.cuh"
 
-constexpr int kTileEdges = 32;
 constexpr int kQueueEdges = 512;  // a ring, for each warp, in shared memory
 
-template <class Mask>
+template <class Mask, int kTileEdges = 32>
 class EdgeQueue {
   static constexpr int kScanned = 8;  // mask entries that a lane has in flight
   static_assert(kScanned * kWarp + kTileEdges <= kQueueEdges);
@@ -28,7 +27,9 @@ class EdgeQueue {
   }
 
   // Rows past the tile's end repeat its last edge, which changes no maximum.
-  __device__ int edge(int row) const { return ring_[(head_ + min(row, size_ - 1)) % kQueueEdges]; }
+  __device__ int edge(int row) const {
+    return size_ ? ring_[u32(head_ + min(row, size_ - 1)) % kQueueEdges] : 0;
+  }
 
   __device__ bool found_any() const { return tail_ > 0; }
 
