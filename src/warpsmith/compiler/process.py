@@ -1,6 +1,7 @@
 """Runs compilers side by side, and leaves none behind."""
 
 import contextlib
+import math
 import os
 import subprocess
 import tempfile
@@ -56,7 +57,12 @@ def wait(child: subprocess.Popen[bytes], deadline: float | None) -> int:
 def run_all(
     commands: Sequence[Sequence[str]], folder: Path, deadline: float | None = None
 ) -> list[tuple[int, str]]:
-    """Each command's exit status and output. Their temporary files stay in `folder`."""
+    """The exit status and output of each command. Their temporary files stay in `folder`.
+
+    Once one has failed, the others get as long again to find errors of their own, which compilers
+    do early. Any that are still running then are killed and left out.
+    """
+    start, patience = time.monotonic(), math.inf
     environment = {**os.environ, "LC_ALL": "C", "TMPDIR": "."}
     results = []
     with contextlib.ExitStack() as stack:
@@ -65,10 +71,19 @@ def run_all(
             stack.enter_context(started(command, folder, log, environment))
             for command, log in zip(commands, logs, strict=True)
         ]
-        for child, log in zip(children, logs, strict=True):
-            status = wait(child, deadline)
-            log.seek(0)
-            results.append((status, log.read(_MAX_OUTPUT).decode(errors="replace")))
+        while None in (statuses := [child.poll() for child in children]):
+            elapsed = time.monotonic() - start
+            if any(statuses):
+                patience = min(patience, 2 * elapsed)
+            if elapsed > patience:
+                break
+            if remaining(deadline) == 0:
+                raise TimeoutError("The build ran out of time.")
+            time.sleep(0.005)
+        for status, log in zip(statuses, logs, strict=True):
+            if status is not None:
+                log.seek(0)
+                results.append((status, log.read(_MAX_OUTPUT).decode(errors="replace")))
     return results
 
 

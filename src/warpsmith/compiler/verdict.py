@@ -23,6 +23,7 @@ class Status(StrEnum):
     OUT_OF_MEMORY = "out_of_memory"
     BAD_PROBLEM = "bad_problem"
     UNAVAILABLE = "unavailable"
+    MISSING = "missing"  # Only in a batch: a problem has no solution.
 
     @property
     def exit_code(self) -> int:
