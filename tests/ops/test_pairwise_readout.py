@@ -29,12 +29,15 @@ SIZES = [
     (2, 40, 5, 2, 1),
 ]
 SMALL = (2, 21, 24, 5, 40)
-# One tile of edges and several, at odd widths and at those of a real model.
+# One tile of edges and several, at odd widths and at those of a real model. Hundreds of nodes get a
+# warp each, and fewer a block.
 CORNERS = [
     (SMALL, torch.float32),
     ((1, 150, 24, 5, 40), torch.float16),
     ((1, 150, 96, 16, 192), torch.float32),
     ((1, 150, 96, 16, 192), torch.bfloat16),
+    ((5, 101, 40, 5, 40), torch.float32),
+    ((5, 101, 40, 5, 40), torch.bfloat16),
 ]
 each_corner = each("sizes, dtype", CORNERS)
 
@@ -86,6 +89,13 @@ def test_shapes(device, sizes, dtype):
 @each("batch, nodes", [(4, 24), (2, 256)])
 def test_scene_graph_widths(device, batch, nodes, dtype):
     check_readout(readout_inputs((batch, nodes, 96, 16, 192), dtype, device))
+
+
+@on("cuda", "portable")
+@each_dtype
+@each("widths", [(33, 0, 65), (130, 70, 97), (257, 17, 31), (520, 3, 520)])
+def test_many_nodes(device, widths, dtype):
+    check_readout(readout_inputs((23, 19, *widths), dtype, device))
 
 
 @each("dim", [1, 2])

@@ -143,6 +143,8 @@ FAMILIES = {
     "packed rows": lambda card: l1_plans(card, view(9, 65535, dtype=BF16), -1),
     "long rows": lambda card: l1_plans(card, view(2, 2**22), -1),
     "short rows": lambda card: logsumexp_plans(card, view(99, 7, dtype=F16), -1),
+    "slabs": lambda card: l1_plans(card, view(10**6, 3, dtype=BF16), -1),
+    "short columns": lambda card: logsumexp_plans(card, view(3, 9999), -2),
     "packed columns": lambda card: logsumexp_plans(card, view(9999, 64), -2),
     "odd columns": lambda card: l1_plans(card, view(3, 50, 7), -2),
     "importance": lambda card: sampling_plans(card, 1, 10**6, 16, 3),

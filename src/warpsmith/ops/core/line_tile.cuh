@@ -13,6 +13,7 @@ enum Walk {
   kRowElements,     // any strides
   kColumnPacks,     // 16 bytes of neighbouring columns at a time
   kColumnElements,  // any strides
+  kColumnSpread,    // any strides; four short columns far apart, to have enough loads in flight
 };
 
 // Strides or offsets, in elements, for each tensor. `line` has one element for each line.
@@ -33,7 +34,12 @@ template <int kRank>
 struct LineShape {
   Axis along;
   Axis across[kRank];  // the axes that tell lines apart, densest first
+  // From one of a thread's lines to its next. In kColumnSpread, across[spread_axis] covers the
+  // first quarter of an axis whose whole size is spread.size.
+  Axis spread;
+  i64 spread_axis;
   i64 lines;
+  i64 slots;   // lines that are a thread's first, or lie in a pack
   i64 splits;  // how many blocks share a line
   i64 tiles;   // how many tiles each of them takes
   Scalars scalars;
@@ -54,12 +60,12 @@ class LineTile {
   using T = typename Op::T;
   static constexpr bool kPacked = kWalk == kRowPacks || kWalk == kColumnPacks;
   static constexpr int kVector = Pack<T>::kSize;
-  // A unit is what one instruction loads.
-  static constexpr int kUnits = kPacked ? kPacks : 4 * kPacks;
+  // A unit is one step along the line: a pack, or an element of each of the thread's lines.
+  static constexpr int kUnits = kPacked || kWalk == kColumnSpread ? kPacks : 4 * kPacks;
 
  public:
   static constexpr bool kRows = kWalk == kRowPacks || kWalk == kRowElements;
-  static constexpr int kLines = kWalk == kColumnPacks ? kVector : 1;
+  static constexpr int kLines = kWalk == kColumnPacks ? kVector : kWalk == kColumnSpread ? 4 : 1;
 
   const int member = kRows ? threadIdx.x : threadIdx.y;
   const int members = kRows ? blockDim.x : blockDim.y;
@@ -67,24 +73,29 @@ class LineTile {
   const int slots = kRows ? blockDim.y : blockDim.x;
   u32 split = 0;
   bool live;
+  int live_lines = kLines;
   Places at = {};  // of the first element of the thread's first line
 
   // Blocks count along the densest axis first.
   template <int kRank>
   __device__ LineTile(const LineTensors<Op>& tensors, const LineShape<kRank>& shape, u32 block)
-      : tensors_(tensors), along_(shape.along) {
+      : tensors_(tensors), along_(shape.along), spread_(shape.spread.stride) {
     u32 group = block;
     if (const u32 splits = shape.splits; splits > 1) {
       const u32 groups = gridDim.x / splits;
       split = kRows ? block % splits : block / groups;
       group = kRows ? block / splits : block % groups;
     }
-    unsigned long long rest = (i64(group) * slots + slot) * kLines;
-    live = rest < shape.lines;
+    unsigned long long rest = (i64(group) * slots + slot) * (kPacked ? kLines : 1);
+    live = rest < shape.slots;
     UNROLL for (int a = 0; a < kRank; ++a) {
       const auto& [size, stride] = shape.across[a];
       const i64 index = a + 1 < kRank ? rest % size : rest;
       if (a + 1 < kRank) rest /= size;
+      if (kWalk == kColumnSpread && a == shape.spread_axis) {
+        UNROLL for (int line = 1; line < kLines; ++line) live_lines -=
+            index + line * size >= shape.spread.size;
+      }
       at = {at.x + index * stride.x, at.grad + index * stride.grad, at.out + index * stride.out,
             at.line + index * stride.line};
     }
@@ -101,8 +112,9 @@ class LineTile {
     first_ = tile * kUnits * members + member;
     left_ = max(min(units_ - first_, i64(kUnits) * members), i64(0));
     has_edge_ = kWalk == kRowPacks && live && tile == 0 && edge_ < along_.size;
-    x_ = read(tensors_.x + at.x, along_.stride.x, Op::kPadding);
-    if constexpr (Op::kReadsGrad) grad_ = read(tensors_.grad + at.grad, along_.stride.grad, 0.0f);
+    x_ = read(tensors_.x + at.x, along_.stride.x, spread_.x, Op::kPadding);
+    if constexpr (Op::kReadsGrad)
+      grad_ = read(tensors_.grad + at.grad, along_.stride.grad, spread_.grad, 0.0f);
   }
 
   __device__ void add_to(typename Op::State (&states)[kLines]) const {
@@ -128,18 +140,21 @@ class LineTile {
     const auto result = [&](int i) {
       return Op::apply(factors[i % kLines], x_[i], Op::kReadsGrad ? grad_[i] : 0.0f);
     };
-    T* const line = tensors_.out + at.out;
+    T* const start = tensors_.out + at.out;
     const i64 step = unit_stride(along_.stride.out);
-    T* unit = line + head_ + first_ * step;
+    T* unit = start + head_ + first_ * step;
     UNROLL for (int u = 0; u < kUnits; ++u, unit += members * step) {
       if (u * members >= left_) continue;
       if constexpr (kPacked) {
         Held::of([&](int i) { return result(u * kVector + i); }).store_streaming(unit);
       } else {
-        *unit = from_float<T>(result(u));
+        UNROLL for (int line = 0; line < kLines; ++line) {
+          if (line < live_lines)
+            unit[line * spread_.out] = from_float<T>(result(u * kLines + line));
+        }
       }
     }
-    if (has_edge_) line[edge_] = from_float<T>(result(kPacks * Held::kSize));
+    if (has_edge_) start[edge_] = from_float<T>(result(kPacks * Held::kSize));
   }
 
  private:
@@ -156,29 +171,33 @@ class LineTile {
 
   __device__ static i64 unit_stride(i64 stride) { return kWalk == kRowPacks ? kVector : stride; }
 
-  __device__ Values read(const T* line, i64 stride, float padding) const {
+  __device__ Values read(const T* start, i64 stride, i64 spread, float padding) const {
     Values values;
     const i64 step = unit_stride(stride);
-    const T* unit = line + head_ + first_ * step;
+    const T* unit = start + head_ + first_ * step;
     UNROLL for (int u = 0; u < kUnits; ++u, unit += members * step) {
       const bool inside = u * members < left_;
       if constexpr (kPacked) {
         values.packs[u] = Held::filled(padding);
         if (inside) values.packs[u] = Held::load(unit);
       } else {
-        T element = from_float<T>(padding);
-        if (inside) element = *unit;
-        values.packs[u / 4].words[u % 4] = __float_as_uint(to_float(element));
+        UNROLL for (int line = 0; line < kLines; ++line) {
+          T element = from_float<T>(padding);
+          if (inside && line < live_lines) element = unit[line * spread];
+          const int i = u * kLines + line;
+          values.packs[i / 4].words[i % 4] = __float_as_uint(to_float(element));
+        }
       }
     }
     T edge = from_float<T>(padding);
-    if (has_edge_) edge = line[edge_];
+    if (has_edge_) edge = start[edge_];
     values.edge = to_float(edge);
     return values;
   }
 
   const LineTensors<Op>& tensors_;
   const Axis& along_;
+  const Places& spread_;
   i64 units_;     // in the whole line
   int head_ = 0;  // elements before the row's first 16-byte boundary
   i64 edge_ = 0;  // the element of the head or tail that falls to this thread, if below the size

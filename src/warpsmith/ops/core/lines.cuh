@@ -4,6 +4,7 @@
 //   reduce     streams through a line of any length, and leaves its result or a partial state
 //   merge      turns the partial states of a split line into its result
 //   apply      maps a line with what is known about it
+//   slabs      does any of these for short lines, through shared memory
 //
 // An operator `Op` gives the types T, Grad and Line, and what its kernels ask for:
 //
@@ -16,6 +17,7 @@
 #define WARPSMITH_LINES_CUH
 
 #include "line_tile.cuh"
+#include "slabs.cuh"
 #include "warp.cuh"
 
 constexpr int kResultBytes = 16;  // for each line, at the start of the workspace
@@ -120,11 +122,11 @@ __global__ void __launch_bounds__(512)
   sum_members<false, Tile>(states);
   if (tile.member > 0 || !tile.live) return;
 
-  const i64 stride = shape.across[0].stride.line;
+  const i64 stride = shape.spread.stride.line;
   if (shape.splits > 1) {
     auto* const partials = partial_states(tensors, shape.lines) + tile.split * shape.lines;
     UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-      partials[tile.at.line + line * stride] = states[line];
+      if (line < tile.live_lines) partials[tile.at.line + line * stride] = states[line];
     }
     return;
   }
@@ -136,10 +138,12 @@ __global__ void __launch_bounds__(512)
     results.of[line] = Op::result(states[line], shape.scalars);
   }
   Result* const first = Op::results(tensors) + tile.at.line;
-  if (stride == 1) {
+  if (kWalk == kColumnPacks && stride == 1) {
     *reinterpret_cast<Results*>(first) = results;
   } else {
-    UNROLL for (int line = 0; line < Tile::kLines; ++line) first[line * stride] = results.of[line];
+    UNROLL for (int line = 0; line < Tile::kLines; ++line) {
+      if (line < tile.live_lines) first[line * stride] = results.of[line];
+    }
   }
 }
 
@@ -174,11 +178,12 @@ __global__ void __launch_bounds__(512)
   Tile tile(tensors, shape, gridDim.x - 1 - blockIdx.x);
   if (!tile.live) return;
   tile.load(tile.split);
-  typename Op::Factor factors[Tile::kLines];
-  const Places& stride = shape.across[0].stride;
+  typename Op::Factor factors[Tile::kLines] = {};
+  const Places& stride = shape.spread.stride;
   UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-    factors[line] =
-        Op::factor(tensors, tile.at.line + line * stride.line, tile.at.grad + line * stride.grad);
+    if (line < tile.live_lines)
+      factors[line] =
+          Op::factor(tensors, tile.at.line + line * stride.line, tile.at.grad + line * stride.grad);
   }
   tile.store(factors);
 }

@@ -30,6 +30,8 @@ RESIDENT_PACKS = 16  # 64 registers of data, over all inputs.
 MOST_ROW_TILES = 8
 MOST_COLUMN_TILES = 64  # Each split of a column leaves a state for every line of the block.
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
+SHORT_COLUMN = 16
+SLAB_PACKS = 4 * BLOCK
 RESULT_BYTES = 16
 STATE_BYTES = 8
 TOTAL_BYTES = 16
@@ -92,6 +94,8 @@ class Lines:
     """Whether some row starts or ends between 16-byte boundaries."""
     vector: int
     inputs: int
+    slabs: tuple[Axis, Axis] | None
+    """The inner and the outer axis, if the tensors are aligned and dense."""
 
     @classmethod
     def cut(cls, operator: Operator, along: Axis, across: Iterable[Axis], **views: View) -> "Lines":
@@ -109,27 +113,47 @@ class Lines:
         packed = len(phases) == 1 and all(getattr(dense, name) == 1 for name in views)
         if ragged:  # Each element of the head and tail needs a thread of its own.
             packed = packed and rows and along.size >= 2 * vector * vector
-        return cls(operator, along, across, rows, packed, ragged, vector, 1 + ("grad" in views))
+        inner, outer, *rest = [*[Axis(1)] * rows, *across, Axis(1)]
+        dense_strides = (1, inner.size, inner.size * along.size)
+        slabs = len(rest) <= 1 and all(
+            view.misalignment == 0 and (axis.size == 1 or getattr(axis, name) == stride)
+            for name, view in views.items()
+            for axis, stride in zip((inner, along, outer), dense_strides, strict=True)
+        )
+        inputs, axes = 1 + ("grad" in views), (inner, outer) if slabs else None
+        return cls(operator, along, across, rows, packed, ragged, vector, inputs, axes)
 
     @property
     def count(self) -> int:
         return math.prod(axis.size for axis in self.across)
 
     @property
+    def spread(self) -> bool:
+        """Whether a thread takes four columns, since one would leave too few loads in flight."""
+        short = 0 < self.along.size <= SHORT_COLUMN
+        return short and not self.rows and not self.packed and self._longest.size >= 4 * WARP
+
+    @property
     def lines_in_slot(self) -> int:
-        return self.vector if self.packed and not self.rows else 1
+        return 4 if self.spread else self.vector if self.packed and not self.rows else 1
 
     @property
     def slots(self) -> int:
+        if self.spread:
+            return self.count // self._longest.size * ceil_div(self._longest.size, 4)
         return self.count // self.lines_in_slot
 
     @property
     def packs(self) -> int:
         """How many packs of four registers hold one slot."""
         size = max(self.along.size, 1)  # An empty line still has a result to write.
-        if not self.packed:
-            return ceil_div(size, 4)
-        return max(size // self.vector, 1) if self.rows else size
+        if self.lines_in_slot > 1:
+            return size
+        return max(size // self.vector, 1) if self.packed else ceil_div(size, 4)
+
+    @property
+    def _longest(self) -> Axis:
+        return max(self.across, key=lambda axis: axis.size)
 
     def tiling(self, packs: int, most_members: int, block: int = BLOCK) -> Tiling:
         """A block for each tile of up to `most_members` threads with up to `packs` packs each."""
@@ -147,9 +171,17 @@ class Lines:
         return Tiling(packs, members, slots, ceil_div(self.packs, members * packs))
 
     def launch(self, kernel: str, tiling: Tiling, *extra: bool, cluster: int = 1) -> Launch:
-        walk = f"k{'Row' if self.rows else 'Column'}{'Packs' if self.packed else 'Elements'}"
+        manner = "Packs" if self.packed else "Spread" if self.spread else "Elements"
+        walk = f"k{'Row' if self.rows else 'Column'}{manner}"
         rank = next_power_of_two(len(self.across))
-        across = (*self.across, *[Axis(1)] * (rank - len(self.across)))
+        across = [*self.across, *[Axis(1)] * (rank - len(self.across))]
+        spread, spread_axis, firsts = across[0], across.index(self._longest), self.count
+        if self.spread:
+            size, *strides = self._longest
+            quarter = ceil_div(size, 4)
+            spread, firsts = Axis(size, *(quarter * stride for stride in strides)), self.slots
+            across[spread_axis] = Axis(quarter, *strides)
+        geometry = (self.along, tuple(across), spread, spread_axis, self.count, firsts)
         source, name, weight, eps = self.operator
         threads = (tiling.members, tiling.slots) if self.rows else (tiling.slots, tiling.members)
         warps = tiling.members * tiling.slots // WARP
@@ -158,7 +190,7 @@ class Lines:
             Kernel(source, instance(kernel, name, walk, tiling.packs, rank, *extra)),
             blocks=ceil_div(self.slots, tiling.slots) * tiling.splits,
             threads=threads,
-            shape=(self.along, across, self.count, tiling.splits, tiling.tiles, (weight, eps)),
+            shape=(geometry, tiling.splits, tiling.tiles, (weight, eps)),
             shared_bytes=states * STATE_BYTES * (kernel != "apply" and tiling.members > 1),
             cluster=cluster,
         )
@@ -166,6 +198,8 @@ class Lines:
 
 def plan_reduce(card: Card, lines: Lines) -> Plan:
     """Leaves each line's result."""
+    if plan := _plan_slabs(card, lines, reduces=True, applies=False):
+        return plan
     tiling = lines.tiling(STREAMING_PACKS, _streaming_members(lines))
     tiles = tiling.splits
     wanted = ceil_div(BLOCKS_PER_SM * card.sms, ceil_div(lines.slots, tiling.slots))
@@ -181,21 +215,47 @@ def plan_reduce(card: Card, lines: Lines) -> Plan:
     return Plan((reduce, _merge(lines, splits)), workspace_bytes)
 
 
-def plan_apply(lines: Lines) -> Plan:
+def plan_apply(card: Card, lines: Lines) -> Plan:
     """Maps each element, given its line's factor."""
-    # Light threads keep the stores close behind the loads, but a column's share its factor.
-    packs = 1 if lines.rows and lines.packed else STREAMING_PACKS
+    if plan := _plan_slabs(card, lines, reduces=False, applies=True):
+        return plan
+    # Light threads keep the stores close behind the loads, where a row fills their block.
+    packs = 1 if lines.rows and lines.packed and lines.packs >= LARGEST_BLOCK else STREAMING_PACKS
     tiling = lines.tiling(packs, _streaming_members(lines))
     return Plan((lines.launch("apply", tiling),))
 
 
 def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
     """Reads the inputs once if a line fits in registers, and twice if not."""
+    if plan := _plan_slabs(card, lines, reduces=True, applies=True):
+        return plan
     if tiling := _resident_tiling(card, lines):
         return Plan((lines.launch("resident", tiling, tiling.splits > 1, cluster=tiling.splits),))
     reduce = plan_reduce(card, lines)
     workspace_bytes = max(reduce.workspace_bytes, lines.count * RESULT_BYTES)
-    return Plan(reduce.launches + plan_apply(lines).launches, workspace_bytes)
+    return Plan(reduce.launches + plan_apply(card, lines).launches, workspace_bytes)
+
+
+def _plan_slabs(card: Card, lines: Lines, reduces: bool, applies: bool) -> Plan | None:
+    """For many short lines that 16-byte packs would serve badly, or not at all."""
+    length = lines.along.size
+    if not lines.slabs or not 0 < length * WARP * 2 <= SLAB_PACKS * lines.vector:
+        return None
+    inner, outer = lines.slabs
+    dense_size = length if lines.rows else inner.size
+    if lines.packed and not lines.ragged and dense_size >= 4 * lines.vector:
+        return None
+    slab = length * inner.size
+    step = lines.vector // math.gcd(slab, lines.vector)  # Keeps every block's start aligned.
+    slabs = SLAB_PACKS * lines.vector // slab // step * step
+    if slabs == 0 or outer.size < slabs * card.sms // 2:
+        return None
+    source, name, weight, eps = lines.operator
+    batch = length if length <= 6 else 8 if length % 8 in (0, 7) or length > 32 else 4
+    kernel = Kernel(source, instance("slabs", name, reduces, applies, batch))
+    shape = (lines.along, inner, outer, slabs, (weight, eps))
+    shared_bytes = SLAB_PACKS * VECTOR_BYTES * lines.inputs
+    return Plan((Launch(kernel, ceil_div(outer.size, slabs), (BLOCK, 1), shape, shared_bytes),))
 
 
 def _streaming_members(lines: Lines) -> int:

@@ -61,7 +61,7 @@ def plan_backward(
     along, *others = merge_axes((axes[d] for d in dims), "out") or [Axis(1)]
     across = [axes[d] for d in range(-len(axes), 0) if d not in dims] + others
     operator = Operator(_SOURCE, instance("LogSumExpBackward", x.dtype))
-    return plan_apply(Lines.cut(operator, along, across, x=x, out=out))
+    return plan_apply(card, Lines.cut(operator, along, across, x=x, out=out))
 
 
 def _runs(x: View, dims: tuple[int, ...]) -> list[list[int]]:
