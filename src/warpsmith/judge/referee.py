@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import hashlib
-import itertools
 import json
 import platform
 import socket
@@ -12,32 +11,19 @@ from typing import Any
 import torch
 
 from warpsmith.compiler.diagnostics import Diagnostic, shorten
-from warpsmith.judge import compare, faults, programs, timing, variations
+from warpsmith.judge import faults, programs, timing
 from warpsmith.judge.channel import Channel
+from warpsmith.judge.checks import OWN, Checks, Retry, seed_for
 from warpsmith.judge.doubt import Doubts
 from warpsmith.judge.job import Job, Stage
-from warpsmith.judge.outputs import tensors
-from warpsmith.judge.reference import Inputs, Kind, Reference, Trial
+from warpsmith.judge.reference import Reference
 from warpsmith.judge.remote import Caller, Remote, garbled
 from warpsmith.judge.shared import Shelf
 from warpsmith.judge.trials import Trials
-from warpsmith.judge.variations import VARIATIONS, Variation
 from warpsmith.judge.verdict import JUDGE_VERSION, Failure, Measurement, Status, Verdict
 from warpsmith.measure.device import DeviceError, choose_device, software_versions, why_no_gpu
 
-OWN_TRIALS = 3
-KERNELBENCH_TRIALS = 5
-
-_OWN = "the problem's own inputs"
-_MOST_SINGLE_INPUTS = 4
 _VERSIONS = software_versions()
-
-
-class Retry(BaseException):
-    """The job must start again in fresh processes, with these changes. It is no error."""
-
-    def __init__(self, **changes: Any) -> None:
-        self.changes = changes
 
 
 def main(channel: Channel, server: socket.socket) -> None:
@@ -51,22 +37,20 @@ def main(channel: Channel, server: socket.socket) -> None:
 
 class Referee:
     def __init__(self, caller: Caller, job: Job, alone: bool, skip: list[str]) -> None:
-        """Earlier tries set `alone`, if memory ran out, and `skip`: the variations that broke the
-        reference's CUDA context."""
+        """`alone` and `skip` are what earlier tries at the job have asked for, by `Retry`."""
         assert job.options.seed is not None
         self._caller = caller
         self._job = job
         self._options = job.options
         self._seed = job.options.seed
-        self._weight_seed = self._seed_for("weights") if job.options.strict else self._seed
+        self._weight_seed = seed_for(self._seed, "weights") if job.options.strict else self._seed
         self._skip = skip
         self._device = torch.device("cpu")
         self._taken_share: float | None = None
         self._known: dict[str, Any] = {}
-        self._checked: list[str] = []
         self._notes: list[str] = []
         self._warnings: list[str] = []
-        self._trials: Trials | None = None
+        self._checks: Checks | None = None
         self._doubts: Doubts | None = None
         self._alone = alone
 
@@ -74,20 +58,18 @@ class Referee:
         try:
             message = self._judge()
         except Failure as failure:
-            if failure.status is Status.OUT_OF_MEMORY:
-                failure = self._out_of_memory(failure)
-            return failure.verdict(**self._facts())
+            no_room = failure.status is Status.OUT_OF_MEMORY
+            fault = self._out_of_memory(failure) if no_room else failure
         except Exception as error:
             if faults.is_out_of_memory(error):
                 message = f"The problem does not fit in the memory that is free on {self._device}."
-                return self._out_of_memory(Failure(Status.UNAVAILABLE, message)).verdict(
-                    **self._facts()
-                )
-            cause = faults.headline(faults.diagnose(error, self._job.problem))
-            return Failure(Status.UNAVAILABLE, f"The judge failed: {cause}").verdict(
-                **self._facts()
-            )
-        return Verdict(status=Status.PASS, message=message, **self._facts())
+                fault = self._out_of_memory(Failure(Status.UNAVAILABLE, message))
+            else:
+                cause = faults.headline(faults.diagnose(error, self._job.problem))
+                fault = Failure(Status.UNAVAILABLE, f"The judge failed: {cause}")
+        else:
+            return Verdict(status=Status.PASS, message=message, **self._facts())
+        return fault.verdict(**self._facts())
 
     def _judge(self) -> str:
         self._choose_device()
@@ -104,8 +86,8 @@ class Referee:
         finally:
             # Before the reference is timed, so that nothing of the solution can slow it.
             self._known |= {"built": worker.imported, "output": worker.close()}
-        varied = len(self._checked) - 1
-        right = f"Right on {_OWN}" + (f" and on {varied} varied kinds." if varied > 1 else ".")
+        varied = len(self._facts()["checked"]) - 1
+        right = f"Right on {OWN}" + (f" and on {varied} varied kinds." if varied > 1 else ".")
         return right if measurement is None else f"{right} {self._compare_times(measurement)}"
 
     def _choose_device(self) -> None:
@@ -165,137 +147,39 @@ class Referee:
         self._taken_share = _taken_share(self._device)
         reference = self._reference
         reference.place()
-        reference.study(functools.partial(self._seed_for, "study"))
+        reference.study(functools.partial(seed_for, self._seed, "study"))
         self._known |= {
             "input_bytes": reference.input_bytes,
             "output_bytes": reference.output_bytes,
         }
         alone = self._alone or self._device.type == "cpu"
         self._doubts = Doubts(reference, self._device, alone)
-        trials = self._trials = Trials(reference, self._options, self._device, self._doubts)
+        trials = Trials(reference, self._options, self._device, self._doubts)
+        checks = self._checks = Checks(reference, trials, self._options, self._device, self._skip)
         trials.make_room()
         worker.finish()
-        self._check_own(worker, trials)
+        checks.own(worker)
         # An extreme input could leave its mark on a model's state, so there they come last.
         if not reference.keeps_state:
-            self._check_varied(worker, trials)
+            checks.varied(worker)
         measurement = None
         if self._job.stage is Stage.EVAL:
-            step = self._step(worker, trials, trusted=False)
+            step = checks.timed_step(worker, trusted=False)
             timing.warm_up(step)
             self._caller.hold("timing")
             self._caller.say("timing the solution")
             measurement = self._measure(worker, trials, step)
             self._known["kernels"] = measurement.kernels
         elif self._options.require_kernel:
-            self._known["kernels"] = timing.census(self._step(worker, trials, trusted=False))[0]
+            self._known["kernels"] = timing.census(checks.timed_step(worker, trusted=False))[0]
         if reference.keeps_state:
-            self._check_varied(worker, trials)
+            checks.varied(worker)
         if self._options.require_kernel and not any(k.own for k in self._known["kernels"]):
             message = (
                 "The solution launches no kernel of its own, and --require-kernel asks for one."
             )
             raise Failure(Status.REJECTED, message)
         return measurement
-
-    def _check_own(self, worker: Remote, trials: Trials) -> None:
-        if self._options.strict:
-            seeds = [self._seed_for("inputs", number) for number in range(OWN_TRIALS)]
-        else:
-            generator = torch.Generator().manual_seed(self._seed)
-            draws = range(KERNELBENCH_TRIALS)
-            seeds = [int(torch.randint(2**32 - 1, (1,), generator=generator)) for _ in draws]
-        for number, seed in enumerate(seeds):
-            call_seed = self._seed_for("call", number) if self._options.strict else seed
-            trial = Trial(Kind.OWN, _OWN, functools.partial(self._reference.draw, seed), call_seed)
-            expected = trials.expect(trial)
-            if number == 0 and not any(map(compare.any_finite, tensors(expected).values())):
-                self._warnings.append("The reference gives no finite value, so a pass says little.")
-            trials.run(worker, trial, expected=expected)
-            del expected
-        self._checked.append(_OWN)
-
-    def _check_varied(self, worker: Remote, trials: Trials) -> None:
-        if not self._options.strict:
-            return
-        seed = self._seed_for("varied")
-        inputs = self._reference.draw(seed)
-        plans = [(variation, variation.targets(inputs)) for variation in VARIATIONS]
-        del inputs
-        for variation, targets in plans:
-            if not targets or self._vary(worker, trials, variation, targets, variation.name):
-                continue
-            # One input may be bound to its domain, like a variance, while the others are free.
-            singles = targets[:_MOST_SINGLE_INPUTS] if len(targets) > 1 else []
-            names = {i: f"{variation.name} in input {i}" for i in singles}
-            if not [i for i in singles if self._vary(worker, trials, variation, [i], names[i])]:
-                self._notes.append(
-                    f"Not tried with {variation.name}: the reference is undefined there."
-                )
-
-    def _vary(
-        self, worker: Remote, trials: Trials, variation: Variation, targets: list[int], name: str
-    ) -> bool:
-        """False if the reference fails or gives nothing finite, so that there is no test."""
-        if name in self._skip:
-            return False
-
-        def make() -> Inputs:
-            return variation.apply(self._reference.draw(self._seed_for("varied")), targets)
-
-        trial = Trial(Kind.VARIED, name, make, self._seed_for("call", name))
-        try:
-            expected = trials.expect(trial)
-        except Failure:
-            expected = {}
-            self._retry_if_card_is_lost(name)
-        if not any(map(compare.any_finite, tensors(expected).values())):
-            self._reference.undo()
-            return False
-        try:
-            trials.run(worker, trial, expected=expected)
-        except Failure as failure:
-            if failure.status is not Status.RUNTIME_ERROR:
-                raise
-            message = f"Right on {_OWN}, but not with {name}. {failure.message}"
-            raise Failure(Status.FRAGILE, message, failure.diagnostics) from None
-        except RuntimeError:
-            self._retry_if_card_is_lost(name)
-            raise
-        self._checked.append(name)
-        return True
-
-    def _retry_if_card_is_lost(self, name: str) -> None:
-        """An assertion in one of the reference's kernels leaves the CUDA context unusable."""
-        try:
-            torch.zeros(1, device=self._device).item()
-        except RuntimeError:
-            raise Retry(skip=[*self._skip, name]) from None
-
-    def _step(self, worker: Remote, trials: Trials, *, trusted: bool) -> timing.Step:
-        """Under `strict` each call gets new inputs, and its outputs are checked."""
-        reference, numbers = self._reference, itertools.count()
-
-        def checked(mode: str) -> dict[str, Any]:
-            number = next(numbers)
-            seed = self._seed_for("timed", number)
-            trial = Trial(
-                Kind.TIMED,
-                f"the inputs of timed call {number + 1}",
-                lambda: variations.refresh(reference.draw(seed), reference.fixed, seed),
-                self._seed_for("timed call", number),
-            )
-            return trials.run(worker, trial, mode, trusted=trusted)
-
-        def unchecked(mode: str) -> dict[str, Any]:
-            report = trials.call(worker, self._seed, mode, {})
-            worker("release", trim=False)
-            return report
-
-        if self._options.strict:
-            return checked
-        trials.shelf.put(reference.draw(self._seed))
-        return unchecked
 
     def _measure(self, worker: Remote, trials: Trials, step: timing.Step) -> Measurement:
         if self._options.strict:
@@ -304,7 +188,7 @@ class Referee:
 
     def _baseline(self, contestant: str) -> Measurement:
         """The reference's timing, from a worker of its own and by the solution's very steps."""
-        assert self._trials is not None
+        assert self._checks is not None
         options = self._options
         facts = [
             *(JUDGE_VERSION, contestant, self._job.problem.text, self._reference.input_bytes),
@@ -320,13 +204,13 @@ class Referee:
             with self._start_worker(contestant, seconds) as worker:
                 worker("load", seed=self._weight_seed)
                 worker("place")
-                step = self._step(worker, self._trials, trusted=True)
+                step = self._checks.timed_step(worker, trusted=True)
                 timing.warm_up(step)
                 self._caller.hold("timing")
                 if measurement := self._caller.baseline(key):  # Another job was quicker.
                     return measurement
                 self._caller.say(f"timing the reference ({contestant})")
-                measurement = self._measure(worker, self._trials, step)
+                measurement = self._measure(worker, self._checks.trials, step)
         except Failure as failure:
             cause = failure.diagnostics[0].message if failure.diagnostics else failure.status.value
             no_room = failure.status is Status.OUT_OF_MEMORY
@@ -398,22 +282,22 @@ class Referee:
             return Failure(Status.UNAVAILABLE, f"{cause} {failure.message}")
         return failure
 
-    def _seed_for(self, *purpose: object) -> int:
-        """Hashed, so that the seeds which a worker is told say nothing of the inputs to come."""
-        return int.from_bytes(hashlib.sha256(repr((self._seed, *purpose)).encode()).digest()[:7])
-
     def _facts(self) -> dict[str, Any]:
-        notes = [*self._notes, *(self._doubts.notes.values() if self._doubts else ())]
-        return self._known | {
+        """What is known so far, as fields of the verdict."""
+        facts, notes, warnings = dict(self._known), list(self._notes), list(self._warnings)
+        if self._checks and self._doubts:
+            notes += [*self._checks.notes, *self._doubts.notes.values()]
+            warnings += self._checks.warnings
+            facts["checked"] = tuple(self._checks.passed)
+            facts["tolerance"] = self._checks.trials.tolerance
+            facts["max_error"] = self._checks.trials.max_error
+        return facts | {
             "protocol": self._options.protocol.value,
             "precision": self._options.precision.value,
             "seed": self._seed,
             "versions": _VERSIONS,
-            "checked": tuple(self._checked),
-            "tolerance": self._trials and self._trials.tolerance,
-            "max_error": self._trials and self._trials.max_error,
             "notes": tuple(notes),
-            "warnings": tuple(Diagnostic(None, warning) for warning in self._warnings),
+            "warnings": tuple(Diagnostic(None, warning) for warning in warnings),
         }
 
 
