@@ -251,3 +251,11 @@ def test_kernelbenchs_five_seeds(judge, files):
     solution = files.solution("print(x.item())\nreturn x + 1")
     verdict = judge.check(problem, solution, Options(protocol="kernelbench", device="cpu"))
     assert [float(line) for line in verdict.output.split()] == draws
+
+
+def test_inputs_too_large_to_copy_are_checked_in_slices(judge, files, device):
+    problem = files.problem("x[:, ::8] + 1", "torch.rand(1100, 65536)")
+    solution = files.solution("y = x[:, ::8] + 1\ny[-1] = 0\nreturn y")
+    mismatch = judge.check(problem, solution, Options(device=device)).mismatch
+    assert (mismatch.index[0], mismatch.wrong) == (1099, 8192)
+    assert mismatch.pattern == "the last row, all zero"

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import gc
 import math
 import time
 from typing import Any
@@ -56,6 +57,9 @@ class Trials:
         if self._reference.input_bytes > LARGE_BYTES and not self._reference.writes:
             # A private copy is safer from the worker, but it is one large tensor more.
             inputs = shared.views(self.shelf.layout, self.shelf.region.storage)
+            # Give its block back now: a small tensor that is cut from it would pin all of it.
+            gc.collect()
+            self.make_room()
         if self._options.strict:
             self._fingerprints = self.shelf.fingerprints()
         return self._reference(inputs, trial.seed)
