@@ -1,0 +1,152 @@
+"""A batch from start to end."""
+
+import contextlib
+import importlib.util
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
+from pathlib import Path
+
+from warpsmith.batch import kernelbench
+from warpsmith.batch.folder import Baselines, Folder, Plan
+from warpsmith.batch.local import local_workers
+from warpsmith.batch.machine import Card
+from warpsmith.batch.pairs import Pair, Selection, find_pairs
+from warpsmith.batch.records import Record, key_of
+from warpsmith.batch.schedule import Task, Workers, schedule
+from warpsmith.batch.scores import Summary, by_level, score
+from warpsmith.judge import Job, Options, Stage, Status, UsageError, Verdict
+from warpsmith.judge.api import DEFAULTS
+
+EVERYTHING = Selection()
+
+
+class Observer:
+    """Hears of a run's progress, in the caller's thread. This one ignores it."""
+
+    def start(self, total: int, kept: Sequence[Record]) -> None:
+        pass
+
+    def record(self, record: Record) -> None:
+        """Called once the record is on disk."""
+
+    def note(self, text: str) -> None:
+        pass
+
+
+def run_batch(
+    problems: str | Path,
+    solutions: str | Path,
+    out: str | Path,
+    options: Options = DEFAULTS,
+    selection: Selection = EVERYTHING,
+    *,
+    ray: str | None = None,
+    jobs: int | None = None,
+    builders: int | None = None,
+    observer: Observer | None = None,
+) -> Summary:
+    """Judges whatever `out` has no standing verdict for, and scores the whole selection.
+
+    `ray` is a cluster's address, or `local`. `jobs` is how many share a card, and `builders` how
+    many builds run at once. Raises `UsageError` and `FolderError`.
+    """
+    started, observer = time.monotonic(), observer or Observer()
+    if any(count is not None and count < 1 for count in (jobs, builders)):
+        raise UsageError("the numbers of jobs and of builders must be 1 or more")
+    pairing = find_pairs(Path(problems), Path(solutions), selection)
+    for name in pairing.unpaired:
+        observer.note(f"{name} pairs with no problem, and is left out")
+    pairs = {key_of(pair, options): pair for pair in pairing.pairs}
+
+    folder = Folder(Path(out))
+    with folder.claimed():
+        folder.mend()
+        with _workers(ray, options, folder.baselines(), jobs, builders, observer.note) as workers:
+            cards = [seat.card for seat in workers.seats()]
+            records = _resume(folder, pairs, pairing.unpaired, options, cards)
+            kept = len(records)
+            observer.start(len(pairs), list(records.values()))
+
+            def finish(pair: Pair, verdict: Verdict, card: Card) -> None:
+                record = Record.of(pair, options, verdict, card)
+                for program in filter(None, (pair.problem, pair.solution)):
+                    folder.keep_source(program)
+                folder.add_record(record)
+                records[record.key] = record
+                observer.record(record)
+
+            tasks = []
+            for pair in [pair for key, pair in pairs.items() if key not in records]:
+                match _prepare(pair, options):
+                    case Job() as job:
+                        tasks.append(Task(pair, job))
+                    case verdict:
+                        finish(pair, verdict, cards[0])
+            for task, outcome, seat in schedule(tasks, workers):
+                card = seat.card if seat else cards[0]
+                folder.add_baselines(card.identity, outcome.baselines)
+                finish(task.pair, outcome.verdict, card)
+
+        ordered = tuple(records[key] for key in pairs)
+        summary = Summary(
+            scores=score(ordered),
+            levels={level: score(group) for level, group in by_level(ordered).items()},
+            records=ordered,
+            unpaired=pairing.unpaired,
+            judged=len(ordered) - kept,
+            seconds=time.monotonic() - started,
+        )
+        kernelbench.export(folder, ordered)
+        folder.write_json("summary.json", summary.to_json())
+    return summary
+
+
+def _workers(
+    ray: str | None,
+    options: Options,
+    baselines: Mapping[str, Baselines],
+    jobs: int | None,
+    builders: int | None,
+    note: Callable[[str], None],
+) -> contextlib.AbstractContextManager[Workers]:
+    if ray is None:
+        return local_workers(options.device, baselines, jobs, builders)
+    if importlib.util.find_spec("ray") is None:
+        raise UsageError("--ray needs Ray: pip install 'warpsmith[ray]'")
+    from warpsmith.batch.cluster import cluster_workers
+
+    return cluster_workers(ray, options.device, baselines, jobs, builders, note)
+
+
+def _resume(
+    folder: Folder,
+    keys: Collection[str],
+    unpaired: Sequence[str],
+    options: Options,
+    cards: Sequence[Card],
+) -> dict[str, Record]:
+    """The verdicts that can be kept. One that a later line hides is written again, so that the last
+    line for a sample is always the one that counts."""
+    log = folder.records()
+    outdated = [at for at, r in enumerate(log) if r.key in keys and not r.holds(options, cards)]
+    plan = Plan(list(keys), list(unpaired), outdated)
+    folder.set_plan(plan)
+    kept, last = plan.current(log), {(r.problem, r.sample_id): r for r in log}
+    for record in kept:
+        if last[record.problem, record.sample_id] is not record:
+            folder.add_record(record)
+    return {record.key: record for record in kept}
+
+
+def _prepare(pair: Pair, options: Options) -> Job | Verdict:
+    """A verdict, where the files alone decide it."""
+    problem, solution = pair.problem, pair.solution
+    if solution is None:
+        return Verdict(status=Status.MISSING, message="There is no solution's file.")
+    if problem.source is None:
+        message = f"The problem can't be read. {problem.fault}"
+        return Verdict(status=Status.BAD_PROBLEM, message=message)
+    if solution.source is None:
+        message = f"The solution can't be read. {solution.fault}"
+        return Verdict(status=Status.COMPILE_ERROR, message=message)
+    return Job(problem.source, solution.source, Stage.EVAL, options)

@@ -1,0 +1,65 @@
+"""Judging and building on one machine. They are the same in this process and under Ray."""
+
+import contextlib
+import dataclasses
+import os
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from warpsmith.batch.folder import Baselines
+from warpsmith.batch.machine import Card
+from warpsmith.judge import Job, Judge, Verdict
+
+_MOST_JOBS_ON_A_GPU = 8
+
+
+@dataclass(frozen=True)
+class Outcome:
+    verdict: Verdict
+    baselines: Baselines
+    """The references' timings that no earlier outcome has carried."""
+
+
+class Station:
+    """One card's judge."""
+
+    def __init__(self) -> None:
+        self._judge = Judge()
+        self._mutex = threading.Lock()
+        self._reported: set[str] = set()
+
+    def remember(self, baselines: Baselines) -> None:
+        self._judge.baselines.update(baselines)
+        self._reported.update(baselines)
+
+    def run(self, job: Job, card: Card) -> Outcome:
+        options = dataclasses.replace(job.options, device=card.device)
+        verdict = self._judge.run(dataclasses.replace(job, options=options))
+        with self._mutex:
+            known = dict(self._judge.baselines)
+            fresh = {key: known[key] for key in known.keys() - self._reported}
+            self._reported.update(fresh)
+        return Outcome(verdict, fresh)
+
+    def close(self) -> None:
+        self._judge.close()
+
+
+def builder_pool(size: int) -> ThreadPoolExecutor:
+    """Builds must not slow a timing. On Linux a thread has its own priority, and hands it down."""
+
+    def give_way() -> None:
+        with contextlib.suppress(OSError):
+            os.nice(10)
+
+    return ThreadPoolExecutor(size, initializer=give_way)
+
+
+def cores() -> int:
+    return len(os.sched_getaffinity(0))
+
+
+def jobs_at_once(card: Card, cores: float) -> int:
+    """Checks share a GPU, and each has two processes. A check on a CPU uses all its cores."""
+    return 1 if card.device == "cpu" else max(1, min(_MOST_JOBS_ON_A_GPU, int(cores) // 2))

@@ -1,0 +1,216 @@
+"""`warpsmith batch`."""
+
+import json
+import re
+import sys
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Annotated, NoReturn
+
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
+from typer import Argument, Option
+
+from warpsmith.batch import FolderError, Observer, Record, Scores, Selection, Summary, run_batch
+from warpsmith.cli import judge
+from warpsmith.compiler.diagnostics import printable
+from warpsmith.judge import Options, Status, UsageError
+
+_DEFAULTS = Options()
+_MOST_NAMED = 5
+
+
+def batch(
+    problems: Annotated[
+        Path, Argument(metavar="PROBLEMS", help="A folder of problems, or of level1/, level2/…")
+    ],
+    solutions: Annotated[
+        Path,
+        Argument(
+            metavar="SOLUTIONS",
+            help="A folder of level_1_problem_38_sample_0_kernel.py, or of the problems' names.",
+        ),
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="For the results. A run there is continued.")],
+    level: Annotated[list[str] | None, Option(metavar="N,…", help="Only these levels.")] = None,
+    only: Annotated[
+        list[str] | None,
+        Option("--problems", metavar="LIST", help="Only these, such as 1,5-9,softmax."),
+    ] = None,
+    samples: Annotated[
+        int | None, Option(metavar="N", help="Expect samples 0 to N-1 of every problem.")
+    ] = None,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="A Ray cluster's address, or `local`.")
+    ] = None,
+    device: Annotated[
+        str | None, Option(metavar="cpu|cuda[:N]", help="Every visible GPU, if there is one.")
+    ] = None,
+    jobs: Annotated[int | None, Option(metavar="N", help="Checks that share a card.")] = None,
+    builders: Annotated[int | None, Option(metavar="N", help="Builds at once.")] = None,
+    precision: judge.PrecisionOption = _DEFAULTS.precision,
+    protocol: judge.ProtocolOption = _DEFAULTS.protocol,
+    seed: judge.SeedOption = None,
+    tolerance: judge.ToleranceOption = None,
+    tf32: judge.Tf32Option = False,
+    timeout: judge.TimeoutOption = _DEFAULTS.timeout,
+    build_timeout: judge.BuildTimeoutOption = _DEFAULTS.build_timeout,
+    memory_limit: judge.MemoryOption = None,
+    require_kernel: judge.RequireKernelOption = False,
+    stock_build: judge.StockBuildOption = False,
+    against_compile: Annotated[
+        bool, Option("--compile", help="Also time the references under torch.compile.")
+    ] = False,
+    as_json: judge.JsonOption = False,
+) -> None:
+    """Evaluate a folder of solutions. The same command continues a run that was stopped."""
+    try:
+        options = Options(
+            protocol=protocol,
+            precision=precision,
+            device=device,
+            seed=seed,
+            tolerance=tolerance,
+            tf32=tf32,
+            timeout=timeout,
+            build_timeout=build_timeout,
+            memory_limit=None if memory_limit is None else memory_limit * 2**30,
+            require_kernel=require_kernel,
+            against_compile=against_compile,
+            stock_build=stock_build,
+        )
+        selection = Selection(list(map(_level, _terms(level))), _terms(only), samples)
+        with _Display() as display:
+            summary = run_batch(
+                problems,
+                solutions,
+                out,
+                options,
+                selection,
+                ray=ray,
+                jobs=jobs,
+                builders=builders,
+                observer=display,
+            )
+    except (UsageError, FolderError) as error:
+        fail(str(error))
+    except KeyboardInterrupt:
+        fail("stopped. The same command goes on from here.", 130)
+    say(json.dumps(summary.to_json()) if as_json else "\n".join(_describe(summary, out)))
+    raise typer.Exit(2 if Status.UNAVAILABLE in summary.scores.counts else 0)
+
+
+def say(text: str) -> None:
+    encoding = sys.stdout.encoding or "utf-8"
+    typer.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding))
+
+
+def fail(message: str, code: int = 2) -> NoReturn:
+    typer.echo(f"error: {printable(message)}", err=True)
+    raise typer.Exit(code) from None
+
+
+def _terms(values: list[str] | None) -> list[str]:
+    """KernelBench's users write lists in brackets."""
+    terms = (term.strip() for value in values or () for term in value.strip("[]").split(","))
+    return list(filter(None, terms))
+
+
+def _level(term: str) -> int:
+    if not (match := re.fullmatch(r"(?:level)?([0-9]{1,9})", term)):
+        raise UsageError(f"{term!r} is not a level: give a number")
+    return int(match[1])
+
+
+class _Display(Observer):
+    """A bar on a terminal, and else a line for each verdict."""
+
+    def __init__(self) -> None:
+        self._console = Console(stderr=True, markup=False, highlight=False, emoji=False)
+        self._counts: Counter[Status] = Counter()
+        self._total = 0
+        self._bar = Progress(
+            BarColumn(bar_width=24),
+            MofNCompleteColumn(),
+            TimeRemainingColumn(),
+            TextColumn("{task.description}", markup=False),
+            console=self._console,
+            transient=True,
+            redirect_stdout=False,
+            speed_estimate_period=600,
+            disable=not self._console.is_interactive,
+        )
+        self._task = self._bar.add_task("starting", total=None)
+
+    def __enter__(self) -> "_Display":
+        self._bar.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if not self._bar.disable:
+            self._bar.stop()
+
+    def start(self, total: int, kept: Sequence[Record]) -> None:
+        self._total = total
+        self._counts.update(record.verdict.status for record in kept)
+        self._bar.reset(self._task, total=total, completed=len(kept), description=self._tally())
+        if kept:
+            self.note(f"keeping {len(kept)} of {total} verdicts from an earlier run")
+
+    def record(self, record: Record) -> None:
+        verdict = record.verdict
+        self._counts[verdict.status] += 1
+        self._bar.update(self._task, advance=1, description=self._tally())
+        if self._bar.disable:
+            speedup = f" {verdict.speedup:.3g}x" if verdict.passed and verdict.speedup else ""
+            done, name = f"{self._counts.total()}/{self._total}", record.solution or record.problem
+            self.note(f"{done} {name}: {verdict.status.value}{speedup} ({self._tally()})")
+
+    def note(self, text: str) -> None:
+        self._console.print(printable(text), soft_wrap=True)
+
+    def _tally(self) -> str:
+        return ", ".join(f"{self._counts[s]} {s.value}" for s in Status if self._counts[s])
+
+
+def _describe(summary: Summary, out: Path) -> Iterator[str]:
+    facts, scores = summary.to_json(), summary.scores
+    yield ", ".join([*facts["cards"], facts["precision"], facts["protocol"]])
+    yield ", ".join(f"{count} {status}" for status, count in scores.counts.items())
+    columns = {"all": scores}
+    if len(summary.levels) > 1:
+        columns |= {f"level {level}": part for level, part in summary.levels.items()}
+    tables = [_rows(part, scores.solutions > scores.problems) for part in columns.values()]
+    yield ""
+    yield " " * 20 + "".join(f"{title:>10}" for title in columns)
+    for label in tables[0]:
+        yield f"{label:20}" + "".join(f"{table.get(label, '-'):>10}" for table in tables)
+    yield ""
+    for level, part in summary.levels.items():
+        if len(summary.levels) > 1 and set(part.counts) == {Status.MISSING}:
+            yield f"Level {level} has no solutions, and counts as failed. --level leaves it out."
+    if names := summary.unpaired:
+        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
+        yield f"Paired with no problem: {', '.join(names[:_MOST_NAMED])}{more}"
+    if stuck := [r.verdict for r in summary.records if r.verdict.status is Status.UNAVAILABLE]:
+        yield f"{len(stuck)} could not be judged here, and the next run tries them again."
+        yield f"  {stuck[0].message}"
+    yield f"Judged {summary.judged} in {summary.seconds:.0f} s, and kept {facts['kept']}."
+    yield f"The results are in {out}: `warpsmith report` shows them."
+
+
+def _rows(scores: Scores, with_best: bool) -> dict[str, str]:
+    shares = {"built": scores.built, "right": scores.correct}
+    shares |= {f"fast_{p}": share for p, share in scores.fast_p.items()}
+    if with_best:
+        shares["fast_1, best sample"] = scores.fast_p_best["1"]
+    shares |= {f"pass@{k}": share for k, share in scores.pass_at_k.items()}
+    speedup = scores.geomean_speedup
+    return {
+        "problems": str(scores.problems),
+        "solutions": str(scores.solutions),
+        **{label: f"{share:.1%}" for label, share in shares.items()},
+        "geomean speedup": f"{speedup:.3g}x" if speedup else "-",
+    }
