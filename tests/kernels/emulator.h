@@ -164,6 +164,10 @@ inline float tanh(float x) { return tanhf(x); }
 inline float max_or_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
 template <class T>
 void forget_origin(T&) {}
+inline void store(void* address, unsigned a, unsigned b) { *static_cast<uint2*>(address) = {a, b}; }
+inline void store(void* address, unsigned a, unsigned b, unsigned c, unsigned d) {
+  *static_cast<uint4*>(address) = {a, b, c, d};
+}
 inline void prefetch(const void*) {}
 inline void add_four(float* address, const float (&values)[4]) {
   emulator::aligned(reinterpret_cast<uint4*>(address));

@@ -19,19 +19,14 @@ struct ExpSum {
     return shrink;
   }
 
-  __device__ void add(float x) {
-    const float old_sum = sum, shrink = raise(x);
-    sum = fmaf(old_sum, shrink, fast_exp(x - top));
-  }
-
   template <int N, class Element>
   __device__ void add(Element x) {
     float largest = x(0);
     UNROLL for (int i = 1; i < N; ++i) largest = fmaxf(largest, x(i));
-    raise(largest);
+    const float old_sum = sum, shrink = raise(largest);
     float batch = fast_exp(x(0) - top);
     UNROLL for (int i = 1; i < N; ++i) batch += fast_exp(x(i) - top);
-    sum += batch;
+    sum = fmaf(old_sum, shrink, batch);
   }
 
   __device__ ExpSum operator+(ExpSum other) const {

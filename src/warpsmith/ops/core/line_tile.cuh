@@ -136,6 +136,7 @@ class LineTile {
     }
   }
 
+  template <bool kStreaming>
   __device__ void store(const typename Op::Factor (&factors)[kLines]) const {
     const auto result = [&](int i) {
       return Op::apply(factors[i % kLines], x_[i], Op::kReadsGrad ? grad_[i] : 0.0f);
@@ -146,7 +147,8 @@ class LineTile {
     UNROLL for (int u = 0; u < kUnits; ++u, unit += members * step) {
       if (u * members >= left_) continue;
       if constexpr (kPacked) {
-        Held::of([&](int i) { return result(u * kVector + i); }).store_streaming(unit);
+        const Held pack = Held::of([&](int i) { return result(u * kVector + i); });
+        kStreaming ? pack.store_streaming(unit) : pack.store(unit);
       } else {
         UNROLL for (int line = 0; line < kLines; ++line) {
           if (line < live_lines)

@@ -106,7 +106,7 @@ __global__ void __launch_bounds__(512)
     factors[line] = Op::result(states[line], shape.scalars);
   }
   tile.keep_packed();
-  tile.store(factors);
+  tile.template store<true>(factors);
 }
 
 template <class Op, Walk kWalk, int kPacks, int kRank>
@@ -185,7 +185,7 @@ __global__ void __launch_bounds__(512)
       factors[line] =
           Op::factor(tensors, tile.at.line + line * stride.line, tile.at.grad + line * stride.grad);
   }
-  tile.store(factors);
+  tile.template store<false>(factors);
 }
 
 #endif

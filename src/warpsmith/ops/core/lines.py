@@ -30,6 +30,7 @@ RESIDENT_PACKS = 16  # 64 registers of data, over all inputs.
 MOST_ROW_TILES = 8
 MOST_COLUMN_TILES = 64  # Each split of a column leaves a state for every line of the block.
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
+ELEMENT_COLUMNS = 128  # In a block, so that few of its sectors are shared with a neighbour.
 SHORT_COLUMN = 16
 SLAB_PACKS = 4 * BLOCK
 RESULT_BYTES = 16
@@ -261,7 +262,7 @@ def _plan_slabs(card: Card, lines: Lines, reduces: bool, applies: bool) -> Plan 
 def _streaming_members(lines: Lines) -> int:
     if lines.rows:
         return LARGEST_BLOCK
-    return BLOCK // min(next_power_of_two(lines.slots), WARP)
+    return BLOCK // min(next_power_of_two(lines.slots), WARP if lines.packed else ELEMENT_COLUMNS)
 
 
 def _resident_tiling(card: Card, lines: Lines) -> Tiling | None:

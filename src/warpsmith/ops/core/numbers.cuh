@@ -96,9 +96,9 @@ struct alignas(N * sizeof(T)) Pack {
 
   __device__ void store(T* first) const {
     if constexpr (kWords == 2) {
-      *reinterpret_cast<uint2*>(first) = {words[0], words[1]};
+      ptx::store(first, words[0], words[1]);
     } else {
-      *reinterpret_cast<uint4*>(first) = {words[0], words[1], words[2], words[3]};
+      ptx::store(first, words[0], words[1], words[2], words[3]);
     }
   }
 

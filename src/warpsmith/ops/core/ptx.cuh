@@ -55,6 +55,16 @@ __device__ inline void forget_origin(unsigned& word) { asm volatile("" : "+r"(wo
 
 __device__ inline void forget_origin(float& value) { asm volatile("" : "+f"(value)); }
 
+// Written as assignments, these are split into a store for each word.
+__device__ inline void store(void* address, unsigned a, unsigned b) {
+  asm volatile("st.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(a), "r"(b) : "memory");
+}
+
+__device__ inline void store(void* address, unsigned a, unsigned b, unsigned c, unsigned d) {
+  asm volatile("st.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(address), "r"(a), "r"(b), "r"(c), "r"(d)
+               : "memory");
+}
+
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }

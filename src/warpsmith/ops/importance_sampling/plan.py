@@ -30,6 +30,7 @@ FORWARD_WARPS_PER_SM = 16  # What 128 registers a thread allow.
 BACKWARD_WARPS_PER_SM = 8
 BACKWARD_WARPS = 4  # In a block.
 ONE_BLOCK_TERMS = 2**19  # Up to here one block is done before a second launch would be.
+LARGE_TABLE_BYTES = 2**14  # Every block fills its own, and must find room for it.
 SCRATCH_BYTES = 24 * 2**20
 
 
@@ -147,7 +148,7 @@ def plan_forward(card: Card, samples: View, *others: View | None) -> Plan:
         all_warps = 0
     else:
         # Few large blocks if their tables are large, else enough small ones to reach every SM.
-        crowded = problem.table_bytes > card.shared_bytes // 3
+        crowded = problem.table_bytes > LARGE_TABLE_BYTES
         warps = min(tiles, 16 if crowded else 8 if batches * tiles >= all_warps else 4)
     blocks = clamp(all_warps // (warps * batches), 1, ceil_div(tiles, warps))
 

@@ -91,6 +91,7 @@ struct Table {
   Constants* constants;
   float* centres;
   int terms_of_gaussian;
+  int paired = 0;  // all the components if all are folded, and otherwise none
 
   __device__ Table(void* memory, const Shape& shape)
       : terms(static_cast<Terms*>(memory)), terms_of_gaussian(L::chunks(shape) * L::kChunk / 2) {
@@ -144,11 +145,15 @@ struct Table {
 // Every block fills a table of its own if that fits in shared memory; `tabulate` fills any other.
 template <class L, bool kShared>
 __device__ Table<L> open_table(const Inputs& in, const Shape& shape) {
-  const Table<L> table(kShared ? ptx::shared_memory<char>() : in.workspace, shape);
+  Table<L> table(kShared ? ptx::shared_memory<char>() : in.workspace, shape);
   if constexpr (kShared) {
     table.fill(in, shape, threadIdx.x / kWarp, blockDim.x / kWarp);
     __syncthreads();
   }
+  bool unfolded = false;
+  for (int k = threadIdx.x % kWarp; k < shape.components; k += kWarp)
+    unfolded |= !table.constants[k].folded;
+  if (!__any_sync(kAllLanes, unfolded)) table.paired = shape.components;
   return table;
 }
 
@@ -207,11 +212,12 @@ struct SampleTile {
   }
 
   // The owned samples' log-density under Gaussian k.
+  template <bool kKnownFolded = false>
   __device__ void log_density(int k, float (&owned)[L::kOwned]) {
     const auto constants = table.constants[k];
     float squares[L::kSamples] = {};
     for_each_chunk([&](i64 chunk) {
-      if (constants.folded) {
+      if (kKnownFolded || constants.folded) {
         add_squares<true>(table.of(k, chunk, lane_in_group), squares);
       } else {
         add_squares<false>(table.of(k, chunk, lane_in_group), squares);
@@ -226,11 +232,26 @@ struct SampleTile {
   template <class Note>
   __device__ void log_prob(float (&owned)[L::kOwned], Note note) {
     ExpSum sums[L::kOwned];
-    NO_UNROLL for (int k = 0; k < int(shape.components); ++k) {
+    int k = 0;
+    // With no branch between two components, one's sums across lanes hide behind the other's terms.
+    NO_UNROLL for (; !L::kWide && k + 1 < table.paired; k += 2) {
+      float next[L::kOwned];
+      log_density<true>(k, owned);
+      log_density<true>(k + 1, next);
+      note(k, owned);
+      note(k + 1, next);
+      UNROLL for (int o = 0; o < L::kOwned; ++o) {
+        const float terms[] = {owned[o] + table.constants[k].log_weight,
+                               next[o] + table.constants[k + 1].log_weight};
+        sums[o].template add<2>([&](int i) { return terms[i]; });
+      }
+    }
+    NO_UNROLL for (; k < int(shape.components); ++k) {
       log_density(k, owned);
       note(k, owned);
       const float log_weight = table.constants[k].log_weight;
-      UNROLL for (int o = 0; o < L::kOwned; ++o) sums[o].add(owned[o] + log_weight);
+      UNROLL for (int o = 0; o < L::kOwned; ++o) sums[o].template add<1>(
+          [&](int) { return owned[o] + log_weight; });
     }
     UNROLL for (int o = 0; o < L::kOwned; ++o) owned[o] = sums[o].log();
   }
