@@ -18,9 +18,9 @@ from typing import IO, Any, Self
 
 from warpsmith.compiler.diagnostics import CompileError, ToolchainError, shorten
 from warpsmith.compiler.solution import prebuild
-from warpsmith.judge import sandbox
+from warpsmith.judge import errand, sandbox
 from warpsmith.judge.channel import GarbledError
-from warpsmith.judge.child import Child, Ending
+from warpsmith.judge.child import Child, Ending, Role
 from warpsmith.judge.job import (
     KERNELBENCH_SEED,
     Job,
@@ -115,6 +115,25 @@ class Judge:
             seconds=round(time.monotonic() - started, 3),
         )
 
+    def errand(self, function: str, argument: object, options: Options, timeout: float) -> Any:
+        """Calls `module:function` in a fresh process, which has torch and the options' card.
+
+        Returns its result, which is JSON. Raises `ErrandError` if there is none.
+        """
+        child = self._start_child("errand", options.memory_limit, options.device)
+        try:
+            child.channel.order((function, argument))
+            return errand.result_of(child.channel.next_report(timeout))
+        except TimeoutError:
+            raise errand.ErrandError(f"it ran past {timeout:g} s") from None
+        except (EOFError, GarbledError):
+            self._raise_if_closed()
+            raise errand.ErrandError(f"its process {child.close(grace=5)}") from None
+        finally:
+            child.close()
+            with self._mutex:
+                self._running.discard(child)
+
     def close(self) -> None:
         """Kills the jobs that are running, and the server."""
         with self._mutex:
@@ -175,15 +194,18 @@ class Judge:
                     self._running.discard(referee)
 
     def _start_referee(self, options: Options) -> Child:
+        return self._start_child("referee", None, options.device)
+
+    def _start_child(self, role: Role, memory_limit: float | None, device: str | None) -> Child:
         with self._mutex:
             self._raise_if_closed()
             if self._server.process.poll() is not None:
                 self._server.stop()
                 self._server = _Server()
             requests = self._server.requests
-            referee = Child(requests, "referee", requests, None, _only_card(options.device))
-            self._running.add(referee)
-            return referee
+            child = Child(requests, role, requests, memory_limit, _only_card(device))
+            self._running.add(child)
+            return child
 
     def _waiting(self, progress: Progress) -> Callable[[], None]:
         unsaid = ["waiting for the device"]
@@ -230,6 +252,18 @@ def evaluate(
         return judge.evaluate(problem, solution, options)
 
 
+def build_ahead(job: Job, arch: str | None = None) -> Verdict:
+    """Fills the build cache for a job that runs later, with no judge and none of its code run.
+
+    A failure is the one that the job would get. A pass lists the `builds`, and promises no more.
+    """
+    try:
+        builds = tuple(_prebuild(job, arch))
+    except Failure as failure:
+        return _early_verdict(failure, job.options)
+    return Verdict(status=Status.PASS, message="Its extensions build.", builds=builds)
+
+
 class _Server:
     """The fork server's process. It imports torch while the first solution builds."""
 
@@ -260,12 +294,12 @@ def _stop(process: subprocess.Popen[bytes], requests: socket.socket, log: IO[byt
     log.close()
 
 
-def _prebuild(job: Job) -> list[dict[str, Any]]:
+def _prebuild(job: Job, arch: str | None = None) -> list[dict[str, Any]]:
     """Builds what can be read from the syntax tree, before any process or card is taken."""
     options = job.options
     try:
         job.solution.parse()
-        builds = prebuild(job.solution, stock=options.stock_build, timeout=options.build_timeout)
+        builds = prebuild(job.solution, options.stock_build, arch, options.build_timeout)
     except CompileError as error:
         message = f"The solution does not compile: {error.diagnostics[0].message}"
         raise Failure(Status.COMPILE_ERROR, shorten(message, 300), error.diagnostics) from None

@@ -10,7 +10,7 @@ from typing import Literal
 
 from warpsmith.judge.channel import Channel, GarbledError
 
-Role = Literal["referee", "worker"]
+Role = Literal["referee", "worker", "errand"]
 
 _TEARDOWN_SECONDS = 60.0  # A process that holds much GPU memory is slow to die.
 

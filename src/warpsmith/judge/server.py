@@ -16,9 +16,9 @@ def serve(requests: socket.socket) -> None:
     """Forks a warden for each request, until nobody is left who could send one."""
     import cuda.bindings.driver  # noqa: F401 (so that no job waits for it)
 
-    from warpsmith.judge import referee, warden, worker
+    from warpsmith.judge import errand, referee, warden, worker
 
-    entries = {"referee": referee.main, "worker": worker.main}
+    entries = {"referee": referee.main, "worker": worker.main, "errand": errand.main}
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the wardens.
     gc.freeze()  # A child's collections then leave these pages shared.
     while True:

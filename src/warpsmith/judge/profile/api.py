@@ -1,0 +1,166 @@
+"""Judges a solution, records its launches, and joins the two."""
+
+import dataclasses
+from collections.abc import Sequence
+from enum import StrEnum
+
+from warpsmith.compiler.diagnostics import ToolchainError, shorten
+from warpsmith.compiler.toolchain import find_tool
+from warpsmith.judge.api import DEFAULTS, Judge, Progress
+from warpsmith.judge.errand import ErrandError
+from warpsmith.judge.job import Job, Options, Program, load_problem, load_solution
+from warpsmith.judge.profile import ncu
+from warpsmith.judge.profile.bottleneck import diagnose
+from warpsmith.judge.profile.card import Specs, find_specs
+from warpsmith.judge.profile.launch import Launch
+from warpsmith.judge.profile.report import KernelProfile, Profile
+from warpsmith.judge.verdict import Kernel, Status, Verdict
+
+_SUBJECT = "warpsmith.judge.profile.subject"
+_ESTIMATES = "Occupancy is the most that a launch allows, and bandwidth counts inputs and outputs."
+
+
+class Profiler(StrEnum):
+    AUTO = "auto"
+    NCU = "ncu"
+    PYTORCH = "pytorch"
+
+
+def profile(
+    judge: Judge,
+    problem: Program,
+    solution: Program | None = None,
+    options: Options = DEFAULTS,
+    profiler: Profiler = Profiler.AUTO,
+    progress: Progress | None = None,
+) -> Profile:
+    """Evaluates a solution, and profiles it if it passes. Raises as `Judge.evaluate` does."""
+    verdict = judge.evaluate(problem, solution, options, progress)
+    report = _from_verdict(verdict)
+    if not verdict.passed:
+        return report
+    try:
+        card = find_specs(judge, options)
+        if isinstance(card, str):
+            raise ErrandError(card)
+        if progress:
+            progress("profiling")
+        options = dataclasses.replace(options, seed=verdict.seed)
+        job = Job(load_problem(problem), load_solution(solution, problem), options=options)
+        used, launches, notes = _record(judge, job, profiler)
+    except ErrandError as error:
+        if profiler == Profiler.NCU:
+            message = f"ncu can't run here: {error}. Use --profiler pytorch."
+            return dataclasses.replace(report, status=Status.UNAVAILABLE, message=message)
+        return dataclasses.replace(report, notes=(f"There are only times, since {error}.",))
+    return dataclasses.replace(
+        with_launches(verdict, launches, card), profiler=used.value, notes=tuple(notes)
+    )
+
+
+def with_launches(verdict: Verdict, launches: Sequence[Launch], card: Specs) -> Profile:
+    """The times stay the judge's, since a profiler that replays a kernel distorts them."""
+    report = _from_verdict(verdict)
+    longest = {_key(x.name): x for x in sorted(launches, key=lambda launch: launch.time_us)}
+    busy_us = sum(kernel.time_us for kernel in verdict.kernels)
+    kernels = []
+    for kernel in verdict.kernels:
+        # With no counters, only a kernel that does nearly all the work is known to move the data.
+        alone = kernel.time_us > 0.9 * busy_us
+        gbps = _gbps(verdict, kernel.time_us) if alone else None
+        kernels.append(_kernel(kernel, longest.get(_key(kernel.name)), gbps, card))
+    return dataclasses.replace(
+        report,
+        kernels=tuple(kernels),
+        peak_gbps=card.peak_gbps,
+        share_of_limit=_share(report.bandwidth_gbps, card),
+    )
+
+
+def _record(judge: Judge, job: Job, wanted: Profiler) -> tuple[Profiler, list[Launch], list[str]]:
+    """The profiler that could run, what it saw, and notes on how to read that."""
+    options, notes = job.options, []
+    seconds = options.timeout + options.build_timeout
+    if wanted != Profiler.PYTORCH:
+        try:
+            launches = _record_by_ncu(judge, job, seconds)
+        except ErrandError as error:
+            if wanted == Profiler.NCU:
+                raise
+            notes.append(f"ncu can't run here: {error}.")
+        else:
+            if len(launches) == ncu.MOST_LAUNCHES:
+                notes.append(f"ncu saw only the first {ncu.MOST_LAUNCHES} launches.")
+            return Profiler.NCU, launches, notes
+    seen = judge.errand(f"{_SUBJECT}:under_pytorch", job, options, seconds)
+    return Profiler.PYTORCH, [Launch(**fields) for fields in seen], [*notes, _ESTIMATES]
+
+
+def _record_by_ncu(judge: Judge, job: Job, seconds: float) -> list[Launch]:
+    try:
+        tool = find_tool("ncu")
+    except ToolchainError:
+        raise ErrandError("it is not installed (it comes with the CUDA toolkit)") from None
+    log = judge.errand(f"{_SUBJECT}:under_ncu", (tool, job), job.options, seconds)
+    if launches := ncu.parse(log):
+        return launches
+    raise ErrandError(shorten(ncu.complaint(log) or "it saw no kernel", 300))
+
+
+def _from_verdict(verdict: Verdict) -> Profile:
+    report = Profile(
+        status=verdict.status,
+        message=verdict.message,
+        protocol=verdict.protocol,
+        diagnostics=verdict.diagnostics,
+        warnings=verdict.warnings,
+        device_name=verdict.device_name,
+    )
+    if not verdict.passed:
+        return report
+    return dataclasses.replace(
+        report,
+        profiler=Profiler.PYTORCH.value,
+        time_us=verdict.time_us,
+        reference_time_us=verdict.reference_time_us,
+        speedup=verdict.speedup,
+        bandwidth_gbps=_gbps(verdict, verdict.time_us),
+        kernels=tuple(KernelProfile(**dataclasses.asdict(kernel)) for kernel in verdict.kernels),
+    )
+
+
+def _kernel(
+    kernel: Kernel, launch: Launch | None, gbps: float | None, card: Specs
+) -> KernelProfile:
+    known = KernelProfile(**dataclasses.asdict(kernel))
+    if launch is None:
+        return known
+    if launch.counters:
+        gbps = launch.counters.dram_bytes / launch.time_us / 1e3
+    else:
+        launch = dataclasses.replace(launch, occupancy=card.occupancy(launch))
+    share = _share(gbps, card)
+    bottleneck = diagnose(launch, card, kernel.time_us / kernel.launches, share)
+    return dataclasses.replace(
+        known,
+        bandwidth_gbps=gbps,
+        share_of_limit=share,
+        occupancy=launch.occupancy,
+        bottleneck=bottleneck.kind,
+        explanation=bottleneck.explanation,
+        launch=launch,
+    )
+
+
+def _key(name: str) -> str:
+    """Demanglers differ in their spaces, and the judge cuts long names short."""
+    return name.replace(" ", "")[:240]
+
+
+def _gbps(verdict: Verdict, time_us: float | None) -> float | None:
+    moved = (verdict.input_bytes or 0) + (verdict.output_bytes or 0)
+    return moved / time_us / 1e3 if time_us else None
+
+
+def _share(gbps: float | None, card: Specs) -> float | None:
+    return gbps / card.peak_gbps if gbps is not None and card.peak_gbps else None

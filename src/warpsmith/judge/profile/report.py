@@ -1,0 +1,74 @@
+"""A profile, as data and as a few lines of text."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from warpsmith.compiler.diagnostics import printable, shorten
+from warpsmith.compiler.verdict import Report
+from warpsmith.judge.profile.launch import Launch
+
+
+@dataclass(frozen=True, kw_only=True)
+class KernelProfile:
+    """`time_us` is of all its launches in one call. What follows it is of the longest."""
+
+    name: str
+    own: bool
+    launches: int
+    time_us: float
+    bandwidth_gbps: float | None = None
+    share_of_limit: float | None = None
+    """Of the memory's nominal bandwidth, from 0 to 1."""
+    occupancy: float | None = None
+    bottleneck: str | None = None
+    explanation: str | None = None
+    launch: Launch | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Profile(Report):
+    """A solution that does not pass has only the judge's status, message and diagnostics."""
+
+    profiler: str | None = None
+    device_name: str | None = None
+    time_us: float | None = None
+    reference_time_us: float | None = None
+    speedup: float | None = None
+    bandwidth_gbps: float | None = None
+    """The bytes of the inputs and outputs, over the call's time."""
+    peak_gbps: float | None = None
+    share_of_limit: float | None = None
+    kernels: tuple[KernelProfile, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    def summary(self, most_kernels: int = 10) -> str:
+        lines = [super().summary()]
+        if self.bandwidth_gbps is not None:
+            rate = _rate(self.bandwidth_gbps, self.share_of_limit)
+            lines.append(f"Inputs and outputs move at {rate} on the {self.device_name}.")
+        total_us = sum(kernel.time_us for kernel in self.kernels) or 1.0
+        for kernel in self.kernels[:most_kernels]:
+            lines += _describe(kernel, total_us)
+        if rest := self.kernels[most_kernels:]:
+            lines.append(f"and {len(rest)} more, {sum(k.time_us for k in rest):,.1f} µs in all")
+        lines += (f"note: {note}" for note in self.notes)
+        return printable("\n".join(lines))
+
+
+def _describe(kernel: KernelProfile, total_us: float) -> Iterator[str]:
+    yield shorten(kernel.name.removeprefix("void "), 90) + ("" if kernel.own else " [PyTorch]")
+    facts = [f"{kernel.time_us:,.1f} µs ({kernel.time_us / total_us:.0%}), {kernel.launches}×"]
+    if kernel.bandwidth_gbps is not None:
+        facts.append(_rate(kernel.bandwidth_gbps, kernel.share_of_limit))
+    if kernel.occupancy is not None:
+        facts.append(f"occupancy {kernel.occupancy:.0%}")
+    if launch := kernel.launch:
+        facts.append(f"{launch.blocks:,} × {launch.threads} threads, {launch.registers} registers")
+    yield f"  {'; '.join(facts)}"
+    if kernel.bottleneck:
+        yield f"  bottleneck: {kernel.bottleneck}. {kernel.explanation}"
+
+
+def _rate(gbps: float, share: float | None) -> str:
+    rate = f"{gbps:,.0f} GB/s" if gbps >= 10 else f"{gbps:.2g} GB/s"
+    return rate if share is None else f"{rate} ({share:.0%} of peak)"
