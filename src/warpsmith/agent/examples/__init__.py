@@ -1,0 +1,1 @@
+"""The solutions that the prompt shows. They are read as text, and never imported."""

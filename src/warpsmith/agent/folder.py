@@ -1,0 +1,150 @@
+"""A run's folder, and the names that its problems have there."""
+
+import contextlib
+import dataclasses
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from warpsmith import problems
+from warpsmith.agent.settings import Settings
+from warpsmith.agent.transcript import FORMAT
+from warpsmith.compiler.source import Source
+from warpsmith.judge import Options, UsageError
+from warpsmith.judge.job import Program, load_problem
+from warpsmith.judge.verdict import Failure
+
+# With one of these changed, the episodes that a folder holds would be of another experiment.
+_FIXED = (
+    "model",
+    "backend",
+    "tools",
+    "protocol",
+    "precision",
+    "tolerance",
+    "tf32",
+    "require_kernel",
+)
+
+
+@dataclass(frozen=True)
+class Problem:
+    name: str
+    source: Source
+    level: int | None = None
+    problem_id: int | None = None
+    """Both are KernelBench's, from a path such as `level1/38_Name.py`."""
+
+    def transcript(self, sample: int) -> Path:
+        return Path("episodes", f"{self.name}_sample_{sample}.jsonl")
+
+    def solution(self, sample: int) -> Path:
+        if self.level is not None:
+            name = f"level_{self.level}_problem_{self.problem_id}_sample_{sample}_kernel"
+        else:
+            name = f"{self.name}_sample_{sample}" if sample else self.name
+        return Path("solutions", f"{name}.py")
+
+
+def find_problems(programs: Sequence[Program]) -> list[Problem]:
+    """A folder stands for the Python files under it. Raises `UsageError`."""
+    loaded = dict.fromkeys(_load(program) for given in programs for program in _expand(given))
+    uses = Counter(problem.name for problem in loaded)
+    found: dict[Path, Problem] = {}
+    for problem in loaded:
+        if uses[problem.name] > 1 and problem.source.path:  # Such as a/problem.py and b/problem.py.
+            name = _safe(f"{problem.source.path.parent.name}_{problem.name}")
+            problem = dataclasses.replace(problem, name=name)
+        if found.setdefault(problem.solution(0), problem).source.text != problem.source.text:
+            raise UsageError(f"two problems would be saved as {problem.solution(0)}: rename one")
+    if not found:
+        raise UsageError("give at least one problem")
+    return list(found.values())
+
+
+@contextlib.contextmanager
+def claim(folder: Path, settings: Settings, options: Options) -> Iterator[None]:
+    """Makes the folder or takes it over, for this process alone. Raises `UsageError`."""
+    lock = FileLock(folder / ".lock")
+    with contextlib.ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(lock.acquire(blocking=False))
+            _describe(folder, dataclasses.asdict(settings) | dataclasses.asdict(options))
+            for name in ("episodes", "solutions"):
+                (folder / name).mkdir(exist_ok=True)
+        except Timeout:
+            raise UsageError(f"another run is using {folder}: wait, or change --out") from None
+        except OSError as error:
+            raise UsageError(f"can't write to {folder}: {error.strerror}") from None
+        yield
+
+
+def write_whole(path: Path, text: str) -> None:
+    """A reader finds the old text or the new, and never a part."""
+    draft = path.with_name(f".{path.name}.part")
+    draft.write_text(text, encoding="utf-8")
+    draft.replace(path)
+
+
+def _describe(folder: Path, settings: dict[str, Any]) -> None:
+    path = folder / "run.json"
+    settings.pop("extra_body")  # Some gateways take their credentials there.
+    now = {"format": FORMAT, "kind": "solve", "settings": settings}
+    if (folder / "results.jsonl").exists():
+        raise UsageError(f"{folder} holds a batch's results: change --out")
+    if path.exists():
+        try:
+            before = json.loads(path.read_bytes())
+            ours = (before["format"], before["kind"]) == (FORMAT, "solve")
+            earlier = {name: before["settings"][name] for name in _FIXED}
+        except (ValueError, LookupError, TypeError):
+            ours = False
+        if not ours:
+            raise UsageError(f"{path} is not from this version's solve: change --out")
+        for name, value in earlier.items():
+            # A run that never got an answer, as with a mistyped model, has nothing to keep.
+            if value != json.loads(json.dumps(settings[name])) and _has_turns(folder):
+                flag = f"--{name.replace('_', '-')}"
+                raise UsageError(
+                    f"{folder} holds a run with {flag} {value}: keep to that, or change --out"
+                )
+    write_whole(path, json.dumps(now, indent=1) + "\n")
+
+
+def _has_turns(folder: Path) -> bool:
+    return any(folder.glob("episodes/*.jsonl"))
+
+
+def _expand(program: Program) -> list[Program]:
+    if isinstance(program, Source) or not str(program) or not Path(program).is_dir():
+        return [program]
+    if program in problems.NAMES:
+        return [program]
+    files = [path for path in Path(program).rglob("*.py") if not path.name.startswith(("_", "."))]
+    if not files:
+        raise UsageError(f"there is no problem file under {program}")
+    return [*sorted(files, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), str(path)))]
+
+
+def _load(program: Program) -> Problem:
+    try:
+        source = load_problem(program)
+    except Failure as failure:
+        raise UsageError(f"{program}: {failure.message}") from None
+    path = source.path or Path("problem")
+    name = _safe(str(program) if program in problems.NAMES else path.stem)
+    level = re.fullmatch(r"level_?([0-9]+)", path.parent.name)
+    if level and (number := re.match(r"([0-9]+)_", name)):
+        return Problem(f"level{level[1]}_{name}", source, int(level[1]), int(number[1]))
+    return Problem(name, source)
+
+
+def _safe(name: str) -> str:
+    return re.sub(r"[^\w.-]", "_", name)[:100].lstrip(".") or "problem"

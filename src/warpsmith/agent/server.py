@@ -1,0 +1,81 @@
+"""The tools as an MCP server on standard input and output."""
+
+import functools
+from importlib import metadata
+from typing import Any
+
+import anyio
+from mcp import types
+from mcp.server.lowlevel import Server
+from mcp.server.stdio import stdio_server
+
+from warpsmith.agent.tools import SUBMIT, TOOLS, Reply, Tool, Toolbox
+from warpsmith.judge import Judge, Options
+from warpsmith.judge.api import DEFAULTS
+from warpsmith.problems import NAMES
+
+_INSTRUCTIONS = (
+    "Builds, checks, times and profiles PyTorch kernels. A problem is a Python file with Model, "
+    "get_inputs() and get_init_inputs(), as in KernelBench. A solution is a Python file that "
+    "defines ModelNew, with the same constructor and forward, using load_inline or Triton."
+)
+
+
+def serve(problem: str | None = None, options: Options = DEFAULTS) -> None:
+    """Returns when the client hangs up. Solutions run in other processes, with other streams."""
+
+    async def listen(server: Server[Any]) -> None:
+        async with stdio_server() as (incoming, outgoing):
+            await server.run(incoming, outgoing, server.create_initialization_options())
+
+    with Judge() as judge:
+        anyio.run(listen, make_server(Toolbox(judge, problem, options), problem))
+
+
+def make_server(toolbox: Toolbox, default_problem: str | None) -> Server[Any]:
+    async def list_tools(*_: object) -> types.ListToolsResult:
+        return types.ListToolsResult(tools=[_offer(t, default_problem) for t in TOOLS.values()])
+
+    async def call_tool(_: object, call: types.CallToolRequestParams) -> types.CallToolResult:
+        arguments = call.arguments or {}
+        problem = arguments.get("problem")
+        if isinstance(problem, str | None):
+            run = functools.partial(toolbox.call, call.name, arguments, problem)
+            reply = await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
+        else:
+            reply = Reply.refusal(call.name, "problem must be a path or a name, as a string.")
+        return types.CallToolResult(
+            content=[types.TextContent(type="text", text=reply.text)],
+            # Some clients show the model only this part.
+            structured_content={"reply": reply.text, **reply.data},
+            # A wrong solution is a result. An error is a call that gave none.
+            is_error=reply.status is None or not reply.counts,
+        )
+
+    return Server(
+        "warpsmith",
+        version=_version(),
+        instructions=_INSTRUCTIONS,
+        on_list_tools=list_tools,
+        on_call_tool=call_tool,
+    )
+
+
+def _offer(tool: Tool, default_problem: str | None) -> types.Tool:
+    schema = tool.parameters
+    if tool.takes_code:
+        about = f"The problem: a file's path, or one of {', '.join(NAMES)}."
+        about += f" By default {default_problem}." if default_problem else ""
+        schema["properties"]["problem"] = {"type": "string", "description": about}
+        if tool.needs_problem and not default_problem:
+            schema["required"].append("problem")
+    timing = "Checks the solution, and times it beside the reference."  # There is no episode here.
+    description = timing if tool.name == SUBMIT else tool.description
+    return types.Tool(name=tool.name, description=description, input_schema=schema)
+
+
+def _version() -> str:
+    try:
+        return metadata.version("warpsmith")
+    except metadata.PackageNotFoundError:
+        return ""

@@ -1,0 +1,239 @@
+"""The tools that a model is given. Existing prompts rely on their names and first words."""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from warpsmith.compiler import sass
+from warpsmith.compiler.diagnostics import CompileError, printable, shorten
+from warpsmith.compiler.lint import lint
+from warpsmith.compiler.solution import compile_solution
+from warpsmith.compiler.source import Source
+from warpsmith.compiler.verdict import Report, Status
+from warpsmith.judge import Judge, Options, UsageError, Verdict
+from warpsmith.judge.api import DEFAULTS
+from warpsmith.judge.errand import ErrandError
+from warpsmith.judge.job import Program, load_problem
+from warpsmith.judge.profile import profile
+from warpsmith.judge.profile.card import Specs, find_ceilings, find_specs
+from warpsmith.judge.summary import summarize
+from warpsmith.judge.verdict import Failure
+
+CODE = "kernel_code"
+CHECK, PROFILE, SUBMIT = "run_correctness", "profile_kernel", "submit_kernel"
+LONGEST_REPLY = 2000
+
+_MOST_KERNELS = 4
+
+
+@dataclass(frozen=True)
+class Reply:
+    """A tool's answer: `text` for the model, and `data` for programs."""
+
+    tool: str
+    text: str
+    status: Status | None = None
+    """None if the call made no sense, and so did not run."""
+    data: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def refusal(cls, tool: str, reason: str) -> "Reply":
+        return cls(tool, printable(f"{shorten(tool, 60)} FAILED: {reason}"))
+
+    @property
+    def passed(self) -> bool:
+        return self.status is Status.PASS
+
+    @property
+    def counts(self) -> bool:
+        """Whether to charge the model for the call: not if the machine or the problem failed."""
+        return self.status is None or self.status.exit_code != 2
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    description: str
+    takes_code: bool = True
+    needs_problem: bool = False
+
+    @property
+    def parameters(self) -> dict[str, Any]:
+        """The JSON Schema of its arguments."""
+        if not self.takes_code:
+            return {"type": "object", "properties": {}}
+        code = {"type": "string", "description": "The whole Python file that defines ModelNew."}
+        return {"type": "object", "properties": {CODE: code}, "required": [CODE]}
+
+    def for_openai(self) -> dict[str, Any]:
+        """An entry for the `tools` of a chat completion."""
+        function = {"name": self.name, "description": self.description}
+        return {"type": "function", "function": function | {"parameters": self.parameters}}
+
+
+TOOLS = {
+    tool.name: tool
+    for tool in (
+        Tool(
+            "get_gpu_specs",
+            "The GPU's architecture, SMs, memory, bandwidth and shared memory.",
+            takes_code=False,
+        ),
+        Tool("static_check", "Finds known mistakes at once, with no build."),
+        Tool("compile_kernel", "Builds the solution, and gives its first errors or its kernels."),
+        Tool(
+            CHECK,
+            "Builds the solution, and compares it with the reference on several kinds of input.",
+            needs_problem=True,
+        ),
+        Tool(
+            PROFILE,
+            "Checks and times the solution, and gives each kernel's time, bandwidth, occupancy "
+            "and likely bottleneck.",
+            needs_problem=True,
+        ),
+        Tool(
+            "disassemble_kernel",
+            "Summarises the SASS of each load_inline kernel: registers, spills, load widths and "
+            "instruction mix.",
+        ),
+        Tool(
+            "ert_roofline",
+            "Measures the GPU's memory bandwidth and its arithmetic ceilings.",
+            takes_code=False,
+        ),
+        Tool(SUBMIT, "The final check and timing. It ends the episode.", needs_problem=True),
+    )
+}
+
+
+class Toolbox:
+    """Runs the tools. It keeps no state but facts about the card, so threads may share one."""
+
+    def __init__(
+        self, judge: Judge, problem: Program | None = None, options: Options = DEFAULTS
+    ) -> None:
+        self._judge = judge
+        self._problem = problem
+        self._options = options
+        self._specs = functools.cache(lambda: find_specs(judge, options))
+        self._ceilings = functools.cache(lambda: find_ceilings(judge, options))
+
+    def call(
+        self, name: str, arguments: Mapping[str, Any] | None = None, problem: Program | None = None
+    ) -> Reply:
+        """Gives a reply whatever the call, and raises only `CancelledError`, if the judge closes.
+
+        `problem` takes the place of the toolbox's own.
+        """
+        tool, code = TOOLS.get(name), (arguments or {}).get(CODE)
+        if tool is None:
+            return Reply.refusal(name, f"There is no such tool. Use one of {', '.join(TOOLS)}.")
+        if tool.takes_code and not (isinstance(code, str) and code.strip()):
+            return Reply.refusal(name, f"Give the whole Python file as the string {CODE}.")
+        problem = problem or self._problem
+        if tool.needs_problem and problem is None:
+            return Reply.refusal(name, "Name the problem: a file, or a bundled problem.")
+        run: Callable[..., Reply] = getattr(self, f"_{name}")
+        try:
+            if not tool.takes_code:
+                return run(name)
+            return run(name, Source.from_text(str(code)), problem and load_problem(problem))
+        except UsageError as error:
+            return Reply.refusal(name, str(error))
+        except CompileError as error:
+            status, message = Status.COMPILE_ERROR, "The solution is refused."
+            return _reply(
+                name, Report(status=status, message=message, diagnostics=error.diagnostics)
+            )
+        except Failure as failure:
+            return _reply(name, failure.verdict())
+        except (ErrandError, OSError) as error:
+            return _reply(
+                name, Report(status=Status.UNAVAILABLE, message=f"It can't run: {error}.")
+            )
+
+    def _get_gpu_specs(self, name: str) -> Reply:
+        card = self._specs()
+        if isinstance(card, str):
+            text = f"GPU specs for this machine: no GPU ({card}). Solutions run on the CPU."
+            return Reply(name, text, Status.PASS, _data(text, card=None))
+        text = f"GPU specs for {card.name}: {_describe(card)}"
+        return Reply(name, text, Status.PASS, _data(text, card=dataclasses.asdict(card)))
+
+    def _ert_roofline(self, name: str) -> Reply:
+        card = self._specs()
+        if isinstance(card, str):
+            return _reply(name, Report(status=Status.UNAVAILABLE, message=f"No GPU: {card}."))
+        ceilings = self._ceilings()
+        gbps = ceilings["copy_gbps"]
+        lines = [f"A copy moves {gbps:,.0f} GB/s on the {card.name}, reads and writes together."]
+        for kind in ("fma", "fp32", "tf32", "fp16", "bf16"):
+            label = "fp32 FMA (nominal)" if kind == "fma" else f"{kind} matrix product"
+            tflops = ceilings[f"{kind}_tflops"]
+            ridge = f"memory-bound under {1e3 * tflops / gbps:.0f} FLOP/byte"
+            lines.append(f"{label}: {tflops:.1f} TFLOP/s; {ridge}")
+        text = "\n".join(lines)
+        return Reply(name, f"{name} PASSED: {text}", Status.PASS, _data(text, ceilings=ceilings))
+
+    def _static_check(self, name: str, solution: Source, problem: Source | None) -> Reply:
+        return _reply(name, lint(solution, problem))
+
+    def _compile_kernel(self, name: str, solution: Source, problem: Source | None) -> Reply:
+        """The compiler only reads the file. Importing it is left to the judge's sandbox."""
+        built = compile_solution(solution, problem=problem, **self._build_settings())
+        if not built.passed or problem is None:
+            return _reply(name, built)
+        imported = self._judge.build(problem, solution, self._options)
+        if built.builds and (imported.passed or imported.status is Status.UNAVAILABLE):
+            return _reply(name, built)  # CUDA builds with no GPU, though it can't be loaded.
+        return _reply(name, imported)
+
+    def _run_correctness(self, name: str, solution: Source, problem: Source) -> Reply:
+        return _reply(name, self._judge.check(problem, solution, self._options))
+
+    def _profile_kernel(self, name: str, solution: Source, problem: Source) -> Reply:
+        report = profile(self._judge, problem, solution, self._options)
+        return _reply(name, report, report.summary(_MOST_KERNELS))
+
+    def _disassemble_kernel(self, name: str, solution: Source, problem: Source | None) -> Reply:
+        return _reply(name, sass.disassemble(solution, problem=problem, **self._build_settings()))
+
+    def _submit_kernel(self, name: str, solution: Source, problem: Source) -> Reply:
+        return _reply(name, self._judge.evaluate(problem, solution, self._options))
+
+    def _build_settings(self) -> dict[str, Any]:
+        options = self._options
+        return {"stock": options.stock_build, "timeout": options.build_timeout, "run": False}
+
+
+def _reply(name: str, report: Report, text: str | None = None) -> Reply:
+    if isinstance(report, Verdict):
+        text = summarize(report).removeprefix(f"{report.status}: ")
+    text = text or report.summary()
+    if report.status.exit_code == 2:
+        culprit = "machine" if report.status is Status.UNAVAILABLE else "problem's file"
+        text = f"The {culprit} is at fault, not you, and this call does not count. {text}"
+    elif not report.passed:
+        text = f"{report.status}. {text}"
+    text = f"{name} {'PASSED' if report.passed else 'FAILED'}: {text}"
+    data = report.to_json()
+    for listing in data["kernels"] if isinstance(report, sass.Disassembly) else ():
+        del listing["sass"]
+    return Reply(name, shorten(printable(text), LONGEST_REPLY), report.status, data)
+
+
+def _data(message: str, **fields: object) -> dict[str, Any]:
+    return Report(status=Status.PASS, message=message).to_json() | fields
+
+
+def _describe(card: Specs) -> str:
+    return (
+        f"{card.arch}, {card.multiprocessors} SMs; {card.memory_bytes / 2**30:.1f} GiB of memory "
+        f"at {card.peak_gbps:,.0f} GB/s (nominal); {card.l2_bytes >> 20} MiB of L2; shared memory "
+        f"{card.shared_bytes_per_sm >> 10} KiB an SM, up to {card.shared_bytes_per_block >> 10} "
+        f"KiB a block (over 48 KiB by opt-in); {card.threads_per_sm:,} threads and "
+        f"{card.registers_per_sm:,} registers an SM."
+    )

@@ -1,0 +1,178 @@
+"""An episode's records, one JSON object a line. They are all of its state, so it can resume."""
+
+import dataclasses
+import json
+import os
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from enum import StrEnum
+from pathlib import Path
+from typing import Any, TypeVar
+
+from warpsmith.judge import UsageError
+
+FORMAT = 1
+
+
+class Ending(StrEnum):
+    SUBMITTED = "submitted"
+    OUT_OF_TURNS = "out_of_turns"
+    OUT_OF_CALLS = "out_of_calls"
+    OUT_OF_TOKENS = "out_of_tokens"
+    CONTEXT_FULL = "context_full"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Start:
+    format: int = FORMAT
+    problem: str
+    level: int | None
+    problem_id: int | None
+    sample: int
+    model: str
+    problem_source: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Round:
+    round: int
+    system: str
+    prompt: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Call:
+    id: str
+    name: str
+    arguments: str
+    """As the model sent them, so perhaps not JSON."""
+    code: str | None
+    from_fence: bool
+    reply: str
+    status: str | None
+    counted: bool
+    seconds: float
+    data: dict[str, Any]
+
+    @property
+    def passed(self) -> bool:
+        return self.status == "pass"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Turn:
+    round: int
+    turn: int
+    reasoning: str
+    reasoning_field: str | None = None
+    content: str
+    finish_reason: str
+    calls: list[Call] = field(default_factory=list)
+    notice: str
+    """What the loop told the model after the calls."""
+    forgotten: int = 0
+    """How many of the round's first turns the request left out, to fit the context."""
+    model_seconds: float
+    tool_seconds: float
+    tokens_in: int
+    tokens_out: int
+
+    @property
+    def tokens(self) -> int:
+        return self.tokens_in + self.tokens_out
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    """A round's result."""
+
+    round: int
+    ending: str
+    fallback: bool = False
+    """Whether the best checked solution stands in for a submission that passed."""
+    code: str | None = None
+    verdict: dict[str, Any] | None = None
+
+    @property
+    def status(self) -> str | None:
+        return self.verdict["status"] if self.verdict else None
+
+    @property
+    def speedup(self) -> float | None:
+        """None unless it passed."""
+        return self.verdict.get("speedup") if self.verdict and self.status == "pass" else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class End(Outcome):
+    """The best round's result, with the episode's totals."""
+
+    message: str
+    solution: str | None
+    turns: int
+    tool_calls: int
+    tokens_in: int
+    tokens_out: int
+    model_seconds: float
+    tool_seconds: float
+
+
+Record = Start | Round | Turn | Outcome | End
+R = TypeVar("R", bound=Record)
+
+_TYPES: dict[str, Any] = {k.__name__.lower(): k for k in (Start, Round, Turn, Outcome, End)}
+
+
+class Transcript:
+    """Reads what the file holds, and adds to it. Raises `UsageError` if it is not a transcript."""
+
+    def __init__(self, path: Path, redact: Callable[[str], str] = str) -> None:
+        self.path = path
+        self.records: list[Record] = []
+        self._redact = redact
+        self._size = 0
+        for number, line in enumerate(_whole_lines(path), 1):
+            try:
+                self.records.append(_parse(line))
+            except (ValueError, LookupError, TypeError, AttributeError) as error:
+                message = f"line {number} of {path} can't be read ({error}): move the file away"
+                raise UsageError(message) from None
+            self._size += len(line)
+
+    def append(self, record: R) -> R:
+        """Returns the record as it was stored: with no key in it."""
+        fields = {"type": type(record).__name__.lower(), **dataclasses.asdict(record)}
+        line = f"{self._redact(json.dumps(fields))}\n".encode()
+        with self.path.open("ab") as file:
+            file.truncate(self._size)  # A killed run or a full disk may have left half a line.
+            file.write(line)
+            file.flush()
+            os.fsync(file.fileno())
+        self._size += len(line)
+        self.records.append(_parse(line))
+        return self.all(type(record))[-1]
+
+    def all(self, kind: type[R], round_: int | None = None) -> list[R]:
+        """The records of one kind, from one round or from all."""
+        found = (record for record in self.records if type(record) is kind)
+        return [
+            record
+            for record in found
+            if isinstance(record, kind) and round_ in (None, getattr(record, "round", None))
+        ]
+
+
+def _whole_lines(path: Path) -> Iterator[bytes]:
+    if path.exists():
+        with path.open("rb") as file:
+            yield from (line for line in file if line.endswith(b"\n"))
+
+
+def _parse(line: bytes) -> Record:
+    fields = json.loads(line)
+    if fields.get("format", FORMAT) != FORMAT:
+        raise ValueError(f"it has format {fields['format']}, not {FORMAT}")
+    if "calls" in fields:
+        fields["calls"] = [Call(**call) for call in fields["calls"]]
+    record: Record = _TYPES[fields.pop("type")](**fields)
+    return record

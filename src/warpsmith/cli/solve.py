@@ -1,0 +1,133 @@
+"""`warpsmith solve`."""
+
+import json
+import os
+import signal
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from typer import Argument, Option
+
+from warpsmith.agent import TOOLS, Backend, Settings
+from warpsmith.cli import judge as shared
+from warpsmith.cli.printing import echo, require, usage_errors
+from warpsmith.judge import Options, Status, UsageError
+from warpsmith.judge.api import DEFAULTS
+from warpsmith.problems import NAMES
+
+_SERVER, _BUDGET, _SAMPLING = "Server", "Budget", "Sampling"
+
+
+def _option(panel: str, text: str, metavar: str | None = None, **limits: Any) -> Any:
+    return Option(help=text, metavar=metavar, rich_help_panel=panel, **limits)
+
+
+def solve(
+    problems: Annotated[
+        list[str],
+        Argument(metavar="PROBLEM...", help=f"Files, folders of them, or {', '.join(NAMES)}."),
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The same command resumes a run there.")],
+    model: Annotated[str, _option(_SERVER, "As the server knows it.", "NAME")],
+    base_url: Annotated[
+        str | None, _option(_SERVER, "By default $OPENAI_BASE_URL, else OpenAI's.", "URL")
+    ] = None,
+    api_key_env: Annotated[
+        str, _option(_SERVER, "The variable that holds the key.", "NAME")
+    ] = "OPENAI_API_KEY",
+    retries: Annotated[int, _option(_SERVER, "After 429, 5xx or a lost connection.", min=0)] = 8,
+    request_timeout: Annotated[
+        float, _option(_SERVER, "For one reply.", "SECONDS", min=0.001, max=1e6)
+    ] = 1200,
+    parallel: Annotated[int, _option(_SERVER, "Episodes at a time.")] = 8,
+    backend: Annotated[Backend, Option(help="The language of the kernels.")] = Backend.CUDA,
+    tools: Annotated[
+        str, Option(metavar="A,B,...", help="The tools on offer, beside submit_kernel.")
+    ] = "all",
+    max_turns: Annotated[int, _option(_BUDGET, "In each round.")] = Settings.max_turns,
+    max_tool_calls: Annotated[int, _option(_BUDGET, "In each round.")] = Settings.max_tool_calls,
+    rounds: Annotated[int, _option(_BUDGET, "Each starts from the best so far, profiled.")] = 1,
+    samples: Annotated[int, _option(_BUDGET, "Episodes for each problem.")] = 1,
+    max_tokens: Annotated[int | None, _option(_BUDGET, "For one reply.")] = None,
+    token_budget: Annotated[int | None, _option(_BUDGET, "For one episode, in and out.")] = None,
+    temperature: Annotated[float | None, _option(_SAMPLING, "By default the server's.")] = None,
+    top_p: Annotated[float | None, _option(_SAMPLING, "By default the server's.")] = None,
+    reasoning_effort: Annotated[str | None, _option(_SAMPLING, "Such as low or high.")] = None,
+    extra_body: Annotated[str, _option(_SAMPLING, "More fields for each request.", "JSON")] = "{}",
+    device: shared.DeviceOption = None,
+    precision: shared.PrecisionOption = DEFAULTS.precision,
+    protocol: shared.ProtocolOption = DEFAULTS.protocol,
+    tolerance: shared.ToleranceOption = None,
+    tf32: shared.Tf32Option = False,
+    timeout: shared.TimeoutOption = DEFAULTS.timeout,
+    build_timeout: shared.BuildTimeoutOption = DEFAULTS.build_timeout,
+    require_kernel: shared.RequireKernelOption = False,
+    as_json: shared.JsonOption = False,
+) -> None:
+    """Let a language model write the solution, through any OpenAI-compatible server."""
+    with usage_errors():
+        require("openai", "agent")
+        from warpsmith.agent import run
+        from warpsmith.agent.chat import Endpoint
+        from warpsmith.cli.turns import LiveTurns
+
+        endpoint = Endpoint(
+            base_url=os.environ.get("OPENAI_BASE_URL") or None if base_url is None else base_url,
+            key=os.environ.pop(api_key_env, "").strip(),  # So that not even a compiler inherits it.
+            retries=retries,
+            timeout=request_timeout,
+        )
+        settings = Settings(
+            model=model,
+            backend=backend,
+            tools=tuple(TOOLS if tools == "all" else tools.replace(",", " ").split()),
+            max_turns=max_turns,
+            max_tool_calls=max_tool_calls,
+            rounds=rounds,
+            samples=samples,
+            max_tokens=max_tokens,
+            token_budget=token_budget,
+            temperature=temperature,
+            top_p=top_p,
+            reasoning_effort=reasoning_effort,
+            extra_body=_json_object(extra_body),
+        )
+        options = Options(
+            device=device,
+            precision=precision,
+            protocol=protocol,
+            tolerance=tolerance,
+            tf32=tf32,
+            timeout=timeout,
+            build_timeout=build_timeout,
+            require_kernel=require_kernel,
+        )
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            with LiveTurns() as watch:
+                results = run.solve(problems, out, endpoint, settings, options, parallel, watch)
+        except KeyboardInterrupt:
+            echo("Stopped. The same command resumes the run.", err=True)
+            raise typer.Exit(130) from None
+    summary = run.summary(results, options)
+    if as_json:
+        echo(json.dumps(summary))
+    else:
+        for result in results:
+            label = result.problem + f" #{result.sample}" * (samples > 1)
+            echo(f"{label}: {result.message}")
+            if result.end and result.end.solution:
+                echo(f"  {out / result.end.solution}")
+        echo(summary["message"])
+    raise typer.Exit(Status(summary["status"]).exit_code)
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except ValueError:
+        value = None
+    if not isinstance(value, dict):
+        raise UsageError('--extra-body must be a JSON object, such as {"top_k": 20}')
+    return value

@@ -1,0 +1,166 @@
+import json
+import shutil
+
+import pytest
+
+from warpsmith.compiler.source import Source
+from warpsmith.judge import Kernel, Options, Status, Verdict
+from warpsmith.judge.errand import ErrandError
+from warpsmith.judge.profile import Profiler, ncu, profile
+from warpsmith.judge.profile.api import with_launches
+from warpsmith.judge.profile.bottleneck import diagnose
+from warpsmith.judge.profile.card import Specs
+from warpsmith.judge.profile.launch import Counters, Launch, Traffic
+
+CPU = Options(device="cpu")
+DOWN_THE_COLUMNS = "thread % rows * columns + thread / rows"
+CARD = Specs(
+    name="H100",
+    arch="sm_90",
+    multiprocessors=132,
+    memory_bytes=80 << 30,
+    l2_bytes=50 << 20,
+    driver=None,
+    peak_gbps=3352,
+    shared_bytes_per_block=227 << 10,
+    shared_bytes_per_sm=228 << 10,
+    registers_per_sm=65536,
+    threads_per_sm=2048,
+    blocks_per_sm=32,
+)
+
+
+def launch(counters=None, **changes):
+    usual = {"name": "k", "time_us": 100, "blocks": 4096, "threads": 256, "registers": 32}
+    return Launch(**usual | {"shared_bytes": 0, "counters": counters} | changes)
+
+
+@pytest.mark.gpu
+def test_the_command_tells_a_coalesced_kernel_from_a_strided_one(
+    warpsmith, code, write_problem, tmp_path
+):
+    problem, running = write_problem(rows=8192, columns=4096), []
+    for name, index in (("coalesced", "thread"), ("strided", DOWN_THE_COLUMNS)):
+        (tmp_path / f"{name}.py").write_text(code.cuda(index=index))
+        running.append(warpsmith("profile", problem, tmp_path / f"{name}.py", "--json", wait=False))
+    reports = [json.loads(process.communicate(timeout=900)[0]) for process in running]
+    print(*reports, sep="\n")
+
+    assert [report["status"] for report in reports] == ["pass", "pass"]
+    [coalesced], [strided] = (report["kernels"] for report in reports)
+    assert coalesced["bottleneck"] == "memory bandwidth"
+    assert 0.5 < coalesced["share_of_limit"] < 1
+    assert 0.3 < coalesced["occupancy"] <= 1
+    if not shutil.which("ncu") or "ERR_NVGPUCTRPERM" in str(reports[1]["notes"]):
+        pytest.skip("naming the cause needs ncu, and leave to read the card's counters")
+    assert strided["bottleneck"] == "uncoalesced access"
+    assert "loads touch 32 sectors a request and use 4 of" in strided["explanation"]
+
+
+@pytest.mark.gpu
+def test_the_pytorch_profiler_gives_each_launch(judge, code, write_problem):
+    problem, solution = write_problem(rows=8192, columns=4096), Source(code.cuda())
+    report = profile(judge, problem, solution, profiler=Profiler.PYTORCH)
+    print(report.summary())
+    [kernel] = report.kernels
+    assert (report.profiler, kernel.own, kernel.occupancy) == ("pytorch", True, 1)
+    assert (kernel.launch.blocks, kernel.launch.threads) == (8192 * 4096 // 256, 256)
+    assert kernel.bandwidth_gbps == pytest.approx(2 * 4 * 8192 * 4096 / kernel.time_us / 1e3)
+
+
+def test_on_a_cpu_the_command_gives_times(warpsmith, code, problem, tmp_path):
+    (tmp_path / "loop.py").write_text(code.cpp())
+    done = warpsmith("profile", problem, tmp_path / "loop.py", "--device", "cpu", "--json")
+    report = json.loads(done.out)
+    assert (done.code, report["format"], report["profiler"]) == (0, 1, "pytorch")
+    assert [k["name"] for k in report["kernels"] if k["own"]] == ["run"]
+    assert report["bandwidth_gbps"] == pytest.approx(2 * 4 * 32 * 48 / report["time_us"] / 1e3)
+
+
+def test_a_wrong_solution_gets_its_verdict(judge, code, problem):
+    report = profile(judge, problem, Source(code.wrong), CPU)
+    assert (report.status, report.kernels, report.time_us) == (Status.WRONG, (), None)
+
+
+def test_insisting_on_ncu_with_no_card(judge, code, problem):
+    assert (
+        profile(judge, problem, Source(code.right), CPU, Profiler.NCU).status is Status.UNAVAILABLE
+    )
+
+
+@pytest.mark.parametrize(
+    ("function", "argument", "complaint"),
+    [("time:sleep", 600, "ran past"), ("os:_exit", 3, "code 3"), ("math:sqrt", "x", "real number")],
+)
+def test_an_errand_that_fails_says_why(judge, function, argument, complaint):
+    assert judge.errand("math:sqrt", 9, CPU, 300) == 3
+    with pytest.raises(ErrandError, match=complaint):
+        judge.errand(function, argument, CPU, 0.2 if argument == 600 else 300)
+
+
+@pytest.mark.parametrize(
+    ("seen", "share", "kind"),
+    [
+        (launch(Counters(loads=Traffic(100, 3200, 4))), 0.9, "uncoalesced access"),
+        (
+            launch(Counters(loads=Traffic(9, 36, 32), stores=Traffic(9, 72, 16))),
+            0.5,
+            "uncoalesced access",
+        ),
+        (launch(Counters(loads=Traffic(100, 1600, 32))), 0.9, "memory bandwidth"),  # float4
+        (launch(Counters(loads=Traffic(100, 100, 4))), 0.9, "memory bandwidth"),  # A broadcast.
+        (
+            launch(Counters(loads=Traffic(900, 3600, 32), stores=Traffic(1, 32, 4))),
+            0.9,
+            "memory bandwidth",
+        ),
+        (launch(Counters(local_share=0.2)), 0.1, "local memory"),
+        (launch(Counters(bank_conflict_share=0.9, shared_share=0.8)), 0.1, "bank conflicts"),
+        (launch(Counters(pipe_shares={"float64": 0.9})), 0.1, "arithmetic"),
+        (launch(Counters(l1_share=0.9)), 0.1, "cache bandwidth"),
+        (launch(Counters(active_lanes=3)), 0.1, "divergence"),
+        (launch(Counters(stalls={"barriers": 9})), 0.1, "latency"),
+        (launch(blocks=8), 0.1, "too few blocks"),
+        (launch(occupancy=0.1), 0.1, "low occupancy"),
+        (launch(time_us=2), 0.1, "launch overhead"),
+        (launch(), None, "unknown"),
+    ],
+)
+def test_bottlenecks(seen, share, kind):
+    assert diagnose(seen, CARD, seen.time_us, share).kind == kind
+
+
+@pytest.mark.parametrize(
+    ("changes", "warps"),
+    [({}, 64), ({"registers": 252}, 8), ({"shared_bytes": 100 << 10}, 16), ({"blocks": 132}, 8)],
+)
+def test_the_occupancy_that_a_launch_allows(changes, warps):
+    assert CARD.occupancy(launch(**changes)) == warps / 64
+
+
+def test_without_counters_only_a_lone_kernel_is_given_the_calls_bytes():
+    def rates(*times):
+        kernels = tuple(Kernel(f"k{i}(int *)", 1, us, True) for i, us in enumerate(times))
+        sizes = {"input_bytes": 10**8, "output_bytes": 10**8, "time_us": sum(times)}
+        verdict = Verdict(status=Status.PASS, message="", kernels=kernels, **sizes)
+        launches = [launch(name=f"k{i}(int*)") for i in range(len(times))]
+        return [kernel.bandwidth_gbps for kernel in with_launches(verdict, launches, CARD).kernels]
+
+    assert rates(100, 1) == [2000, None]
+    assert rates(100, 100) == [None, None]
+
+
+def test_reading_ncus_log():
+    log = (
+        "==PROF== Connected to process 7\n"
+        '"ID","Kernel Name","dram__bytes_read.sum","dram__bytes_write.sum",'
+        '"gpu__time_duration.sum"\n'
+        '"","","byte","byte","ns"\n'
+        '"0","_Z6affinePKfPfii","134,217,728","n/a","98,304"\n'
+    )
+    [seen] = ncu.parse(log)
+    assert seen.name == "affine(float const*, float*, int, int)"
+    assert (seen.time_us, seen.counters.dram_bytes) == (98.304, 2**27)
+    refused = "==ERROR== ERR_NVGPUCTRPERM - The user does not have permission"
+    assert ncu.parse(refused) == []
+    assert "administrators" in ncu.complaint(refused)
