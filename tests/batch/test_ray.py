@@ -92,6 +92,24 @@ def test_a_local_cluster_gives_the_same_verdicts_and_stays_on_loopback(
     wait_for(lambda: not any(map(lives, seen)), seconds=60)
 
 
+def test_a_cluster_whose_judges_cannot_start_says_why(work, python):
+    work.problem(1), work.solution(1)
+    script = f"""
+import ray
+from warpsmith.batch.ray_session import loopback_only, node_settings
+from warpsmith.cli import app
+with loopback_only():
+    ray.init("local", **node_settings(cpus=1, gpus=1))
+    app({work.arguments("--ray", "auto")!r})"""
+    # Ray is told of a GPU that no judge will find.
+    env = {"RAY_AUTH_TOKEN": secrets.token_hex(), "CUDA_VISIBLE_DEVICES": "99"}
+    batch = python("-c", script, env=env)
+    _, errors = batch.communicate(timeout=600)
+    assert batch.returncode == 2
+    assert "error: the cluster can't judge: PyTorch" in errors
+    assert work.lines() == []
+
+
 def test_a_build_travels_to_a_node_with_another_cache(work, monkeypatch):
     from warpsmith.batch import cluster
 

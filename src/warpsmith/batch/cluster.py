@@ -109,7 +109,7 @@ class Cluster:
             for judge in self._judges:
                 if judge.node == node and judge.seat and not judge.greeting:
                     self._note(f"lost a judge on {judge.seat.card.host}: its jobs run again")
-                    judge.greeting = _future(judge.actor.greet.remote(JUDGE_VERSION))
+                    judge.greeting = _future(judge.actor.greet.remote())
         self._hear_greetings()
         now = time.monotonic()
         if now >= self._next_look:
@@ -147,6 +147,9 @@ class Cluster:
                 self._dismiss(judge, _last_line(error))
                 continue
             card, judge.greeting = judge.greeting.result(), None
+            if card.judge_version != JUDGE_VERSION:
+                self._dismiss(judge, f"{card.host} has another version of Warpsmith")
+                continue
             judge.seat = judge.seat or Seat(card, self._jobs or jobs_at_once(card, judge.cores))
             self._arch = self._arch or card.arch
 
@@ -174,7 +177,7 @@ class Cluster:
                     num_gpus=int(on_gpus),
                     scheduling_strategy=NodeAffinitySchedulingStrategy(node, soft=False),
                 ).remote(self._device, self._baselines)
-                greeting = _future(actor.greet.remote(JUDGE_VERSION))
+                greeting = _future(actor.greet.remote())
                 self._judges.append(_Judge(node, actor, greeting, cores / wanted))
 
 
@@ -192,18 +195,21 @@ _build = ray.remote(max_retries=0)(build_and_pack)
 class _Actor:
     def __init__(self, device: str, baselines: Mapping[str, Baselines]) -> None:
         self._station = Station()
-        self._card = find_cards(device)[0]
-        self._station.remember(baselines.get(self._card.identity, {}))
+        self._device = device
+        self._baselines = baselines
+        self._card: Card | None = None
 
-    def greet(self, judge_version: int) -> Card:
-        if judge_version != JUDGE_VERSION:
-            raise UsageError(f"{self._card.host} has another version of Warpsmith")
+    def greet(self) -> Card:
+        """The card is found here, since Ray buries an error that a constructor raises."""
+        if self._card is None:
+            self._card = find_cards(self._device)[0]
+            self._station.remember(self._baselines.get(self._card.identity, {}))
         return self._card
 
     def run(self, pair: Pair, job: Job, parcel: bytes) -> Outcome:
         cache.unpack(parcel)
         with _on_this_node(pair, job) as job:
-            return self._station.run(job, self._card)
+            return self._station.run(job, self.greet())
 
 
 @contextlib.contextmanager

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 
 from warpsmith.batch.programs import Program
 from warpsmith.batch.records import Record
-from warpsmith.judge import Measurement
+from warpsmith.judge import Measurement, UsageError
 
 FORMAT = 1
 RESULTS = "results.jsonl"
@@ -28,7 +28,7 @@ Baselines = dict[str, Measurement]
 T = TypeVar("T")
 
 
-class FolderError(Exception):
+class FolderError(UsageError):
     """The folder can't be used: it is busy, full, read-only or of another kind."""
 
 
@@ -158,9 +158,11 @@ class Folder:
             with contextlib.suppress(*DAMAGE):
                 data = json.loads(line)
                 if data["format"] > FORMAT:
-                    cure = "upgrade, or use another folder"
-                    raise FolderError(f"{path} was written by a newer Warpsmith: {cure}")
+                    break
                 yield parse(data)
+        else:
+            return
+        raise FolderError(f"{path} is from a newer Warpsmith: upgrade, or use another folder")
 
     @contextlib.contextmanager
     def _writing(self) -> Iterator[None]:

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from warpsmith.judge import UsageError, sandbox
+from warpsmith.judge import JUDGE_VERSION, UsageError, sandbox
 
 
 @dataclass(frozen=True)
@@ -22,6 +22,7 @@ class Card:
     """Tells it from others of its kind, whose timings it does not share."""
     arch: str | None
     versions: Mapping[str, str | None]
+    judge_version: int = JUDGE_VERSION
 
 
 def find_cards(device: str | None) -> list[Card]:

@@ -2,19 +2,19 @@
 
 import json
 import re
-import sys
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated, NoReturn
+from typing import Annotated
 
 import typer
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from typer import Argument, Option
 
-from warpsmith.batch import FolderError, Observer, Record, Scores, Selection, Summary, run_batch
+from warpsmith.batch import Observer, Record, Scores, Selection, Summary, run_batch
 from warpsmith.cli import judge
+from warpsmith.cli.printing import echo, usage_errors
 from warpsmith.compiler.diagnostics import printable
 from warpsmith.judge import Options, Status, UsageError
 
@@ -66,7 +66,7 @@ def batch(
     as_json: judge.JsonOption = False,
 ) -> None:
     """Evaluate a folder of solutions. The same command continues a run that was stopped."""
-    try:
+    with usage_errors():
         options = Options(
             protocol=protocol,
             precision=precision,
@@ -94,22 +94,8 @@ def batch(
                 builders=builders,
                 observer=display,
             )
-    except (UsageError, FolderError) as error:
-        fail(str(error))
-    except KeyboardInterrupt:
-        fail("stopped. The same command goes on from here.", 130)
-    say(json.dumps(summary.to_json()) if as_json else "\n".join(_describe(summary, out)))
+    echo(json.dumps(summary.to_json()) if as_json else "\n".join(_describe(summary, out)))
     raise typer.Exit(2 if Status.UNAVAILABLE in summary.scores.counts else 0)
-
-
-def say(text: str) -> None:
-    encoding = sys.stdout.encoding or "utf-8"
-    typer.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding))
-
-
-def fail(message: str, code: int = 2) -> NoReturn:
-    typer.echo(f"error: {printable(message)}", err=True)
-    raise typer.Exit(code) from None
 
 
 def _terms(values: list[str] | None) -> list[str]:
@@ -148,9 +134,11 @@ class _Display(Observer):
         self._bar.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         if not self._bar.disable:
             self._bar.stop()
+        if kind is KeyboardInterrupt:
+            self.note("Stopped. The same command goes on from here.")
 
     def start(self, total: int, kept: Sequence[Record]) -> None:
         self._total = total

@@ -6,9 +6,9 @@ from typing import Annotated
 
 from typer import Argument
 
-from warpsmith.batch.folder import FORMAT, FolderError
-from warpsmith.cli.batch import fail, say
+from warpsmith.batch.folder import FORMAT
 from warpsmith.cli.judge import JsonOption
+from warpsmith.cli.printing import echo, usage_errors
 
 
 def report(
@@ -18,8 +18,6 @@ def report(
     """Write DIR/report.html, a page that works offline."""
     from warpsmith.batch.report import write_report
 
-    try:
+    with usage_errors():
         page = write_report(folder)
-    except FolderError as error:
-        fail(str(error))
-    say(json.dumps({"format": FORMAT, "report": str(page)}) if as_json else str(page))
+    echo(json.dumps({"format": FORMAT, "report": str(page)}) if as_json else str(page))

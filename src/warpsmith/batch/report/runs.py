@@ -82,6 +82,8 @@ def _read_episodes(path: Path) -> Run:
     for file in sorted(path.glob("episodes/*.jsonl"), key=_in_natural_order):
         try:
             run.rows.append(_read_episode(file))
+        except FolderError:
+            raise
         except (OSError, *DAMAGE):
             run.damaged.append(f"episodes/{file.name}")
     return run
