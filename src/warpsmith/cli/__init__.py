@@ -5,10 +5,15 @@ Commands import what they need when they run, so that `--help` does not import t
 
 import typer
 
+from warpsmith.cli.batch import batch
 from warpsmith.cli.bench import bench
 from warpsmith.cli.compile import compile_, disassemble, lint
 from warpsmith.cli.gpu import gpu
 from warpsmith.cli.judge import check, evaluate
+from warpsmith.cli.mcp import mcp
+from warpsmith.cli.profile import profile
+from warpsmith.cli.report import report
+from warpsmith.cli.solve import solve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -25,6 +30,11 @@ app.command()(lint)
 app.command()(disassemble)
 app.command()(check)
 app.command("eval")(evaluate)
+app.command()(profile)
+app.command()(solve)
+app.command()(mcp)
+app.command()(batch)
+app.command()(report)
 
 
 def main() -> None:
