@@ -103,12 +103,13 @@ def test_malformed_calls_are_explained(solve, server, code):
         server.says(f"```python\n{code.right}", finish="length"),
         server.says(None),
         server.fails(500, "Failed to parse tool call arguments as JSON"),
+        server.says("```python\nclass Model: ...\n```"),
         server.calls("submit_kernel", code.right),
     )
     [result] = solve(tools=("run_correctness",))
     assert result.status is Status.PASS
     expected = ["not a JSON object", "no such tool", "kernel_code", "cut off", "cut off", "no tool"]
-    for number, words in enumerate([*expected, "could not read"], 1):
+    for number, words in enumerate([*expected, "could not read", "no class ModelNew"], 1):
         assert words in server.heard(number)
 
 

@@ -251,6 +251,8 @@ class Episode:
             notice = prompt.CUT_OFF
         elif completion.finish_reason == UNREADABLE:
             notice = prompt.UNREADABLE_CALL
+        elif not calls and "```" in completion.content:
+            notice = f"{prompt.NO_MODEL} {prompt.NO_CALL}"
         elif not calls:
             notice = prompt.NO_CALL
         elif calls[0].from_fence:

@@ -10,6 +10,7 @@ from warpsmith.compiler.source import Source
 from warpsmith.judge import Options, Verdict
 
 NO_CALL = f"You called no tool. Call one, and give the whole file as kernel_code; {SUBMIT} ends."
+NO_MODEL = "The code in your reply defines no class ModelNew, so it was not run."
 CUT_OFF = "Your reply was cut off at the token limit. Think less, and keep the code short."
 UNREADABLE_CALL = "The server could not read your tool call. Its arguments must be valid JSON."
 FENCE_FAILED = "That is the result for the code in your reply. Send the whole file again, mended."
