@@ -71,7 +71,7 @@ def _estimate(
     top, total = normalizer[..., :2].double().unbind(-1)
     void = total == 0
     # The sum keeps its exact value, and takes its gradient from log_evidence = top + log(sum / N).
-    log_evidence = log_evidence.masked_fill(void, 0)
+    log_evidence = log_evidence.masked_fill(log_evidence.isinf(), 0)
     total = total * (log_evidence - log_evidence.detach()).double().exp()
     squares = total.square() / ess.masked_fill(void, 1)
     moments = total.unsqueeze(-1) * mean.masked_fill(void.unsqueeze(-1), 0)

@@ -80,7 +80,7 @@ class ImportanceSampling(nn.Module):
             ("q_mu", q_mu, table[1:], "(D,)", torch.zeros),
             ("q_std", q_std, table[1:], "(D,)", lambda s: 3 * torch.ones(s)),
         )
-        given = {name: _floating(value) for name, value, *_ in buffers if value is not None}
+        given = {name: _adopt(value) for name, value, *_ in buffers if value is not None}
         like = next(iter(given.values()), torch.empty(0))
         for name, _, shape, symbols, default in buffers:
             value = given[name] if name in given else default(shape).to(like)
@@ -115,7 +115,9 @@ class PairwiseReadout(nn.Module):
 
     def forward(self, nodes: Tensor, pair_feats: Tensor, edge_mask: Tensor | None = None) -> Tensor:
         fuse, norm = _read(self, ("fuse", "out_norm"))
-        first, _, second = fuse
+        first, activation, second = fuse
+        if not isinstance(activation, nn.SiLU):
+            raise TypeError(f"fuse[1] must be SiLU, which the kernels fuse, not {activation}")
         rest = [*_read(first, _AFFINE), *_read(second, _AFFINE), *_read(norm, _AFFINE), norm.eps]
         return pairwise_readout(nodes, pair_feats, edge_mask, *rest)
 
@@ -133,6 +135,9 @@ def _read(module: nn.Module, names: Sequence[str]) -> list[Any]:
     return [getattr(module, name) for name in names]
 
 
-def _floating(value: Tensor) -> Tensor:
+def _adopt(value: Tensor) -> Tensor:
+    """A copy of a plain tensor, so that loading a checkpoint leaves the caller's alone."""
     tensor = torch.as_tensor(value)
-    return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())
+    if not (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
+        tensor = tensor.clone(memory_format=torch.contiguous_format)
+    return tensor if tensor.is_adopt_point() else tensor.to(torch.get_default_dtype())

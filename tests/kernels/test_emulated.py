@@ -177,7 +177,7 @@ def check_readout(sizes, dtype, density):
 
 
 def test_the_readouts_deterministic_backward_pass_agrees():
-    nodes, pairs, *weights = readout_inputs(2, 9, 20, 16, 40, F32)
+    nodes, pairs, *weights = readout_inputs(2, 4, 150, 16, 40, F32)
     out = ws.pairwise_readout(nodes.requires_grad_(), pairs, None, *weights).square().sum()
     (expected,) = torch.autograd.grad(out, nodes, retain_graph=True)
     torch.use_deterministic_algorithms(True)

@@ -1,11 +1,12 @@
 """Runs every operator, forward and backward, on small odd shapes and on both kernel paths.
 
     PYTORCH_NO_CUDA_MEMORY_CACHING=1 compute-sanitizer --tool memcheck --error-exitcode 1 \\
-        python tests/ops/sanitize.py [OPERATOR]...
+        --report-api-errors no python tests/ops/sanitize.py [OPERATOR]...
 
 The same goes for `--tool racecheck`. Without PyTorch's cache each tensor is an allocation of its
 own, so that memcheck sees where it ends. Run the script once unchecked to fill the kernel cache.
-Data is made on the CPU and copied, so that almost every kernel that runs is ours.
+The API errors that the flag hides come from cuda-bindings, which asks the driver for functions
+of later versions; the runtime checks its own calls. Data is made on the CPU.
 """
 
 import contextlib

@@ -376,3 +376,9 @@ def test_wrong_shape_is_named(device, name, shape):
 def test_wrong_shape_of_log_weights_is_named(device, shape):
     with pytest.raises(ValueError, match="log_weights"):
         ws.self_normalize(torch.ones(9, 16, device=device), torch.ones(shape, device=device))
+
+
+def test_a_tiny_weight_can_still_decide(device):
+    inputs = ([[30.0]], [1.0, 1e-37], [[0.0], [30.0]], [[1.0], [1.0]])
+    log_p = ws.mixture_log_prob(*(torch.tensor(values, device=device) for values in inputs))
+    assert log_p.item() == pytest.approx(math.log(1e-37) - math.log(2 * math.pi) / 2, rel=1e-5)

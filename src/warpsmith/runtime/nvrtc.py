@@ -1,8 +1,11 @@
 """Compiles one kernel to machine code. It needs no GPU and no CUDA toolkit."""
 
+import contextlib
+import ctypes
 import functools
 import os
 import re
+import sys
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -46,12 +49,17 @@ def _with_headers(source: Path) -> list[str]:
 
 @functools.cache
 def _version() -> list[int]:
-    try:
+    with contextlib.suppress(RuntimeError):
         return _checked(nvrtc.nvrtcVersion())
-    except RuntimeError as error:
-        raise KernelBuildError(
-            "NVRTC, which compiles the kernels, did not load: pip install nvidia-cuda-nvrtc"
-        ) from error
+    # The bindings look in site-packages alone, and miss a wheel that is on the path some other way.
+    for folder in sys.path:
+        for library in Path(folder).glob("nvidia/*/lib/libnvrtc.so.*"):
+            with contextlib.suppress(OSError, RuntimeError):
+                ctypes.CDLL(str(library))
+                return _checked(nvrtc.nvrtcVersion())
+    raise KernelBuildError(
+        "NVRTC, which compiles the kernels, did not load: pip install nvidia-cuda-nvrtc"
+    )
 
 
 def _compile(kernel: Kernel, options: tuple[str, ...]) -> bytes:

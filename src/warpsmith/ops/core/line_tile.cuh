@@ -93,8 +93,9 @@ class LineTile {
       const i64 index = a + 1 < kRank ? rest % size : rest;
       if (a + 1 < kRank) rest /= size;
       if (kWalk == kColumnSpread && a == shape.spread_axis) {
-        UNROLL for (int line = 1; line < kLines; ++line) live_lines -=
-            index + line * size >= shape.spread.size;
+        UNROLL for (int line = 1; line < kLines; ++line) {
+          live_lines -= index + line * size >= shape.spread.size;
+        }
       }
       at = {at.x + index * stride.x, at.grad + index * stride.grad, at.out + index * stride.out,
             at.line + index * stride.line};

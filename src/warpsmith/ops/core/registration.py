@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from warpsmith.ops.core.routes import is_plain
+from warpsmith.ops.core.derivatives import BackwardCall, as_tuple
+from warpsmith.ops.core.routes import inside_func_grad, is_plain
 from warpsmith.runtime.shortcut import Shortcuts
 
 _LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
@@ -57,16 +60,17 @@ def register(
     arguments = ", ".join(filter(None, (inputs, options)))
     received = [f"Tensor? grad_{output}" for output in outputs] + [f"Tensor {k}" for k in kept]
     backward_arguments = ", ".join((*received, arguments, "bool[] needs"))
-    gradients = _differentiable(
-        _define(f"{name}_backward", backward_arguments, input_count, backward),
-        _save_arguments,
-        lambda ctx, *cotangents: _second_derivatives(
-            definition, len(outputs), len(kept), _saved(ctx), cotangents
-        ),
-    )
+
+    def second_derivatives(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
+        *saved, needs = _saved(ctx)
+        call = BackwardCall(definition, saved, needs, len(outputs), len(kept))
+        return tuple(map(call.second_derivatives(cotangents).get, range(len(saved) + 1)))
+
+    backward_operator = _define(f"{name}_backward", backward_arguments, input_count, backward)
+    gradients = _differentiable(backward_operator, _save_arguments, second_derivatives)
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
-        values = _as_tuple(output)
+        values = as_tuple(output)
         ctx.mark_non_differentiable(*values[len(outputs) :])
         _save_arguments(ctx, (*(values[results.index(k)] for k in kept), *inputs), output)
 
@@ -74,7 +78,13 @@ def register(
         needs, grads = list(ctx.needs_input_grad), grads[: len(outputs)]
         if all(grad is None for grad in grads):
             return (None,) * len(needs)
-        found = _as_tuple(gradients(*grads, *_saved(ctx), needs[:input_count]))
+        saved, wanted = (*grads, *_saved(ctx)), needs[:input_count]
+        if forward_ad._current_level >= 0:  # The kernels would drop the gradients' tangents.
+            found: Any = BackwardCall(
+                definition, saved, wanted, len(outputs), len(kept)
+            ).gradients()
+        else:
+            found = as_tuple(gradients(*saved, wanted))
         return tuple(found[i] if needed else None for i, needed in enumerate(needs))
 
     operator = _define(name, arguments, len(results), forward)
@@ -103,14 +113,12 @@ def _define(name: str, arguments: str, result_count: int, implementation: Pass) 
     _LIBRARY.impl(name, implementation.run, "CUDA")
     operator = getattr(torch.ops.warpsmith, name).default
     torch.library.register_fake(operator, implementation.allocate, lib=_LIBRARY)
-    torch.library.register_vmap(
-        operator, _vmap_rule(operator, implementation.batched), lib=_LIBRARY
-    )
+    torch.library.register_vmap(operator, _vmap_rule(operator, implementation), lib=_LIBRARY)
     return operator
 
 
 def _differentiable(operator: Any, setup_context: Function, backward: Function) -> Function:
-    """torch.func needs an autograd.Function; all else is best served by the operator itself."""
+    """torch.func.grad needs an autograd.Function; all else is best served by the operator."""
     torch.library.register_autograd(operator, backward, setup_context=setup_context, lib=_LIBRARY)
     function: Any = type(
         operator.name().replace("::", "_"),
@@ -124,9 +132,7 @@ def _differentiable(operator: Any, setup_context: Function, backward: Function) 
     )
 
     def call(*arguments: Any) -> Any:
-        if torch._C._are_functorch_transforms_active():
-            return function.apply(*arguments)
-        return operator(*arguments)
+        return (function.apply if inside_func_grad() else operator)(*arguments)
 
     return call
 
@@ -164,55 +170,28 @@ def _saved(ctx: Any) -> list[Any]:
     return [next(tensors) if slot is Tensor else slot for slot in ctx.slots]
 
 
-def _second_derivatives(
-    definition: Function,
-    grad_count: int,
-    kept_count: int,
-    arguments: list[Any],
-    cotangents: Sequence[Tensor | None],
-) -> tuple[Tensor | None, ...]:
-    """Differentiates the backward pass, written as the pullback of the definition."""
-    first_input = grad_count + kept_count
-    given = [i for i in range(grad_count) if arguments[i] is not None]
-    wanted = [first_input + i for i, needed in enumerate(arguments[-1]) if needed]
+def _vmap_rule(operator: Any, implementation: Pass) -> Function:
+    batched = implementation.batched
 
-    def outputs(inputs: dict[int, Tensor]) -> list[Tensor]:
-        values = [inputs.get(i, value) for i, value in enumerate(arguments)]
-        results = _as_tuple(definition(*values[grad_count:-1]))
-        return [results[i] for i in given]
-
-    def gradients(moving: dict[int, Tensor]) -> dict[int, Tensor]:
-        pullback = torch.func.vjp(outputs, {i: moving[i] for i in wanted})[1]
-        found: dict[int, Tensor] = pullback([moving[i] for i in given])[0]
-        return {i: found[i] for i in weights}
-
-    weights = {i: c for i in wanted if (c := cotangents[i - first_input]) is not None}
-    if not weights:
-        return (None,) * len(arguments)
-    pullback = torch.func.vjp(gradients, {i: arguments[i] for i in given + wanted})[1]
-    (found,) = pullback(weights)
-    return tuple(found.get(i) for i in range(len(arguments)))
-
-
-def _vmap_rule(operator: Any, batched: int) -> Function:
     def rule(info: Any, in_dims: Sequence[Any], *arguments: Any) -> tuple[Any, Any]:
         dims = [dim if isinstance(dim, int) else None for dim in in_dims]
         moved = [a if d is None else a.movedim(d, 0) for a, d in zip(arguments, dims, strict=True)]
-        if all(dim is None for dim in dims[batched:]):
+
+        def call_on(function: Function, pick: Callable[[Tensor], Tensor]) -> tuple[Any, ...]:
+            picked = (a if d is None else pick(a) for a, d in zip(moved, dims, strict=True))
+            return as_tuple(function(*picked))
+
+        if info.batch_size == 0:
+            examples = call_on(implementation.allocate, lambda a: a.new_empty(a.shape[1:]))
+            results = tuple(example.new_empty((0, *example.shape)) for example in examples)
+        elif all(dim is None for dim in dims[batched:]):
             for i, value in enumerate(moved[:batched]):
                 if value is not None and dims[i] is None:
                     moved[i] = value.expand(info.batch_size, *value.shape)
-            results = _as_tuple(operator(*moved))
+            results = as_tuple(operator(*moved))
         else:
-            calls = [
-                _as_tuple(operator(*(a if d is None else a[i] for a, d in zip(moved, dims))))  # noqa: B905
-                for i in range(info.batch_size)
-            ]
+            calls = [call_on(operator, itemgetter(i)) for i in range(info.batch_size)]
             results = tuple(torch.stack(parts) for parts in zip(*calls, strict=True))
         return (results[0], 0) if len(results) == 1 else (results, (0,) * len(results))
 
     return rule
-
-
-def _as_tuple(results: Any) -> tuple[Any, ...]:
-    return tuple(results) if isinstance(results, tuple | list) else (results,)

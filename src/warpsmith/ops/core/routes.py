@@ -1,5 +1,5 @@
-"""Which of three routes a call takes: straight to the kernels, through PyTorch's dispatcher to
-the same kernels, or to the plain PyTorch definition."""
+"""Which route a call takes when it has no shortcut: straight to the kernels, through PyTorch's
+dispatcher to the same kernels, or to the plain PyTorch definition."""
 
 import torch
 from torch import Tensor
@@ -7,6 +7,7 @@ from torch.autograd import forward_ad
 
 from warpsmith.ops.core.checks import KERNEL_DTYPES
 
+_PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
@@ -30,11 +31,21 @@ def is_plain(lead: Tensor, *others: Tensor) -> bool:
         or forward_ad._current_level >= 0
         or torch._C._are_functorch_transforms_active()
         or torch._C._len_torch_dispatch_stack()
+        or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or torch._C._is_tracing()
     ):
         return False
     return not any(
         type(tensor) not in _PLAIN_TYPES or tensor.is_neg() for tensor in (lead, *others)
+    )
+
+
+def inside_func_grad() -> bool:
+    if not torch._C._are_functorch_transforms_active():
+        return False
+    transforms = torch._C._functorch.get_interpreter_stack()
+    return any(
+        transform.key() == torch._C._functorch.TransformType.Grad for transform in transforms
     )
 
 

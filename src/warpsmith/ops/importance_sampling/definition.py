@@ -45,8 +45,10 @@ def mixture_log_prob(
     densities = gaussian_log_prob(samples.unsqueeze(-2), mix_mus, mix_stds)
     weights = mix_weights.to(densities.dtype)
     top = _finite_top(densities + weights.log())
-    # The weights stay outside the logarithm, so that a weight of 0 has a gradient too.
-    total = (weights * (densities - top).clamp_max(_LARGEST_LOG_RATIO).exp()).sum(-1)
+    # A weight of 0 stays outside the logarithm, so that it has a gradient too.
+    absent = weights == 0
+    ratios = densities + weights.masked_fill(absent, 1).log() - top
+    total = (weights.where(absent, 1) * ratios.clamp_max(_LARGEST_LOG_RATIO).exp()).sum(-1)
     return top.squeeze(-1) + _log(total)
 
 

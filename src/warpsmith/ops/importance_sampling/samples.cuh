@@ -224,8 +224,9 @@ struct SampleTile {
       }
     });
     Owners::reduce(squares, lane);
-    UNROLL for (int o = 0; o < L::kOwned; ++o) owned[o] =
-        fmaf(-0.5f, squares[o], constants.log_scale);
+    UNROLL for (int o = 0; o < L::kOwned; ++o) {
+      owned[o] = fmaf(-0.5f, squares[o], constants.log_scale);
+    }
   }
 
   // log p of the owned samples. note(k, densities) sees each component's on the way.
@@ -250,8 +251,9 @@ struct SampleTile {
       log_density(k, owned);
       note(k, owned);
       const float log_weight = table.constants[k].log_weight;
-      UNROLL for (int o = 0; o < L::kOwned; ++o) sums[o].template add<1>(
-          [&](int) { return owned[o] + log_weight; });
+      UNROLL for (int o = 0; o < L::kOwned; ++o) {
+        sums[o].template add<1>([&](int) { return owned[o] + log_weight; });
+      }
     }
     UNROLL for (int o = 0; o < L::kOwned; ++o) owned[o] = sums[o].log();
   }

@@ -1,5 +1,7 @@
 """The public l1_normalize."""
 
+import numbers
+
 import torch
 from torch import Tensor
 
@@ -42,6 +44,8 @@ def l1_normalize(x: Tensor, dim: int = 1, *, reduction: str = "mean", eps: float
 def check_options(reduction: str, eps: float) -> None:
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
+    if not isinstance(eps, (float, int, numbers.Real)):
+        raise TypeError(f"eps must be a number, not {type(eps).__name__}")
     if not eps >= 0:
         raise ValueError(f"eps must be 0 or more, not {eps}")
 

@@ -30,7 +30,8 @@ def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> t
 def plan_forward(
     card: Card, x: View, dims: tuple[int, ...], keepdim: bool, dtype: torch.dtype
 ) -> Stage:
-    """`dims` count from the end."""
+    if not all(-len(x.shape) <= dim < 0 for dim in dims):
+        raise IndexError(f"dims must count from the end of x, as negative numbers, not {dims}")
     shape = reduced_shape(x.shape, dims, keepdim)
     if 0 in shape:
         return Stage((), shape=shape, dtype=dtype, finishes=True)

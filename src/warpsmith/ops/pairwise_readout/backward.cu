@@ -12,13 +12,14 @@ struct Tensors {
   const int* winners;        // (B·N, D), -1 where a node has no edge
   const float* grad_pooled;  // (B·N, D)
   float* grad_projected;     // (copies, B·N, 2, padded H), zeroed: down, then dother
-  float* grad_weights;       // (slots, D + P, padded H), zeroed: dw2, then dWp
-  void* grad_pair_feats;     // zeroed, or null if unwanted
+  float* grad_weights;    // (slots, D + groups · P, padded H), zeroed: dw2, then each group's dWp
+  void* grad_pair_feats;  // zeroed, or null if unwanted
 };
 
 struct BackwardShape {
-  i64 parts;  // blocks that share the nodes, for each 16 dimensions
-  // Blocks share slots and copies, unless the order of the additions must be fixed.
+  i64 parts;   // runs of nodes
+  i64 groups;  // blocks for each part, which share its tiles of 16 dimensions
+  // Parts share slots and groups share a copy, unless the order of the additions must be fixed.
   i64 slots, deterministic;
   i64 items_at;  // bytes into the workspace
   Shape readout;
@@ -76,13 +77,14 @@ class ItemTile {
 
  public:
   __device__ ItemTile(const Tensors& tensors, const Shape& shape, WarpScratch& scratch, int first_d,
-                      int first_block, float* slot)
+                      int first_block, float* slot, float* pair_slot)
       : tensors_(tensors),
         shape_(shape),
         scratch_(scratch),
         first_d_(first_d),
         first_block_(first_block),
-        slot_(slot) {
+        slot_(slot),
+        pair_slot_(pair_slot) {
     for_each_element([&](int b, int r, int i) {
       const bool inside = dimension(r) < shape.dim && unit(b) + i < shape.hidden;
       w2_[b][r].at[i] = inside ? shape.w2.load(tensors.in.w2, dimension(r), unit(b) + i) : 0.0f;
@@ -203,7 +205,7 @@ class ItemTile {
       const int n = at / 4, p = block * 16 + g_ + at % 4 / 2 * 8;
       const int h = first_block_ * 16 + 8 * n + 2 * t_ + at % 2;
       if (p < shape_.pair_dim)
-        atomicAdd(slot_ + (shape_.dim + p) * width() + h, dpair_weight_[n][at % 4]);
+        atomicAdd(pair_slot_ + i64(p) * width() + h, dpair_weight_[n][at % 4]);
       dpair_weight_[n][at % 4] = 0.0f;
     }
   }
@@ -213,38 +215,40 @@ class ItemTile {
   WarpScratch& scratch_;
   const int lane_ = threadIdx.x % kWarp, g_ = lane_ / 4, t_ = lane_ % 4;
   const int first_d_, first_block_;
-  float* const slot_;
+  float *const slot_, *const pair_slot_;
   Quad w2_[2][2], dw2_[2][2], dh_[2][2];  // [block][row]
   Quad pairs_[2], dh_columns_[4];
   float dpair_weight_[4][4] = {};
 };
 
-// A block takes 16 dimensions of a run of nodes, and its warps share the hidden units.
+// A block takes 16 dimensions at a time of a run of nodes, and its warps share the hidden units.
 template <class T, class Pair, bool kPacked, bool kFewFeatures, bool kHopper>
 __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
     edge_gradients(const Tensors tensors, const BackwardShape sizes) {
   const Shape& shape = sizes.readout;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
-  const int dim = shape.dim, tiles = (dim + 15) / 16, first_d = blockIdx.x % tiles * 16;
-  const i64 part = blockIdx.x / tiles, all_nodes = shape.graphs * shape.nodes;
+  const int dim = shape.dim, groups = sizes.groups, group = blockIdx.x % groups;
+  const i64 part = blockIdx.x / groups, all_nodes = shape.graphs * shape.nodes;
   const i64 width = shape.hidden_blocks * 16;
 
-  // In the deterministic mode, parts end where graphs do, and each tile has its own copy.
+  // In the deterministic mode, parts end where graphs do, and each group has its own copy.
   const i64 grain = sizes.deterministic ? shape.nodes : 1, grains = all_nodes / grain;
   const i64 begin = grains * part / sizes.parts * grain;
   const i64 end = grains * (part + 1) / sizes.parts * grain;
-  float* const copy =
-      tensors.grad_projected + sizes.deterministic * (blockIdx.x % tiles) * all_nodes * 2 * width;
+  float* const copy = tensors.grad_projected + sizes.deterministic * group * all_nodes * 2 * width;
   float* const slot =
-      tensors.grad_weights + blockIdx.x % sizes.slots * (dim + shape.pair_dim) * width;
+      tensors.grad_weights + part % sizes.slots * (dim + groups * shape.pair_dim) * width;
+  float* const pair_slot = slot + (dim + group * shape.pair_dim) * width;
   WarpScratch* const scratch = ptx::shared_memory<WarpScratch>();
   int round = 0;
 
-  NO_UNROLL for (int first_slice = 0; 2 * first_slice < shape.hidden_blocks; first_slice += warps) {
+  const int passes = (int(shape.hidden_blocks) / 2 + warps - 1) / warps;
+  NO_UNROLL for (int pass = 0; (group + pass / passes * groups) * 16 < dim; ++pass) {
+    const int first_d = (group + pass / passes * groups) * 16, first_slice = pass % passes * warps;
     const int busy_warps = min(warps, int(shape.hidden_blocks) / 2 - first_slice);
     const bool busy = warp < busy_warps;
     ItemTile<T, kFewFeatures, kHopper> tile(tensors, shape, scratch[warp], first_d,
-                                            2 * (first_slice + warp), slot);
+                                            2 * (first_slice + warp), slot, pair_slot);
     // The winners are read two nodes ahead, so that their features can be fetched one ahead.
     const auto winner = [&](i64 index, int r) {
       return index < end && tile.dimension(r) < dim

@@ -37,11 +37,13 @@ struct ByWarpgroup {
     auto& sums = messages[0];
     // The compiler does not know that the products run on, and must move nothing across their ends.
     const auto pin_sums = [&] {
-      UNROLL for (int i = 0; i < 8 * kBlocks; ++i)
-          ptx::forget_origin(sums[i / 8][i / 4 % 2][i % 4]);
+      UNROLL for (int i = 0; i < 8 * kBlocks; ++i) {
+        ptx::forget_origin(sums[i / 8][i / 4 % 2][i % 4]);
+      }
     };
-    UNROLL for (int i = 0; i < 4 * kSteps; ++i)
-        ptx::forget_origin(activations[i / 4][0].words[i % 4]);
+    UNROLL for (int i = 0; i < 4 * kSteps; ++i) {
+      ptx::forget_origin(activations[i / 4][0].words[i % 4]);
+    }
     pin_sums();
     ptx::group_mma_begin();
     UNROLL for (int at = 0; at < kSteps * kBlocks; at += 2) {
@@ -81,8 +83,9 @@ __device__ void add_messages(const Node& node, const Queue& queue, const uint4* 
   Pack<T> next_others[2 * kRows];
   const float* own = node.own + begin * 16 + Hidden<T>::unit(0, t);
   Pack<float> next_own[kStep];
-  UNROLL for (int step = 0; step < kStep; ++step) next_own[step] =
-      Pack<float>::load(own + 4 * step);
+  UNROLL for (int step = 0; step < kStep; ++step) {
+    next_own[step] = Pack<float>::load(own + 4 * step);
+  }
   UNROLL for (int r = 0; r < 2 * kRows; ++r) {
     others[r] = node.other(queue.edge(8 * r + g)) + begin * 16 + Hidden<T>::unit(0, t);
     next_others[r] = Pack<T>::load(others[r]);
@@ -107,11 +110,13 @@ __device__ void add_messages(const Node& node, const Queue& queue, const uint4* 
       }
     }
     // The last step reads a little past its rows, for which the workspace has room.
-    UNROLL for (int r = 0; r < 2 * kRows; ++r) next_others[r] =
-        Pack<T>::load(others[r] += 16 * kStep);
+    UNROLL for (int r = 0; r < 2 * kRows; ++r) {
+      next_others[r] = Pack<T>::load(others[r] += 16 * kStep);
+    }
     own += 16 * kStep;
-    UNROLL for (int step = 0; step < kStep; ++step) next_own[step] =
-        Pack<float>::load(own + 4 * step);
+    UNROLL for (int step = 0; step < kStep; ++step) {
+      next_own[step] = Pack<float>::load(own + 4 * step);
+    }
 
     UNROLL for (int step = 0; step < kStep; ++step) {
       const auto add_pair_block = [&](int block) {

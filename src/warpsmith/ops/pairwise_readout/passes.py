@@ -1,6 +1,6 @@
 """The kernels' forward and backward passes, and their registration with PyTorch."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpsmith.ops.core.registration import Pass, gradients_like, register
 from warpsmith.ops.pairwise_readout import definition
-from warpsmith.ops.pairwise_readout.plan import plan_backward, plan_forward
+from warpsmith.ops.pairwise_readout.plan import Inputs, plan_backward, plan_forward
 from warpsmith.runtime.program import planned
 
 _prepare_forward = planned(plan_forward)
@@ -48,7 +48,7 @@ def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) ->
     *inputs, eps, autocast, track, needs = arguments
     if not track:  # The call was traced where no gradient was wanted.
         _, pooled, winners = _forward(*arguments[:-2], True)
-    nodes, pair_feats, _, w1, _, w2, _, norm_weight, _ = inputs
+    nodes, pair_feats, edge_mask, w1, _, w2, _, norm_weight, _ = inputs
     dim, hidden = w2.shape
     grad, winners = grad.reshape(-1, dim).float(), winners.contiguous().view(-1, dim)
     grad_pooled, grad_norm_weight, grad_norm_bias = _through_norm(
@@ -60,31 +60,39 @@ def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) ->
     program = _prepare_backward(tuple(inputs), autocast, needs[1] and pair_dim > 0, deterministic)
     plan = program.plan
     copies = grad.new_zeros((plan.copies, len(grad), 2, plan.width))
-    slots = grad.new_zeros((plan.slots, dim + pair_dim, plan.width))
+    slots = grad.new_zeros((plan.slots, dim + plan.groups * pair_dim, plan.width))
     grad_pairs = pair_feats.new_zeros(pair_feats.shape) if needs[1] else None
     program(*inputs, winners, grad_pooled, copies, slots, grad_pairs)
 
     grad_projected = (copies.sum(0) if deterministic else copies[0])[..., :hidden].flatten(1)
-    grad_w2, grad_pair_weight = slots[..., :hidden].sum(0).split((dim, pair_dim))
-    node_weight = torch.cat((w1[:, :dim], w1[:, dim : 2 * dim])).float()
-    # A node on no winning edge may be NaN padding. On a winning edge, its gradient is NaN already.
-    rows = nodes.reshape(-1, dim).float().nan_to_num(0.0, 0.0, 0.0)
-    gradients: tuple[Callable[[], Any], ...] = (
-        lambda: torch.addmm(grad, grad_projected, node_weight).view(nodes.shape),
-        lambda: grad_pairs,
-        lambda: inputs[2].new_zeros(inputs[2].shape),
-        lambda: torch.cat((*(grad_projected.T @ rows).tensor_split(2), grad_pair_weight.T), dim=1),
-        lambda: grad_projected[:, :hidden].sum(0),
-        lambda: grad_w2.clone(),
-        lambda: grad_pooled.masked_fill(winners < 0, 0).sum(0),
-        lambda: grad_norm_weight,
-        lambda: grad_norm_bias,
-    )
+    grad_w2, grad_pair_weights = slots[..., :hidden].sum(0).tensor_split([dim])
+    wanted = {name for name, needed in zip(Inputs._fields, needs, strict=True) if needed}
+    found: dict[str, Any] = {
+        "pair_feats": grad_pairs,
+        "norm_weight": grad_norm_weight,
+        "norm_bias": grad_norm_bias,
+    }
     with torch.autocast("cuda", enabled=False):
-        return tuple(
-            gradient().to(tensor.dtype) if needed else nodes.new_empty(0)
-            for gradient, tensor, needed in zip(gradients, inputs, needs, strict=True)
-        )
+        if "nodes" in wanted:
+            node_weight = torch.cat((w1[:, :dim], w1[:, dim : 2 * dim])).float()
+            found["nodes"] = torch.addmm(grad, grad_projected, node_weight).view(nodes.shape)
+        if "w1" in wanted:
+            # A node on no winning edge may be NaN padding. On one, its gradient is NaN already.
+            rows = nodes.reshape(-1, dim).float().nan_to_num(0.0, 0.0, 0.0)
+            of_pairs = grad_pair_weights.view(plan.groups, pair_dim, hidden).sum(0).T
+            found["w1"] = torch.cat((*(grad_projected.T @ rows).tensor_split(2), of_pairs), dim=1)
+    if "edge_mask" in wanted:
+        found["edge_mask"] = edge_mask.new_zeros(edge_mask.shape)
+    if "b1" in wanted:
+        found["b1"] = grad_projected[:, :hidden].sum(0)
+    if "w2" in wanted:
+        found["w2"] = grad_w2.clone()
+    if "b2" in wanted:
+        found["b2"] = grad_pooled.masked_fill(winners < 0, 0).sum(0)
+    return tuple(
+        found[name].to(tensor.dtype) if name in wanted else nodes.new_empty(0)
+        for name, tensor in zip(Inputs._fields, inputs, strict=True)
+    )
 
 
 def _through_norm(grad: Tensor, pooled: Tensor, weight: Tensor, eps: float) -> Sequence[Tensor]:

@@ -28,7 +28,7 @@ BLOCK = 16  # The side of a tensor-core product.
 MOST_CHUNK_BLOCKS = 6  # 96 accumulators for a tile of 32 edges.
 NARROW = 32  # Up to this width the tensor cores have time to spare.
 POOL_WARPS = 8
-GROUP_WARPS = 12
+GROUP_WARPS = 0
 TEAM_WARPS = 6
 TEAMS_PER_SM = 3  # With more nodes than this, a warp for each keeps an SM busier.
 SHARED_ROW = 512
@@ -37,7 +37,8 @@ OVERREAD_BYTES = 64
 MOST_BACKWARD_WARPS = 6
 BACKWARD_WARPS_PER_SM = 12
 BACKWARD_WARP_BYTES = 4 * BLOCK * (40 + 24 + 2 * BLOCK)  # `WarpScratch` of backward.cu.
-SHARED_SLOTS = 32
+SHARED_SLOTS = 8
+MOST_COPIES = 8
 
 
 class Inputs(NamedTuple):
@@ -56,6 +57,8 @@ class Inputs(NamedTuple):
 class BackwardPlan(Plan):
     width: int
     """H, padded."""
+    groups: int
+    """Blocks that share a run of nodes. Each has its own gradient of Wp in a slot."""
     copies: int
     """Of the gradient of the nodes' projections."""
     slots: int
@@ -135,7 +138,8 @@ def plan_forward(card: Card, *arguments: Any) -> Plan:
     problem = _Problem(inputs, autocast, backward=False, groups=True)
     teams = problem.all_nodes <= TEAMS_PER_SM * card.sms
     groups = (
-        card.hopper
+        GROUP_WARPS > 0
+        and card.hopper
         and card.arch == 90  # Later cards have other instructions in their place.
         and problem.dtype.itemsize == 2
         and not teams
@@ -179,18 +183,19 @@ def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:
     tiles, slices = ceil_div(problem.dim, BLOCK), problem.hidden_blocks // 2
     warps = ceil_div(slices, ceil_div(slices, MOST_BACKWARD_WARPS))
     most_parts = problem.inputs.nodes.shape[0] if deterministic else problem.all_nodes
-    parts = clamp(card.sms * (BACKWARD_WARPS_PER_SM // warps) // tiles, 1, most_parts)
-    slots = parts * tiles if deterministic else min(parts * tiles, SHARED_SLOTS)
+    groups = min(tiles, MOST_COPIES) if deterministic else tiles
+    parts = clamp(card.sms * (BACKWARD_WARPS_PER_SM // warps) // groups, 1, most_parts)
+    slots = parts if deterministic else min(parts, SHARED_SLOTS)
     transposed_blocks = problem.hidden_blocks * problem.pair_blocks
     items_at = problem.scratch_at + transposed_blocks * problem.block_bytes
-    shape = (parts, slots, deterministic, items_at, problem.shape(eps=0.0))
+    shape = (parts, groups, slots, deterministic, items_at, problem.shape(eps=0.0))
 
     def launch(name: str, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
         kernel = problem.kernel("backward.cu", name)
         return Launch(kernel, blocks, (threads, 1), shape, shared_bytes)
 
     name = instance("edge_gradients", *problem.node_types, problem.pair_blocks == 1, card.hopper)
-    launches = [launch(name, parts * tiles, warps * WARP, warps * BACKWARD_WARP_BYTES)]
+    launches = [launch(name, parts * groups, warps * WARP, warps * BACKWARD_WARP_BYTES)]
     items = problem.all_nodes * problem.dim * wants_pairs
     if wants_pairs:
         transpose = instance("transpose_pair_weights", problem.dtype)
@@ -201,6 +206,7 @@ def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:
         (problem.project(card), *launches),
         workspace_bytes=items_at + 4 * items * problem.pair_blocks * BLOCK,
         width=problem.hidden_blocks * BLOCK,
-        copies=tiles if deterministic else 1,
+        groups=groups,
+        copies=groups if deterministic else 1,
         slots=slots,
     )
