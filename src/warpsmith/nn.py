@@ -140,4 +140,4 @@ def _adopt(value: Tensor) -> Tensor:
     tensor = torch.as_tensor(value)
     if not (tensor.requires_grad or isinstance(tensor, nn.Parameter)):
         tensor = tensor.clone(memory_format=torch.contiguous_format)
-    return tensor if tensor.is_adopt_point() else tensor.to(torch.get_default_dtype())
+    return tensor if tensor.is_floating_point() else tensor.to(torch.get_default_dtype())

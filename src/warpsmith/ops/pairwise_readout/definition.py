@@ -73,7 +73,8 @@ def along_winners(
         hidden = own[:, :, None] + others + functional.linear(pairs, pair_weight)
         return functional.silu(hidden.masked_fill(unused[..., None], 0))
 
-    if not torch.compiler.is_compiling() and count <= dim:  # Fewer edges than winners.
+    # Small graphs have fewer edges than winners. Under autocast that way would round differently.
+    if not torch.compiler.is_compiling() and count <= dim and own.dtype.itemsize > 2:
         of_edges = activations(other[:, None], _wide(pair_feats), ~won)
         maxima = functional.linear(of_edges, _wide(w2)).gather(2, j[:, :, None]).squeeze(2)
     else:
