@@ -122,6 +122,16 @@ def test_a_model_that_never_calls_a_tool_can_still_submit(solve, server, code, t
     assert [(t.reasoning, t.calls[0].from_fence) for t in turns()] == [("Easy.", True)] * 3
 
 
+@pytest.mark.parametrize("form", ["{}", "Let me see. <tool_call>{}</tool_call>"])
+def test_a_call_in_the_text_is_replayed_once_as_a_call(solve, server, code, form):
+    call = json.dumps({"name": "static_check", "arguments": {"kernel_code": code.right}})
+    server.play(server.says(form.format(call)), server.says("Done."))
+    solve(max_turns=2)
+    *_, said, heard = server.requests[1]["messages"]
+    assert json.dumps(said).count("ModelNew") == 1
+    assert (heard["role"], heard["content"][:19]) == ("tool", "static_check PASSED")
+
+
 def test_a_full_context_drops_the_oldest_turns(solve, server, code, turns):
     def small_context(request):
         if json.dumps(request["messages"]).count("padding") > 250:

@@ -11,6 +11,7 @@ from warpsmith.agent.transcript import Call, Round, Turn
 from warpsmith.compiler.diagnostics import shorten
 
 _MOST_RECALLED_CALLS = 8
+_CALL_IN_TEXT = re.compile(r'(<tool_call>|\A\s*(```json)?\s*\{\s*"(name|arguments)").*', re.DOTALL)
 
 
 def messages(opening: Round, turns: Sequence[Turn], forgotten: int) -> list[Message]:
@@ -36,7 +37,7 @@ def _replay(turn: Turn) -> Iterator[Message]:
         parts = [*(call.reply for call in turn.calls), turn.notice]
         yield {"role": "user", "content": "\n\n".join(filter(None, parts))}
         return
-    content = re.sub(r"<tool_call>.*", "", turn.content, flags=re.DOTALL)
+    content = _CALL_IN_TEXT.sub("", turn.content)  # Or the request would hold its code twice.
     yield said | {"content": content, "tool_calls": [_request(call) for call in turn.calls]}
     for call in turn.calls:
         # Some chat templates allow no user message straight after a tool's.
