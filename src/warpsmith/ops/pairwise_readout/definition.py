@@ -30,11 +30,17 @@ def pairwise_readout(
     eps: float = 1e-5,
 ) -> Tensor:
     """The result is float32 for 16-bit inputs."""
-    weights = (w1, b1, w2, b2, norm_weight, norm_bias)
-    if nodes.numel() == 0 or records_gradient(nodes, pair_feats, w1, b1, w2):
-        winners = winning_edges(nodes, pair_feats, edge_mask, w1, b1, w2)
-        return along_winners(winners, nodes, pair_feats, *weights, eps)
-    maxima, winners = _search(nodes, pair_feats, edge_mask, w1, b1, w2)
+    layers = (w1, b1, w2)
+    if nodes.numel() == 0:
+        winners = winning_edges(nodes, pair_feats, edge_mask, *layers)
+        maxima = _messages_of(winners, nodes, pair_feats, *layers)
+    elif records_gradient(nodes, pair_feats, *layers):
+        constants = (tensor.detach() for tensor in layers)
+        maxima, winners = _search(nodes.detach(), pair_feats.detach(), edge_mask, *constants)
+        again = _messages_of(winners, nodes, pair_feats, *layers)
+        maxima = maxima + (again - again.detach())  # The search's bits, with a gradient.
+    else:
+        maxima, winners = _search(nodes, pair_feats, edge_mask, *layers)
     return _finish(maxima, winners, nodes, b2, norm_weight, norm_bias, eps)
 
 
@@ -61,6 +67,14 @@ def along_winners(
     eps: float,
 ) -> Tensor:
     """The readout, with each maximum taken from the edge that `winners` names."""
+    maxima = _messages_of(winners, nodes, pair_feats, w1, b1, w2)
+    return _finish(maxima, winners, nodes, b2, norm_weight, norm_bias, eps)
+
+
+def _messages_of(
+    winners: Tensor, nodes: Tensor, pair_feats: Tensor, w1: Tensor, b1: Tensor, w2: Tensor
+) -> Tensor:
+    """Without b2."""
     graphs, count, dim = nodes.shape
     j, lonely = winners.long().clamp_min(0), winners < 0
     won = j.new_zeros((graphs, count, count)).scatter_add(2, j, (~lonely).long()) > 0
@@ -73,16 +87,13 @@ def along_winners(
         hidden = own[:, :, None] + others + functional.linear(pairs, pair_weight)
         return functional.silu(hidden.masked_fill(unused[..., None], 0))
 
-    # Small graphs have fewer edges than winners. Under autocast that way would round differently.
-    if not torch.compiler.is_compiling() and count <= dim and own.dtype.itemsize > 2:
+    if not torch.compiler.is_compiling() and count <= dim:  # Fewer edges than winners.
         of_edges = activations(other[:, None], _wide(pair_feats), ~won)
-        maxima = functional.linear(of_edges, _wide(w2)).gather(2, j[:, :, None]).squeeze(2)
-    else:
-        graph = torch.arange(graphs, device=nodes.device)[:, None, None]
-        i = torch.arange(count, device=nodes.device)[:, None]
-        of_winners = activations(other[graph, j], _wide(pair_feats)[graph, i, j], lonely)
-        maxima = (of_winners * _wide(w2)).sum(-1)
-    return _finish(maxima, winners, nodes, b2, norm_weight, norm_bias, eps)
+        return functional.linear(of_edges, _wide(w2)).gather(2, j[:, :, None]).squeeze(2)
+    graph = torch.arange(graphs, device=nodes.device)[:, None, None]
+    i = torch.arange(count, device=nodes.device)[:, None]
+    of_winners = activations(other[graph, j], _wide(pair_feats)[graph, i, j], lonely)
+    return (of_winners * _wide(w2)).sum(-1)
 
 
 def _search(
