@@ -48,11 +48,14 @@ def test_the_command_tells_a_coalesced_kernel_from_a_strided_one(
 
     assert [report["status"] for report in reports] == ["pass", "pass"]
     [coalesced], [strided] = (report["kernels"] for report in reports)
-    assert coalesced["bottleneck"] == "memory bandwidth"
-    assert 0.5 < coalesced["share_of_limit"] < 1
+    # One float a thread does not saturate the fastest memories.
+    assert coalesced["bottleneck"] in ("memory bandwidth", "latency", "unknown")
+    assert 0 < coalesced["share_of_limit"] < 1
     assert 0.3 < coalesced["occupancy"] <= 1
     if not shutil.which("ncu") or "ERR_NVGPUCTRPERM" in str(reports[1]["notes"]):
         pytest.skip("naming the cause needs ncu, and leave to read the card's counters")
+    assert coalesced["bottleneck"] != "unknown"
+    assert coalesced["launch"]["counters"]["loads"]["bytes_used_per_sector"] == 32
     assert strided["bottleneck"] == "uncoalesced access"
     assert "loads touch 32 sectors a request and use 4 of" in strided["explanation"]
 
