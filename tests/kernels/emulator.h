@@ -40,8 +40,7 @@ struct Block {
   bool finished[1024];
   int running, alive;
   long progress;
-  Barrier all, warps[32], groups[8];
-  bool votes[1024];
+  Barrier all, warps[32];
   unsigned posts[32][2][32][6];  // [warp][parity of the round][lane]
   char* shared;
 };
@@ -162,8 +161,7 @@ inline float log2(float x) { return log2f(flushed(x)); }
 inline float reciprocal(float x) { return flushed(1.0f / flushed(x)); }
 inline float tanh(float x) { return tanhf(x); }
 inline float max_or_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
-template <class T>
-void forget_origin(T&) {}
+inline void forget_origin(unsigned&) {}
 inline void store(void* address, unsigned a, unsigned b) { *static_cast<uint2*>(address) = {a, b}; }
 inline void store(void* address, unsigned a, unsigned b, unsigned c, unsigned d) {
   *static_cast<uint4*>(address) = {a, b, c, d};
@@ -203,36 +201,6 @@ inline void mma_bfloat(float (&c)[4], const unsigned* a, const unsigned* b) {
 }
 inline void mma_tf32(float (&c)[4], const unsigned* a, const unsigned* b) {
   mma<1>(c, a, b, [](unsigned word, int) { return __uint_as_float(word & 0xffffe000u); });
-}
-
-template <class Mma>
-void group_mma(float (&c)[2][4], float (&d)[2][4], const unsigned* a, const void* b, Mma mma) {
-  for (int tile = 0; tile < 4; ++tile) {
-    const unsigned* const pieces = static_cast<const unsigned*>(b) + 64 * tile + emulator::lane();
-    const unsigned ours[2] = {pieces[0], pieces[32]};
-    mma((tile < 2 ? c : d)[tile % 2], a, ours);
-  }
-}
-inline void group_mma_half(float (&c)[2][4], float (&d)[2][4], const unsigned* a, const uint4* base,
-                           int b) {
-  group_mma(c, d, a, base + b, mma_half);
-}
-inline void group_mma_bfloat(float (&c)[2][4], float (&d)[2][4], const unsigned* a,
-                             const uint4* base, int b) {
-  group_mma(c, d, a, base + b, mma_bfloat);
-}
-inline void meet_group() {
-  emulator::meet(emulator::block->groups[emulator::block->running / 128], [] { return 128; });
-}
-inline void group_mma_begin() { meet_group(); }
-inline void group_mma_end() {}
-inline void show_to_group_mma() {}
-inline bool group_any(bool vote) {
-  emulator::block->votes[emulator::block->running] = vote;
-  meet_group();
-  const bool any = memchr(emulator::block->votes + emulator::block->running / 128 * 128, 1, 128);
-  meet_group();
-  return any;
 }
 
 template <int kWords>

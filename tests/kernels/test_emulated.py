@@ -145,15 +145,6 @@ READOUTS = [
 
 @pytest.mark.parametrize(("sizes", "dtype", "density"), READOUTS)
 def test_pairwise_readout(sizes, dtype, density):
-    check_readout(sizes, dtype, density)
-
-
-def test_a_16_bit_readout_without_warpgroups():
-    with portable():
-        check_readout((1, 70, 8, 4, 24), BF16, 0.7)
-
-
-def check_readout(sizes, dtype, density):
     nodes, pairs, *weights = readout_inputs(*sizes, dtype)
     mask = None
     if density:

@@ -29,8 +29,7 @@ class Binary(NamedTuple):
 
 def compile_kernel(kernel: Kernel, arch: int) -> Binary:
     """The kernel's machine code for `sm_{arch}`, from the disk cache if it is there."""
-    target = f"sm_{arch}a" if kernel.specific else f"sm_{arch}"
-    options = (*_OPTIONS, f"-arch={target}", *(f"-D{name}" for name in kernel.defines))
+    options = (*_OPTIONS, f"-arch=sm_{arch}", *(f"-D{name}" for name in kernel.defines))
     key = repr((kernel.name, _with_headers(kernel.source), options, _version()))
     symbol, _, cubin = cached(key, lambda: _compile(kernel, options)).partition(b"\0")
     return Binary(symbol, cubin)

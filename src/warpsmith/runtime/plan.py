@@ -43,8 +43,6 @@ class Kernel:
     name: str
     """A C++ expression, such as `reduce<float, 4>`."""
     defines: tuple[str, ...] = ()
-    specific: bool = False
-    """Whether it has instructions of one architecture alone, as `sm_90a` does."""
 
 
 @dataclass(frozen=True)

@@ -114,7 +114,7 @@ class Lines:
         packed = len(phases) == 1 and all(getattr(dense, name) == 1 for name in views)
         if ragged:  # Each element of the head and tail needs a thread of its own.
             packed = packed and rows and along.size >= 2 * vector * vector
-        inner, outer, *rest = [*[Axis(1)] * rows, *across, Axis(1)]
+        inner, outer, *rest = [Axis(1)] * rows + across + [Axis(1)]
         dense_strides = (1, inner.size, inner.size * along.size)
         slabs = len(rest) <= 1 and all(
             view.misalignment == 0 and (axis.size == 1 or getattr(axis, name) == stride)

@@ -53,8 +53,6 @@ __device__ inline float max_or_nan(float a, float b) {
 // Hides a value's origin, so the compiler derives from it again what it would have kept.
 __device__ inline void forget_origin(unsigned& word) { asm volatile("" : "+r"(word)); }
 
-__device__ inline void forget_origin(float& value) { asm volatile("" : "+f"(value)); }
-
 // Written as assignments, these are split into a store for each word.
 __device__ inline void store(void* address, unsigned a, unsigned b) {
   asm volatile("st.v2.b32 [%0], {%1, %2};" ::"l"(address), "r"(a), "r"(b) : "memory");
@@ -93,52 +91,6 @@ WARPSMITH_MMA(mma_half, "m16n8k16.row.col.f32.f16.f16.f32")
 WARPSMITH_MMA(mma_bfloat, "m16n8k16.row.col.f32.bf16.bf16.f32")
 WARPSMITH_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 #undef WARPSMITH_MMA
-
-// Products of a warpgroup, four warps that run in step: sm_90a only. Each warp has its own 16×16 a,
-// laid out as for mma. At base[b] in shared memory lies a 16×32 matrix, in 128-byte pieces of 8
-// columns and 8 terms: the two that hold a column's terms are neighbours.
-#define WARPSMITH_FOUR(c) "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
-#define WARPSMITH_GROUP_MMA(name, types)                                                         \
-  __device__ inline void name(float (&c)[2][4], float (&d)[2][4], const unsigned* a,             \
-                              const uint4* base, int b) {                                        \
-    const unsigned address = unsigned(__cvta_generic_to_shared(base)) / 16 % 0x4000;             \
-    const unsigned low = address + b + (128 / 16 << 16), high = 256 / 16;                        \
-    asm volatile(                                                                                \
-        "{ .reg .b64 descriptor; mov.b64 descriptor, {%20, %21};\n"                              \
-        "wgmma.mma_async.sync.aligned.m64n32k16.f32." types                                      \
-        " {%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15},"               \
-        " {%16, %17, %18, %19}, descriptor, 1, 1, 1, 0; }"                                       \
-        : WARPSMITH_FOUR(c[0]), WARPSMITH_FOUR(c[1]), WARPSMITH_FOUR(d[0]), WARPSMITH_FOUR(d[1]) \
-        : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(low), "r"(high));                      \
-  }
-WARPSMITH_GROUP_MMA(group_mma_half, "f16.f16")
-WARPSMITH_GROUP_MMA(group_mma_bfloat, "bf16.bf16")
-#undef WARPSMITH_GROUP_MMA
-#undef WARPSMITH_FOUR
-
-// These go around a run of such products.
-__device__ inline void group_mma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void group_mma_end() {
-  asm volatile("wgmma.commit_group.sync.aligned;\nwgmma.wait_group.sync.aligned 0;" ::: "memory");
-}
-
-// Lets them see what this thread has written to shared memory.
-__device__ inline void show_to_group_mma() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
-
-// Whether any thread of the warpgroup says yes.
-__device__ inline bool group_any(bool vote) {
-  unsigned result;
-  asm volatile(
-      "{ .reg .pred p;\n"
-      "setp.ne.u32 p, %1, 0;\n"
-      "bar.red.or.pred p, %2, 128, p;\n"
-      "selp.u32 %0, 1, 0, p; }"
-      : "=r"(result)
-      : "r"(unsigned(vote)), "r"(1 + threadIdx.x / 128));
-  return result;
-}
 
 // Shared memory through which the blocks of a cluster (sm_90 and newer) send each other kWords
 // words, once. A cluster barrier would do too, but costs a fence over all of global memory.

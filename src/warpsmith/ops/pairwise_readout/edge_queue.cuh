@@ -4,9 +4,10 @@
 
 #include "../core/warp.cuh"
 
+constexpr int kTileEdges = 32;
 constexpr int kQueueEdges = 512;  // a ring, for each warp, in shared memory
 
-template <class Mask, int kTileEdges = 32>
+template <class Mask>
 class EdgeQueue {
   static constexpr int kScanned = 8;  // mask entries that a lane has in flight
   static_assert(kScanned * kWarp + kTileEdges <= kQueueEdges);
@@ -28,7 +29,7 @@ class EdgeQueue {
 
   // Rows past the tile's end repeat its last edge, which changes no maximum.
   __device__ int edge(int row) const {
-    return size_ ? ring_[u32(head_ + min(row, size_ - 1)) % kQueueEdges] : 0;
+    return ring_[u32(head_ + min(row, size_ - 1)) % kQueueEdges];
   }
 
   __device__ bool found_any() const { return tail_ > 0; }

@@ -1,6 +1,6 @@
 """Launch plans of the readout."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +28,6 @@ BLOCK = 16  # The side of a tensor-core product.
 MOST_CHUNK_BLOCKS = 6  # 96 accumulators for a tile of 32 edges.
 NARROW = 32  # Up to this width the tensor cores have time to spare.
 POOL_WARPS = 8
-GROUP_WARPS = 0
 TEAM_WARPS = 6
 TEAMS_PER_SM = 3  # With more nodes than this, a warp for each keeps an SM busier.
 SHARED_ROW = 512
@@ -68,9 +67,7 @@ class BackwardPlan(Plan):
 class _Problem:
     """The sizes and the workspace that readout.cuh describes."""
 
-    def __init__(
-        self, inputs: Inputs, autocast: torch.dtype | None, backward: bool, groups: bool = False
-    ) -> None:
+    def __init__(self, inputs: Inputs, autocast: torch.dtype | None, backward: bool) -> None:
         self.inputs, self.autocast = inputs, autocast
         self.dtype = dtype = autocast or inputs.nodes.dtype
         self.other_dtype = torch.float32 if backward else dtype
@@ -80,7 +77,7 @@ class _Problem:
         self.hidden_blocks = round_up(max(ceil_div(inputs.w1.shape[0], BLOCK), 1), step)
         self.pair_blocks = max(ceil_div(self.pair_dim, BLOCK), 1)
         chunks = ceil_div(self.dim, BLOCK * MOST_CHUNK_BLOCKS)
-        self.chunk_blocks = round_up(ceil_div(self.dim, BLOCK * chunks), 2 if groups else 1)
+        self.chunk_blocks = ceil_div(self.dim, BLOCK * chunks)
         self.chunks = 0 if backward else chunks  # The backward pass reads w2 as it is.
 
         self.block_bytes = BLOCK * BLOCK * (8 if dtype == torch.float32 else 2)
@@ -135,18 +132,7 @@ def plan_forward(card: Card, *arguments: Any) -> Plan:
     check_readout(*inputs, autocast)
     if 0 in inputs.nodes.shape:
         return Plan(())
-    problem = _Problem(inputs, autocast, backward=False, groups=True)
-    teams = problem.all_nodes <= TEAMS_PER_SM * card.sms
-    groups = (
-        GROUP_WARPS > 0
-        and card.hopper
-        and card.arch == 90  # Later cards have other instructions in their place.
-        and problem.dtype.itemsize == 2
-        and not teams
-        and GROUP_WARPS * WARP_BYTES + problem.weight_bytes < card.shared_bytes
-    )
-    if not groups:
-        problem = _Problem(inputs, autocast, backward=False)
+    problem = _Problem(inputs, autocast, backward=False)
     pairs_fit = problem.pair_blocks * problem.dtype.itemsize <= 4
     variant = (
         *problem.node_types,
@@ -155,21 +141,14 @@ def plan_forward(card: Card, *arguments: Any) -> Plan:
         problem.pair_blocks if pairs_fit else 0,
         winners,
     )
-    if teams:
+    if problem.all_nodes <= TEAMS_PER_SM * card.sms:
         name, blocks, warps = instance("pool_in_teams", *variant), problem.all_nodes, TEAM_WARPS
         shared_bytes = warps * (WARP_BYTES + problem.chunk_blocks * 2 * BLOCK * BLOCK * 4)
-    elif groups:
-        name, blocks, warps = (
-            instance("pool_in_groups", *variant, GROUP_WARPS),
-            card.sms,
-            GROUP_WARPS,
-        )
-        shared_bytes = warps * WARP_BYTES + problem.weight_bytes
     else:
         shared = POOL_WARPS * WARP_BYTES + problem.weight_bytes < card.shared_bytes
         name, blocks, warps = instance("pool", *variant, shared), card.sms, POOL_WARPS
         shared_bytes = warps * WARP_BYTES + problem.weight_bytes * shared
-    kernel = replace(problem.kernel("pool.cu", name), specific=groups)
+    kernel = problem.kernel("pool.cu", name)
     pool = Launch(kernel, blocks, (warps * WARP, 1), problem.shape(eps), shared_bytes)
     row_bytes = 4 * problem.dim * card.sms * warps * (problem.dim > SHARED_ROW)
     return Plan((problem.project(card), pool), problem.scratch_at + row_bytes)

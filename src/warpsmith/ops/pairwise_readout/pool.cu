@@ -1,9 +1,8 @@
 // The readout's work for each edge: tiles of a node's live edges become messages, which last only
 // until they have met the running maximum.
 //
-//   pool            a warp for each node
-//   pool_in_groups  the same, with four warps in step, for Hopper's 16-bit products
-//   pool_in_teams   a block for each node, where nodes are too few to fill the card
+//   pool           a warp for each node
+//   pool_in_teams  a block for each node, where nodes are too few to fill the card
 #include "edge_queue.cuh"
 #include "messages.cuh"
 
@@ -143,8 +142,7 @@ template <class T, int kPairBlocks, int kRows, int kBlocks, bool kWinners, class
 __device__ void pool_tile(const Node& node, const Queue& queue, const uint4* weights, int chunk,
                           Maxima<kBlocks, kWinners>& maxima) {
   float messages[kRows][kBlocks][2][4] = {};
-  add_messages<T, kPairBlocks, ByWarp>(node, queue, weights, chunk, 0, node.shape.hidden_blocks,
-                                       messages);
+  add_messages<T, kPairBlocks>(node, queue, weights, chunk, 0, node.shape.hidden_blocks, messages);
   maxima.meet(messages, queue);
 }
 
@@ -198,55 +196,6 @@ __global__ void __launch_bounds__(kPoolWarps* kWarp)
   }
 }
 
-template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
-          bool kWinners, int kWarps>
-__global__ void __launch_bounds__(kWarps* kWarp)
-    pool_in_groups(const Tensors tensors, const Shape shape) {
-  const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
-  WarpScratch* const scratch = ptx::shared_memory<WarpScratch>();
-  float* const row = pooled_row(tensors.in, shape, scratch[warp], blockIdx.x * kWarps + warp);
-  uint4* const weights = reinterpret_cast<uint4*>(scratch + kWarps);
-  const int size = all_weight_blocks(shape) * kWarp,
-            first_layer = pair_weight_blocks(shape) * kWarp;
-  _Pragma("unroll 8") for (int i = threadIdx.x; i < size; i += kWarps * kWarp) {
-    const uint4 piece = __ldg(reinterpret_cast<const uint4*>(tensors.in.workspace) + i);
-    if (i < first_layer) {
-      weights[i] = piece;
-    } else {
-      ByWarpgroup::lay_out(piece, i, weights);
-    }
-  }
-  ptx::show_to_group_mma();
-  __syncthreads();
-
-  const i64 all_nodes = shape.graphs * shape.nodes;
-  const i64 end = all_nodes * (blockIdx.x + 1) / gridDim.x;
-  for (i64 next = all_nodes * blockIdx.x / gridDim.x + warp; next - warp % 4 < end;
-       next += kWarps) {
-    // A warp with no node, or no more edges, still takes part in its group's products.
-    const i64 index = min(next, end - 1), graph = index / shape.nodes;
-    const Node<T, Pair, kPacked> node(tensors.in, shape, graph, index - graph * shape.nodes);
-    const Mask* const mask = mask_row<Mask>(tensors.in, shape, graph, node.i);
-    prefetch_mask(mask, shape, node.i, kWarps);
-    NO_UNROLL for (int chunk = 0; chunk < shape.chunks; ++chunk) {
-      EdgeQueue<Mask, 16> queue(scratch[warp].ring, mask, shape.mask_strides[2], shape.nodes);
-      Maxima<kBlocks, kWinners> maxima;
-      while (true) {
-        const int edges = queue.next_tile([&](int j) { node.prefetch_pair(j); });
-        if (!ptx::group_any(edges > 0)) break;
-        float messages[1][kBlocks][2][4] = {};
-        add_messages<T, kPairBlocks, ByWarpgroup>(node, queue, weights, chunk, 0,
-                                                  shape.hidden_blocks, messages);
-        if (edges > 0) maxima.meet(messages, queue);
-      }
-      if (next < end)
-        maxima.finish(tensors, shape, index, chunk * 16 * kBlocks, queue.found_any(), row);
-    }
-    __syncwarp();
-    if (next < end) normalize<3>(tensors, shape, row, graph, node.i, lane, kWarp);
-  }
-}
-
 constexpr int kTeamWarps = 6;
 
 // Each warp leaves its part of the messages in shared memory. Then warp w adds up block w of them.
@@ -277,7 +226,7 @@ __global__ void __launch_bounds__(kTeamWarps* kWarp)
     Maxima<1, kWinners> maxima;
     while (queue.next_tile([&](int j) { node.prefetch_pair(j); })) {
       float messages[2][kBlocks][2][4] = {};
-      add_messages<T, kPairBlocks, ByWarp>(node, queue, weights, chunk, begin, end, messages);
+      add_messages<T, kPairBlocks>(node, queue, weights, chunk, begin, end, messages);
       __syncthreads();
       UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
         const float (&four)[4] = messages[at / 2 % 2][at / 4][at % 2];
