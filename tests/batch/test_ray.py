@@ -16,7 +16,7 @@ from warpsmith.compiler import cache
 from warpsmith.judge import Job, Options, Status, UsageError
 from warpsmith.judge.api import build_ahead
 
-pytest.importorskip("ray", reason="needs Ray: pip install 'warpsmith[ray]'")
+pytest.importorskip("ray", reason="needs Ray: in Warpsmith's folder, run pip install '.[ray]'")
 pytestmark = pytest.mark.xdist_group("ray")
 
 

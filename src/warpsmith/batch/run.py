@@ -112,7 +112,7 @@ def _workers(
     if ray is None:
         return local_workers(options.device, baselines, jobs, builders)
     if importlib.util.find_spec("ray") is None:
-        raise UsageError("--ray needs Ray: pip install 'warpsmith[ray]'")
+        raise UsageError("--ray needs Ray: in Warpsmith's folder, run pip install '.[ray]'")
     from warpsmith.batch.cluster import cluster_workers
 
     return cluster_workers(ray, options.device, baselines, jobs, builders, note)

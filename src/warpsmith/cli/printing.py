@@ -28,4 +28,6 @@ def usage_errors() -> Iterator[None]:
 
 def require(package: str, extra: str) -> None:
     if util.find_spec(package) is None:
-        raise UsageError(f"this command needs {package}: pip install 'warpsmith[{extra}]'")
+        raise UsageError(
+            f"this command needs {package}: in Warpsmith's folder, run pip install '.[{extra}]'"
+        )
