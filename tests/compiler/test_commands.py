@@ -78,7 +78,7 @@ def test_no_nvcc_is_not_the_solutions_fault(cxx, solution, monkeypatch):
     monkeypatch.setattr(toolchain.shutil, "which", lambda name, **_: name != "nvcc" and name)
     report = compile_solution(solution(), run=False)
     assert report.status == "unavailable"
-    assert "warpsmith[nvcc]" in report.message
+    assert 'pip install ".[nvcc]"' in report.message
 
 
 def test_lint_imports_no_torch(tmp_path, solution):

@@ -16,7 +16,7 @@ from warpsmith.compiler.process import output_of
 
 DEFAULT_ARCH = "sm_90"
 PYTHON_ABI = sysconfig.get_config_var("SOABI")
-INSTALL_NVCC = "Install the CUDA toolkit, or NVIDIA's wheels: pip install 'warpsmith[nvcc]'"
+INSTALL_NVCC = 'Install the CUDA toolkit, or in your clone of Warpsmith: pip install ".[nvcc]"'
 
 _NAMED_ARCHES = {
     "Turing": "7.5+PTX",
