@@ -38,7 +38,8 @@ RequireKernelOption = Annotated[
     bool, Option("--require-kernel", help="Reject a solution that launches no kernel of its own.")
 ]
 StockBuildOption = Annotated[
-    bool, Option("--stock-build", help="Build with PyTorch's own load_inline.")
+    bool,
+    Option("--stock-build", help="Build with PyTorch's headers and flags, not the fast route."),
 ]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
