@@ -259,3 +259,24 @@ def test_inputs_too_large_to_copy_are_checked_in_slices(judge, files, device):
     mismatch = judge.check(problem, solution, Options(device=device)).mismatch
     assert (mismatch.index[0], mismatch.wrong) == (1099, 8192)
     assert mismatch.pattern == "the last row, all zero"
+
+
+@pytest.mark.parametrize(
+    "masked",
+    [
+        "({}).masked_fill(mask, -1e9)",
+        "({}).masked_fill(mask, torch.finfo(x.dtype).min)",
+        "{} - 1e4 * mask",
+    ],
+)
+@pytest.mark.parametrize(("scores", "status"), [("x / 3", "pass"), ("x * 0.334", "wrong")])
+def test_a_masks_fill_does_not_hide_the_other_elements(check, masked, scores, status):
+    inputs = "torch.randn(32, 48), torch.rand(32, 48) > 0.5"
+    verdict = check(masked.format("x * (1 / 3)"), masked.format(scores), inputs, "x, mask")
+    assert (verdict.status, verdict.tolerance) == (status, 1e-4)
+
+
+def test_a_spectrums_peaks_are_no_fill(check):
+    inputs = "torch.rand(1) * torch.cos(torch.arange(2**16) * torch.pi / 4) + 1"
+    other_way = "torch.fft.fft(x.roll(5)).abs()"
+    assert check("torch.fft.fft(x).abs()", other_way, inputs).passed

@@ -6,7 +6,7 @@ differences of large ones, to an error relative to the output as a whole.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -29,6 +29,10 @@ class Tolerance:
 FLOAT32 = Tolerance(1e-4, 1e-2)
 FLOAT16 = Tolerance(5e-3, 5e-2)  # TF32's too: it has the same mantissa.
 BFLOAT16 = Tolerance(2e-2, 1e-1)
+
+_LEAST_FILL = 2**13  # Under 1e4, even as bfloat16 rounds it.
+_LEAST_FILLED_SHARE = 2**-8  # Fewer are peaks, like a spectrum's, whose rounding reaches the rest.
+_FILL_GAP = 64
 
 
 def tolerance_for(dtypes: set[torch.dtype], tf32: bool) -> Tolerance:
@@ -55,6 +59,34 @@ def root_mean_square(tensor: torch.Tensor) -> float:
             norm = float(torch.linalg.vector_norm(piece.nan_to_num_(0, 0), dtype=torch.float64))
         squares = math.hypot(squares, norm)
     return squares / math.sqrt(max(count, 1))
+
+
+def scale_of(output: torch.Tensor) -> float:
+    """The root mean square, leaving out a mask's fill such as -1e9, which would hide all else.
+
+    A fill is many huge elements of one size, with a wide gap between them and the others.
+    """
+    scale = root_mean_square(output)
+    if is_exact(output) or scale < _LEAST_FILL * math.sqrt(_LEAST_FILLED_SHARE):
+        return scale
+    output = at_hand(output)
+
+    def sizes() -> Iterator[torch.Tensor]:
+        return (_widen(output[i]).abs().nan_to_num_(0, 0) for i in slices(output.shape))
+
+    largest = max(float(piece.max()) for piece in sizes())
+    if largest < _LEAST_FILL:
+        return scale
+    filled, others = 0, 0.0
+    for piece in sizes():
+        fill = piece > largest * (1 - 1 / _FILL_GAP)
+        filled += int(fill.sum())
+        if float(piece.masked_fill_(fill, 0).max()) > largest / _FILL_GAP:
+            return scale
+        others = math.hypot(others, root_mean_square(piece) * math.sqrt(piece.numel()))
+    if not others or filled < max(2, _LEAST_FILLED_SHARE * output.numel()):
+        return scale
+    return others / math.sqrt(output.numel() - filled)
 
 
 def any_finite(tensor: torch.Tensor) -> bool:

@@ -21,6 +21,7 @@ WIDENING = 4
 """A solution may be this many times as far off as the reference is."""
 
 _SMALL_BYTES = 1 << 27
+_FLOAT64_FILL = 1e300
 
 T = TypeVar("T")
 
@@ -125,7 +126,7 @@ class Doubts:
         exact = (self._float64 or {}).get(path)
         if exact is None or exact.shape != expected.shape:
             return None
-        return exact.to(expected.device)
+        return _within_range(exact.to(expected.device), expected)
 
     def jittered(self, trial: Trial, path: str) -> Iterator[torch.Tensor]:
         """The output on inputs that are moved a little.
@@ -155,3 +156,14 @@ class Doubts:
             if self._alone and faults.is_out_of_memory(error):
                 return None
             raise
+
+
+def _within_range(exact: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """A fill of `finfo(x.dtype).min` is another number in float64, and that is no error."""
+    if exact.dtype is torch.float64 and expected.is_floating_point():
+        for index in slices(exact.shape):
+            size = exact[index].abs()
+            if (fill := (size > _FLOAT64_FILL) & size.isfinite()).any():
+                exact = exact.contiguous()  # A broadcast view can't be written to.
+                exact[index] = torch.where(fill, expected[index].double(), exact[index])
+    return exact

@@ -14,7 +14,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from warpsmith.judge import faults, programs
-from warpsmith.judge.compare import root_mean_square
+from warpsmith.judge.compare import root_mean_square, scale_of
 from warpsmith.judge.job import Job
 from warpsmith.judge.outputs import Leaf, flatten, sample, tensors
 from warpsmith.judge.shared import is_dense
@@ -187,7 +187,7 @@ class Reference:
         for draw in range(_DRAWS_FOR_FEW):
             outputs = tensors(self._call(twin, self.draw(seeds(draw)), seeds(draw)))
             for path in outputs.keys() & scales.keys():
-                scales[path].append(root_mean_square(outputs[path]))
+                scales[path].append(scale_of(outputs[path]))
             del outputs
         self.typical = {path: float(np.mean(values)) for path, values in scales.items() if values}
 

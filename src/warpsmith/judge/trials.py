@@ -165,7 +165,7 @@ class Trials:
         limits = self._limits(trial, expected.dtype)
         tolerance = max(limits.base, self._widened.get(path, 0.0))
         scale = max(
-            compare.root_mean_square(expected),
+            compare.scale_of(expected),
             compare.least_scale(expected.dtype, limits.base),
             0.0 if trial.kind is Kind.VARIED else self._reference.typical.get(path, 0.0),
         )
