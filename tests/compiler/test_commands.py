@@ -57,6 +57,17 @@ def test_compile_reports_the_kernels(nvcc, run, solution):
     assert "from the cache" in run("compile", solution(), "--arch", "8.0").stdout
 
 
+@pytest.mark.parametrize(
+    ("flag", "arch", "warned"),
+    [("-Xcompiler=-march=native", "sm_90", []), ("-arch=sm_80", "sm_80", [18])],
+)
+def test_the_arch_is_built_for_or_else_it_is_said(nvcc, solution, flag, arch, warned):
+    source = solution(call=f"functions='run', extra_cuda_cflags=[{flag!r}]")
+    report = compile_solution(source, "sm_90")
+    assert [kernel.arch for kernel in report.builds[0].kernels] == [arch]
+    assert [warning.line for warning in report.warnings] == warned
+
+
 def test_the_log_comes_only_on_request(nvcc, run, solution):
     source = solution(kernel="y[i] = CUDART_INF_F;")
     short, full = run("compile", source), run("compile", source, "--log")
@@ -111,6 +122,9 @@ def test_several_calls_and_one_that_needs_the_constructors_arguments(cxx):
     [
         ("import nothing_of_this_name", "compile_error", "line 3: ModuleNotFoundError"),
         ("import torch.nn.functionl", "compile_error", "line 3: ModuleNotFoundError"),
+        ("from torch.nn import Modul", "compile_error", "line 3: ImportError"),
+        ("class Block(torch.nn.module): pass", "compile_error", "line 3: AttributeError"),
+        ("open('kernel.cu')", "compile_error", "Path(__file__).parent"),
         ("def f(x: Tensor): pass", "compile_error", "line 3: NameError"),
         ("import os; os._exit(0)", "compile_error", "ended the process"),
         ("torch.ones(1, device='cuda')", "pass", "needs a GPU"),

@@ -1,6 +1,6 @@
 import pytest
 
-from warpsmith.compiler import blame, build, cures, fast, toolchain
+from warpsmith.compiler import ToolchainError, blame, build, cures, fast, faults, toolchain
 from warpsmith.compiler.calls import find_calls
 from warpsmith.compiler.commands import Commands
 from warpsmith.compiler.cures import Finding
@@ -46,6 +46,14 @@ def never_stock(nvcc, monkeypatch):
         ({"kernel": "__shared__ float s[20000]; s[n] = 1; y[i] = s[i];"}, 5, "48 KB"),
         ({"call": 'functions="run", extra_cuda_cflags=["-arch=sm_20"]'}, 18, "-arch"),
         ({"top": "#include <nowhere.h>"}, 4, "nowhere.h"),
+        ({"top": MODULE, "cpp": "", "call": "verbose=True"}, 4, "#include <torch/extension.h>"),
+        ({"cpp": f"{DECLARED} void run(int);"}, 18, "one plain function"),
+        ({"kernel": 'asm("bogus %0;" : "=f"(y[i]));'}, 7, "bogus"),
+        (
+            {"cpp": "int x = (1;", "call": 'functions=[], extra_cflags=["-fdiagnostics-color"]'},
+            17,
+            "expected",
+        ),
     ],
 )
 def test_errors_come_with_their_line_and_cure(never_stock, solution, changes, line, words):
@@ -140,3 +148,14 @@ def test_lines_are_found_however_the_string_was_made(written):
     at = max(i for i, row in enumerate(rows, 1) if "bad" in row)
     locator = Locator(source, call.extension, call.line)
     assert locator.place(Finding("wrong", None, CUDA, at)).line == line
+
+
+def test_the_solutions_own_words_do_not_blame_the_machine():
+    [fault] = faults.errors("main.cpp:3:9: error: static assertion failed: out of memory for tiles")
+    assert fault.line == 3
+    for row in (
+        "cc1plus: out of memory allocating 65536 bytes",
+        "host_config.h:143:2: error: #error -- unsupported GNU version!",
+    ):
+        with pytest.raises(ToolchainError):
+            faults.errors(row)

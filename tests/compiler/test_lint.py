@@ -25,6 +25,18 @@ DECLARED = "torch::Tensor run(torch::Tensor x);"
         ({"cpp": DECLARED + MODULE}, 17, "Remove this block"),
         ({"cpp": DECLARED + "PYBIND11_MODULE(other, m) {}", "call": "verbose=1"}, 17, "TORCH_EXT"),
         ({"call": "verbose=True"}, 16, "Pass functions="),
+        ({"top": MODULE, "cpp": "", "call": "verbose=True"}, 4, "<torch/extension.h>"),
+        ({"top": MODULE}, 4, "Remove this block"),
+        (
+            {"top": "static void go() {}", "cpp": "void go();", "call": 'functions="go"'},
+            17,
+            "not static",
+        ),
+        (
+            {"top": "#define LOWEST -CUDART_INF_F", "kernel": "y[i] = LOWEST;"},
+            4,
+            "<math_constants.h>",
+        ),
     ],
 )
 def test_errors(solution, changes, line, cure):
@@ -47,6 +59,12 @@ def test_errors(solution, changes, line, cure):
         {"top": "#define CUDART_INF_F 1e38f", "kernel": "y[i] = CUDART_INF_F;"},
         {"kernel": "y[i] = __half2float(__float2half(x[i]));"},
         {"top": "#include <ATen/cuda/CUDAContext.h>", "host": "at::cuda::getCurrentCUDAStream();"},
+        {"cpp": f"{DECLARED}\n#if 0\n{MODULE}\n#endif"},
+        {"cpp": f"{DECLARED}\n#ifdef STANDALONE\nfloat top = FLT_MAX;\n#endif"},
+        {"top": "#define UNUSED -CUDART_INF_F"},
+        {"top": "void go(signed long n) {}", "cpp": "void go(long);", "call": 'functions="go"'},
+        {"cpp": f"{DECLARED} long f(long n) {{ long half = n / 2; return (half * n); }}"},
+        {"top": f"#include <torch/extension.h>\n{' ' * 12}{MODULE}", "call": "verbose=True"},
     ],
 )
 def test_no_false_errors(solution, changes):
@@ -78,6 +96,25 @@ RUN = "return extension.run(x)"
         ({"forward": body(f"if extension: {RUN}", "return x * 2")}, 22, "falls back"),
         ({"kernel": "y[i] = FLT_MAX;"}, 7, "without its header"),
         ({"cpp": "void run(torch::Tensor x);"}, 17, "another result type"),
+        ({"host": "at::cuda::getCurrentCUDAStream().synchronize();"}, 11, "synchronises"),
+        ({"host": "auto copy = x.cpu();"}, 11, "synchronises"),
+        ({"top": "#define WAIT() cudaDeviceSynchronize()", "host": "WAIT();"}, 4, "synchronises"),
+        (
+            {
+                "cpp": f"{DECLARED}\nvoid go() {{ run({{}}); torch::cuda::synchronize(); }}",
+                "call": 'functions="go"',
+                "forward": "extension.go()",
+            },
+            17,
+            "synchronises",
+        ),
+        ({"forward": body("synchronize()", RUN)}, 22, "synchronises"),
+        ({"forward": f"{RUN} if x.is_cuda else x.relu()"}, 22, "falls back"),
+        ({"forward": body("if not x.is_cuda: return relu(x)", RUN)}, 22, "falls back"),
+        ({"forward": body(f"with suppress(Exception): {RUN}", "return x + 1")}, 22, "falls back"),
+        ({"forward": body(f"def helper(): {RUN}", "return x")}, 5, "never launched"),
+        ({"forward": body("self.launch = extension.run", "return x")}, 5, "never launched"),
+        ({"host": "cudaLaunchKernel((void*)kernel, 1, 1, {}, 0, 0);"}, 11, "current stream"),
     ],
 )
 def test_warnings(solution, changes, line, words):
@@ -95,10 +132,31 @@ def test_warnings(solution, changes, line, words):
         {"forward": body("if not x.is_cuda: raise ValueError(x.size())", RUN)},
         {"forward": body("if x.numel() == 0: return torch.empty_like(x)", RUN)},
         {"forward": body(f"try: {RUN}", "except RuntimeError as e: raise ValueError from e")},
+        {"forward": body(f"def helper(): {RUN}", "return helper()")},
+        {"forward": body("self.launch = extension.run", "return self.launch(x)")},
+        {"forward": f"{RUN} if len(x) else x"},
+        {"top": "#define WAIT() cudaDeviceSynchronize()"},
     ],
 )
 def test_no_false_warnings(solution, changes):
     assert lint(clean(solution(**changes))).warnings == ()
+
+
+def test_code_that_may_be_switched_off_is_passed_over(solution):
+    host = body("#ifdef DEBUG", "cudaDeviceSynchronize();", "#endif")
+    assert lint(clean(solution(host=host))).warnings == ()
+
+
+@pytest.mark.parametrize("call", ["functions=[['run']]", "functions='run', build_directory=3"])
+def test_arguments_of_the_wrong_type(solution, call):
+    [error] = lint(solution(call=call)).diagnostics
+    assert (error.line, error.message[:8]) == (16, "Expected")
+
+
+@pytest.mark.parametrize("line", ["return 1", "def f(x, x): pass"])
+def test_syntax_errors_that_only_pythons_compiler_finds(line):
+    [error] = lint(Source(f"class ModelNew: pass\n{line}")).diagnostics
+    assert (error.line, error.message[:11]) == (2, "SyntaxError")
 
 
 def test_a_launch_on_the_default_stream(solution):

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 
 from warpsmith.compiler.cpp import Code
-from warpsmith.compiler.cures import header_for, missing_name
+from warpsmith.compiler.cures import header_for, missing_name, module_lacks_header
 from warpsmith.compiler.extension import CPP, Extension
 from warpsmith.compiler.fast import THIN
 from warpsmith.compiler.faults import CUDA_LIBRARIES, Fault
@@ -29,6 +29,7 @@ _ANYWAY = re.compile(
     r"No such file|calling a __(?:host|device)__ function"
     r"|conversion function from \"(?:const )?at::Tensor\" to \"(?:const )?(?:float|double|int)\b"
     r"|redefinition of '[^']*warpsmith_(?:init|fill)_"
+    r"|wrap_pybind_function\(<unresolved overloaded"
 )
 # The thin form of these has every overload that takes the usual arguments.
 _WHOLE = r"(?:data_ptr|size|stride|numel|dim|options|is_cuda|scalar_type)\b"
@@ -51,7 +52,7 @@ def _is_own(fault: Fault, extension: Extension, names: Callable[[str], Vocabular
         return False
     if fault.file is None:  # From a driver, ptxas or the linker.
         return not re.search(r"dtype_of<.*(c10::|const)|relocat|version script", fault.message)
-    if _ANYWAY.search(fault.message):
+    if _ANYWAY.search(fault.message) or module_lacks_header(extension, fault.file, fault.line):
         return True
     if re.search(r"DeprecatedTypeProperties.{1,3} to .{1,8}c10::ScalarType", fault.message):
         # Some versions of PyTorch dispatch on `x.type()`, and others refuse to.

@@ -157,5 +157,5 @@ def _compile(
 def _own_version() -> str:
     """Changes with any code that decides what an entry holds."""
     here = Path(__file__).parent
-    names = ("blame", "build", "commands", "fast", "faults", "operators")
+    names = ("blame", "build", "commands", "cures", "fast", "faults", "operators")
     return cache.digest(*fast.THIN.glob("*.h"), *(here / f"{name}.py" for name in names))

@@ -33,7 +33,9 @@ class Commands:
     def find(cls, extension: Extension, arch: str | None) -> "Commands":
         torch, (cxx, cxx_version) = toolchain.find_torch(), toolchain.find_cxx()
         cuda = toolchain.find_cuda() if extension.needs_cuda else None
-        chooses_arch = any("arch" in flag or "gencode" in flag for flag in extension.cuda_cflags)
+        # PyTorch takes any flag with "arch" in it for a choice, even the host's -march=native.
+        by_accident = not arch and any("arch" in flag for flag in extension.cuda_cflags)
+        chooses_arch = extension.arch_flag or by_accident
         flags = toolchain.arch_flags(arch) if extension.cuda_sources and not chooses_arch else []
         settings = ("CC", "CPATH", "CPLUS_INCLUDE_PATH", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
         identity = [torch.identity, toolchain.PYTHON_ABI, cxx_version, cuda and cuda.identity]

@@ -82,6 +82,17 @@ class Code:
         return frozenset(re.findall(r"#[ \t]*define[ \t]+(\w+)", self.bare))
 
     @cached_property
+    def conditional(self) -> frozenset[int]:
+        """The lines between an #if and its #endif, which the compiler may never see."""
+        lines, depth = set(), 0
+        for line, row in enumerate(self.bare.split("\n"), 1):
+            if directive := re.match(r"\s*#\s*(if|endif)", row):
+                depth += 1 if directive[1] == "if" else -1
+            if depth > 0:
+                lines.add(line)
+        return frozenset(lines)
+
+    @cached_property
     def functions(self) -> list[Function]:
         return list(self._functions())
 
@@ -93,6 +104,14 @@ class Code:
 
     def function_at(self, line: int) -> Function | None:
         return next((f for f in self.functions if f.body and line in f.body), None)
+
+    def macro_at(self, line: int) -> str | None:
+        """The macro whose definition holds the line."""
+        for directive in _DIRECTIVE.finditer(self.bare):
+            name = re.match(r"\s*#\s*define\s+(\w+)", directive[0])
+            if name and self.line_at(directive.start()) <= line <= self.line_at(directive.end()):
+                return name[1]
+        return None
 
     def _functions(self) -> Iterator[Function]:
         text = _DIRECTIVE.sub(_blank, self.bare)
@@ -141,6 +160,7 @@ def plain_type(text: str, named: bool = False) -> str | None:
     text = re.sub(r"\b\w+::|::|__restrict(__)?", "", text.partition("=")[0])
     text = re.sub(r"\w+", lambda word: _ALIASES.get(word[0], word[0]), text)
     text = re.sub(r"\b(long|short|unsigned)\s+int\b", r"\1", text)
+    text = re.sub(r"\bsigned\s+(?=long|short|int\b)", "", text)
     tokens = re.findall(r"\w+|\S", text)
     if named and len(set(tokens) - {"const"}) > 1 and tokens[-1].isidentifier():
         tokens = tokens if tokens[-1] in _PLAIN_TYPES - {"vector", "string"} else tokens[:-1]

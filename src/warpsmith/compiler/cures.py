@@ -55,6 +55,7 @@ HEADERS = [
         rf"cuda_(fp|bf)\d|{_LIBRARIES}|{_STREAM}",
         in_cuda_by_torch=True,
     ),
+    Header("PYBIND11_MODULE", "torch/extension.h", r"torch/(?!(types|all)\.h)|pybind11/"),
     Header(r"get(Current|Default)CUDAStream", "c10/cuda/CUDAStream.h", _STREAM),
     Header(r"C10_CUDA_(CHECK|KERNEL_LAUNCH_CHECK)", "c10/cuda/CUDAException.h", _STREAM),
     Header(r"AT_CUDA_CHECK|getCurrentDeviceProperties", "ATen/cuda/CUDAContext.h", _STREAM),
@@ -121,13 +122,23 @@ def add_header(header: str, file: str) -> str:
     return f"Add #include <{header}> to {ARGUMENT[file]}."
 
 
+def without_header(name: str, header: str, file: str, line: int) -> Finding:
+    return Finding(f"{name} is used without its header", add_header(header, file), file, line)
+
+
+def module_lacks_header(extension: Extension, file: str, line: int) -> bool:
+    """Whether the line opens a PYBIND11_MODULE that no include defines, as in cuda_sources."""
+    name = "PYBIND11_MODULE"
+    return name in extension.units[file].line(line) and bool(header_for(name, extension, file))
+
+
 def export_faults(extension: Extension) -> Iterator[Finding]:
     """What is wrong with the names in `functions`, as far as can be told without a compiler."""
     cpp = extension.units[CPP]
     if extension.headers or "##" in cpp.bare:
         return
     for name in extension.exports:
-        if not str(name).isidentifier():
+        if not name.isidentifier():
             continue
         if name in cpp.words:
             yield from _mismatch(extension, name)
@@ -157,6 +168,12 @@ def result_mismatches(extension: Extension) -> Iterator[Finding]:
             if len(results) == 2 and None not in results:
                 message = f"'{declared.name}' is defined with another result type"
                 yield Finding(message, f"Declare it as: {found[0].head};", CPP, declared.line)
+
+
+def overridden_arch(extension: Extension, arch: str | None) -> Iterator[Finding]:
+    if arch and (flag := extension.arch_flag):
+        message = f"The solution's own flags choose the architecture, and override {arch}"
+        yield Finding(message, f"Take out {flag}.", argument="extra_cuda_cflags", item=flag)
 
 
 def module_faults(extension: Extension) -> Iterator[Finding]:
@@ -194,6 +211,9 @@ def explain(fault: Fault, extension: Extension) -> Finding:
         return next(module_faults(extension), fallback)
     if symbol := re.match(r"undefined reference to '(.*)'", message):
         return _unlinked(symbol[1], extension)
+    if fault.file and module_lacks_header(extension, fault.file, fault.line):
+        fallback = without_header("PYBIND11_MODULE", "torch/extension.h", fault.file, fault.line)
+        return next(module_faults(extension), fallback)
     export = extension.export_at(fault.file, fault.line)
     hint = next((h for p, h in _HINTS.items() if re.search(p, f"{message} {fault.notes}")), None)
     if (missing := missing_name(message)) and fault.file:
@@ -228,12 +248,24 @@ def _unplaced(message: str, hint: str | None, extension: Extension) -> Finding:
             if function.body and f"{len(function.name)}{function.name}" in message:  # Mangled.
                 plain = re.sub(r"\b_Z\w+", function.name, message)
                 return Finding(plain, hint, file, function.line)
+    if (cuda := extension.units.get(CUDA)) and (line := _in_assembly(message, cuda)):
+        return Finding(message, hint, CUDA, line)
     for argument in ("extra_cuda_cflags", "extra_cflags", "extra_ldflags"):
         for flag in getattr(extension, argument) or []:
             parts = re.findall(r"[\w-]{4,}", flag.replace("sm_", "compute_"))
             if any(part in message.replace("sm_", "compute_") for part in parts):
                 return Finding(message, hint, argument=argument, item=flag)
     return Finding(message, hint)
+
+
+def _in_assembly(message: str, code: Code) -> int | None:
+    """The line of inline PTX that holds what ptxas quotes."""
+    for statement in re.finditer(r"\b_*asm_*\b[^;]*", code.bare):
+        for quoted in re.findall(r"'([\w.:]{2,})'", message):
+            word = re.compile(rf"{re.escape(quoted)}\b")
+            if found := word.search(code.text, *statement.span()):
+                return code.line_at(found.start())
+    return None
 
 
 def _definitions(extension: Extension, name: str) -> list[Function]:
@@ -252,7 +284,9 @@ def _mismatch(extension: Extension, name: str) -> Iterator[Finding]:
     elif len(found) == 1 and "extern" not in found[0].head and "template" not in found[0].head:
         mine, theirs = declared[0].signature, found[0].signature
         differs = any(a and b and a != b for a, b in zip(mine, theirs, strict=False))
-        if differs or len(mine) != len(theirs):
+        in_other_unit = found[0] not in extension.units[CPP].functions
+        hidden = in_other_unit and re.search(r"\bstatic\b", found[0].head)
+        if differs or hidden or len(mine) != len(theirs):
             yield _undefined(extension, declared[0])
 
 

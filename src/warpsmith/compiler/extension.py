@@ -1,5 +1,6 @@
 """The arguments of one `load_inline` call, and the files that PyTorch would make of them."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping, Sequence
@@ -47,6 +48,10 @@ class Extension:
             raise ValueError(
                 f"Expected 'functions' to be a list or dict, but was {type(self.functions)}"
             )
+        if not all(isinstance(name, str) for name in self.functions or []):
+            raise TypeError("Expected 'functions' to hold only strings")
+        if not isinstance(self.build_directory, str | os.PathLike | None):
+            raise TypeError("Expected 'build_directory' to be a path")
         if self.cpp_sources is None:
             raise TypeError("Expected 'cpp_sources' to be a string or a list of them, not None")
         for field, value in vars(self).items():
@@ -73,6 +78,12 @@ class Extension:
     @property
     def ldflags(self) -> list[str]:
         return _words(self.extra_ldflags)
+
+    @property
+    def arch_flag(self) -> str | None:
+        """The first flag by which the solution chooses its own architecture."""
+        pattern = r"--?(arch|gpu-architecture|gencode|generate-code)\b"
+        return next((flag for flag in self.cuda_cflags if re.match(pattern, flag)), None)
 
     @property
     def exports(self) -> Mapping[str, str]:
@@ -102,6 +113,12 @@ class Extension:
         return "\n".join(
             [self.units[CPP].text, "PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {", *rows, "}"]
         )
+
+    def is_compiled(self, file: str, line: int) -> bool:
+        """Whether a line is sure to count: not under an #if, nor in a macro that nothing uses."""
+        code = self.units[file]
+        macro = code.macro_at(line)
+        return line not in code.conditional and not (macro and self.everything.words[macro] == 1)
 
     def export_at(self, file: str | None, line: int) -> str | None:
         """The function that a line of the generated bindings binds."""

@@ -139,7 +139,10 @@ def _placed(match: re.Match[str], before: list[str], after: list[str]) -> Fault:
 
 
 def _blame_machine(row: str) -> None:
-    if trouble := _MACHINE.search(row):
+    quotes_solution = re.search(r"#error|#warning|static.assert", row)
+    if "unsupported GNU version" in row:  # NVIDIA's own #error.
+        quotes_solution = None
+    if not quotes_solution and (trouble := _MACHINE.search(row)):
         raise ToolchainError(f"The compiler could not run: {row[trouble.start() :][:200]}")
     if "Python.h: No such file" in row:
         raise ToolchainError("Python's headers are missing. Install them (python3-dev).")

@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+import itertools
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from warpsmith.compiler.source import Source
 from warpsmith.compiler.verdict import Report, Status
 
 _MOST = 20  # Errors, and warnings, for each call.
+_DECLARES = r"#\s*define|using|struct|float|double|int|long|short|unsigned|auto|\w+_t"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,11 +41,11 @@ def lint(source: Source, problem: Source | None = None) -> LintReport:
     for call in calls:
         errors += filter(None, [call.refusal])
         if extension := call.extension:
-            place = Locator(source, extension, call.line).place
+            locator = Locator(source, extension, call.line)
             faults = [*cures.module_faults(extension), *cures.export_faults(extension)]
-            errors += map(place, [*faults, *_missing_headers(extension)][:_MOST])
+            errors += _placed(locator, [*faults, *_missing_headers(extension)])
             doubts = [*cures.result_mismatches(extension), *_borrowed_limits(extension)]
-            warnings += map(place, [*doubts, *habits.in_cuda(extension, tree)][:_MOST])
+            warnings += _placed(locator, [*doubts, *habits.in_cuda(extension, tree)])
         elif not call.refusal:
             message = "This call's arguments are computed, so its C++ was not read"
             warnings.append(source.at(call.line, message, "Use compile, which runs the file."))
@@ -89,6 +91,11 @@ def constructor_misfit(source: Source, problem: Source) -> Diagnostic | None:
     return source.at((own or model).lineno, message, f"Write: def __init__({head}):")
 
 
+def _placed(locator: Locator, findings: list[Finding]) -> list[Diagnostic]:
+    sure = (f for f in findings if not f.file or locator.extension.is_compiled(f.file, f.line))
+    return [locator.place(finding) for finding in itertools.islice(sure, _MOST)]
+
+
 def _report(errors: list[Diagnostic], warnings: list[Diagnostic]) -> LintReport:
     errors, warnings = (
         sorted(dict.fromkeys(found), key=lambda item: item.line or 0)
@@ -120,18 +127,19 @@ def _uses(extension: Extension) -> Iterator[tuple[cures.Header, str, str, int]]:
             for use in re.finditer(
                 rf"\b(?!half2?\b(?!\s*\*?\s+[A-Za-z_]\w*\s*[,;)=\[]))({entry.names})\b", text
             ):
-                declared = rf"(?:#\s*define|using|struct|float|double|int|auto|\w+_t)\s+{use[0]}\b"
-                if use[0] not in flags and not re.search(declared, everything.bare):
-                    yield entry, use[0], file, code.line_at(use.start())
+                declared = rf"(?:{_DECLARES})\s+{use[0]}\b"
+                if use[0] in flags or re.search(declared, everything.bare):
+                    continue
+                if extension.is_compiled(file, line := code.line_at(use.start())):
+                    yield entry, use[0], file, line
                     break
 
 
 def _missing_headers(extension: Extension) -> Iterator[Finding]:
     for _, name, file, line in _uses(extension):
-        if header := cures.header_for(name, extension, file):
-            yield Finding(
-                f"{name} is used without its header", cures.add_header(header, file), file, line
-            )
+        superfluous = name == "PYBIND11_MODULE" and extension.functions is not None
+        if (header := cures.header_for(name, extension, file)) and not superfluous:
+            yield cures.without_header(name, header, file, line)
 
 
 def _borrowed_limits(extension: Extension) -> Iterator[Finding]:

@@ -10,6 +10,7 @@ import contextlib
 import inspect
 import json
 import os
+import re
 import subprocess
 import sys
 import tempfile
@@ -26,6 +27,18 @@ from warpsmith.compiler.source import Source
 from warpsmith.compiler.toolchain import find_torch
 
 _PLAIN_STATEMENTS = (ast.Assign, ast.AnnAssign, ast.ClassDef, ast.Expr, ast.FunctionDef, ast.Pass)
+_USUAL_IMPORTS = {
+    "torch.Tensor",
+    "torch.autograd.Function",
+    "torch.nn.Module",
+    "torch.nn.Parameter",
+    "torch.utils.cpp_extension.load",
+    "torch.utils.cpp_extension.load_inline",
+}
+_USUAL_ATTRIBUTE = re.compile(
+    r"(torch\.)?nn\.(Module|Parameter)"
+    r"|torch\.(nn|Tensor|autograd(\.Function)?|utils(\.cpp_extension(\.load_inline)?)?)"
+)
 _KEPT = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "CUDA_HOME", "TORCH_CUDA_ARCH_LIST")
 
 
@@ -62,7 +75,9 @@ def is_plain(source: Source, calls: list[Call]) -> bool:
                 case ast.Import(names=names):
                     plain = all(_is_at_hand(alias.name) for alias in names)
                 case ast.ImportFrom(module=module):
-                    plain = _is_at_hand(module or "")
+                    plain = all(_is_at_hand(module or "", alias.name) for alias in node.names)
+                case ast.Attribute():
+                    plain = bool(_USUAL_ATTRIBUTE.fullmatch(ast.unparse(node)))
                 case ast.Name(id=name, ctx=ast.Load()):
                     plain = name in bound
                 case ast.Call():
@@ -87,7 +102,12 @@ def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
         pending += [child for child in ast.iter_child_nodes(node) if child not in body]
 
 
-def _is_at_hand(module: str) -> bool:
+def _is_at_hand(module: str, name: str | None = None) -> bool:
+    """Whether importing the module, or a name from it, is sure to work."""
+    if name and module in sys.stdlib_module_names:
+        return hasattr(sys.modules.get(module), name)
+    if name:
+        return f"{module}.{name}" in _USUAL_IMPORTS or _is_at_hand(f"{module}.{name}")
     package, *rest = module.split(".")
     path = find_torch().root.joinpath(*rest)
     in_torch = package == "torch" and (path.is_dir() or path.with_suffix(".py").exists())

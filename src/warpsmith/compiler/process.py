@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import subprocess
 import tempfile
 import time
@@ -13,6 +14,7 @@ from typing import IO
 from warpsmith.compiler.diagnostics import ToolchainError
 
 _MAX_OUTPUT = 4_000_000
+_COLOUR = re.compile(r"\x1b\[[\d;]*[mK]")  # A solution's flags may ask for it.
 
 
 def remaining(deadline: float | None) -> float | None:
@@ -83,7 +85,8 @@ def run_all(
         for status, log in zip(statuses, logs, strict=True):
             if status is not None:
                 log.seek(0)
-                results.append((status, log.read(_MAX_OUTPUT).decode(errors="replace")))
+                text = log.read(_MAX_OUTPUT).decode(errors="replace")
+                results.append((status, _COLOUR.sub("", text)))
     return results
 
 

@@ -134,6 +134,7 @@ def _compile(
             builds.setdefault(outcome.key, outcome)
             place = Locator(source, call.extension, call.line).place
             warnings += map(place, cures.result_mismatches(call.extension))
+            warnings += map(place, cures.overridden_arch(call.extension, options.arch))
         elif isinstance(outcome, Exception) and not any_built:
             raise outcome
         elif isinstance(outcome, CompileError):  # Another call may be there to take its place.
@@ -214,4 +215,6 @@ def _judge_failure(
     hint = None
     if failure.kind == "NameError" and not problem:
         hint = "If the problem defines it, give the problem too (--problem)."
+    elif failure.kind == "FileNotFoundError":
+        hint = "Solutions run in an empty folder: start the path at Path(__file__).parent."
     raise CompileError([source.at(failure.line, text, hint)])

@@ -53,6 +53,8 @@ class Source:
         """A fresh syntax tree. Raises `CompileError` at the line of a syntax error."""
         try:
             with warnings.catch_warnings(action="ignore"):
+                # Only the compiler refuses a stray `return` or a repeated parameter.
+                compile(self.text, self.filename, "exec", dont_inherit=True)
                 return ast.parse(self.text, self.filename)
         except SyntaxError as error:
             cut_off = "unterminated triple" in error.msg or "never closed" in error.msg
