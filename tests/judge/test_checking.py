@@ -280,3 +280,36 @@ def test_a_spectrums_peaks_are_no_fill(check):
     inputs = "torch.rand(1) * torch.cos(torch.arange(2**16) * torch.pi / 4) + 1"
     other_way = "torch.fft.fft(x.roll(5)).abs()"
     assert check("torch.fft.fft(x).abs()", other_way, inputs).passed
+
+
+def test_an_input_may_require_gradients(check):
+    reference = """
+        with torch.enable_grad():
+            return torch.autograd.grad(x.sin().sum(), x, create_graph=True)[0]
+    """
+    inputs = "torch.randn(8, 8, requires_grad=True)"
+    for solution, status in ((reference, "pass"), ("x.cos()", "pass"), ("x.sin()", "wrong")):
+        verdict = check(reference, solution, inputs)
+        assert (verdict.status, verdict.notes) == (status, ())
+
+
+def test_an_output_with_no_data_is_wrong(check):
+    verdict = check("x * 2", "x.to('meta')")
+    assert verdict.status == "wrong"
+    assert "on meta" in verdict.message
+
+
+def test_an_input_that_cannot_be_sent_is_the_problems_fault(check):
+    verdict = check("f(x)", "f(x)", "torch.randn(8), lambda x: 2 * x", "x, f")
+    assert verdict.status == "bad_problem"
+    assert "can't be sent" in verdict.message
+
+
+@pytest.mark.parametrize(("name", "status"), [("w", "wrong"), ("folded", "pass")])
+def test_a_folded_weight_needs_a_name_of_its_own(judge, files, name, status):
+    problem = files.problem("x @ self.w * 3", init="self.w = nn.Parameter(torch.randn(48, 4))")
+    init = f"self.{name} = nn.Parameter(3 * torch.randn(48, 4))"
+    solution = files.solution(f"x @ self.{name}", init=init)
+    verdict = judge.check(problem, solution, Options(device="cpu", seed=1))
+    assert verdict.status == status
+    assert any("replaced ['w']" in note for note in verdict.notes) == (status == "wrong")

@@ -186,3 +186,24 @@ def test_a_built_extension_is_the_solutions_own_kernel(judge, files):
     assert [kernel.name for kernel in verdict.kernels if kernel.own] == ["add_one"]
     assert [(build["name"], build["route"]) for build in verdict.builds] == [("plus", "fast")]
     assert judge.check(problem, files.solution("x + 1", top=top), options).status == "rejected"
+
+
+@pytest.mark.parametrize(
+    ("inputs", "warned"),
+    [
+        ("torch.arange(500)", True),
+        ("torch.randint(9, (500,))", False),
+        ("torch.linspace(0, 1, 500)", False),
+    ],
+)
+def test_inputs_that_never_change_get_a_warning(judge, files, inputs, warned):
+    problem, solution = files.problem("x.cumsum(0)", inputs), files.solution("x.cumsum(0)")
+    verdict = judge.evaluate(problem, solution, Options(device="cpu", seed=1))
+    assert verdict.passed
+    assert any("cached answer" in warning.message for warning in verdict.warnings) == warned
+
+
+def test_the_output_holds_only_what_the_solution_printed(judge, files):
+    solution = files.solution("x * 2", init="print('made')")
+    verdict = judge.evaluate(files.problem("x * 2"), solution, Options(device="cpu", seed=1))
+    assert verdict.output == "made\n"

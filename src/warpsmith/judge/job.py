@@ -73,7 +73,7 @@ class Options:
         for name in ("tolerance", "timeout", "build_timeout", "memory_limit"):
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
-                raise UsageError(f"the {name.replace('_', ' ')} must be above 0, not {value}")
+                raise UsageError(f"the {name.replace('_', ' ')} must be a finite number above 0")
 
     @property
     def strict(self) -> bool:

@@ -41,6 +41,8 @@ def _leaf(value: object) -> Leaf:
     if isinstance(value, torch.Tensor):
         dtype = str(value.dtype).removeprefix("torch.")
         kind = f"a tensor of {dtype} with shape {tuple(value.shape)} on {value.device.type}"
+        if value.is_meta:
+            return Leaf(kind)
         return Leaf(kind, value if value.layout is torch.strided else value.to_dense())
     if isinstance(value, bool | int | float | complex):
         name = next(t.__name__ for t in (bool, int, float, complex) if isinstance(value, t))

@@ -84,7 +84,7 @@ def cast(nest: Any, dtype: torch.dtype | None, device: torch.device | None = Non
 
     def move(tensor: torch.Tensor) -> torch.Tensor:
         moved = tensor.detach().to(device, dtype if tensor.is_floating_point() else None)
-        return moved.resolve_conj().resolve_neg()
+        return moved.resolve_conj().resolve_neg().requires_grad_(tensor.requires_grad)
 
     return tree_map_only(torch.Tensor, move, nest)
 

@@ -50,6 +50,7 @@ class Referee:
         self._known: dict[str, Any] = {}
         self._notes: list[str] = []
         self._warnings: list[str] = []
+        self._replaced_weights: object = None
         self._checks: Checks | None = None
         self._doubts: Doubts | None = None
         self._alone = alone
@@ -87,7 +88,8 @@ class Referee:
             # Before the reference is timed, so that nothing of the solution can slow it.
             self._known |= {"built": worker.imported, "output": worker.close()}
         varied = len(self._facts()["checked"]) - 1
-        right = f"Right on {OWN}" + (f" and on {varied} varied kinds." if varied > 1 else ".")
+        kinds = f"{varied} varied kind{'s' if varied > 1 else ''}"
+        right = f"Right on {OWN}" + (f" and on {kinds}." if varied else ".")
         return right if measurement is None else f"{right} {self._compare_times(measurement)}"
 
     def _choose_device(self) -> None:
@@ -96,7 +98,7 @@ class Referee:
                 self._options.device and self._options.device.split(":")[0]
             )
         except DeviceError:
-            message = f"There is no {self._options.device}: {why_no_gpu()} there. Use --device cpu."
+            message = f"Can't use {self._options.device}: {why_no_gpu()}. Use --device cpu."
             raise Failure(Status.UNAVAILABLE, message) from None
         name, label = f"{platform.machine()} CPU", "cpu"
         if self._device.type == "cuda":
@@ -126,7 +128,7 @@ class Referee:
         if weights and self._options.strict:
             shelf = Shelf(torch.device("cpu"))
             shelf.put(weights)
-            worker(
+            self._replaced_weights = worker(
                 "take_weights", shelf.region.fds, handle=shelf.region.handle, layout=shelf.layout
             )
 
@@ -158,7 +160,16 @@ class Referee:
         checks = self._checks = Checks(reference, trials, self._options, self._device, self._skip)
         trials.make_room()
         worker.finish()
-        checks.own(worker)
+        try:
+            checks.own(worker)
+        except Failure as failure:
+            if failure.mismatch and self._replaced_weights:
+                self._notes.append(
+                    f"The reference's values replaced {shorten(str(self._replaced_weights), 150)}, "
+                    "which ModelNew had made differently. If __init__ folds or rearranges a "
+                    "weight, make the layers in Model's order and give the result a new name."
+                )
+            raise
         # An extreme input could leave its mark on a model's state, so there they come last.
         if not reference.keeps_state:
             checks.varied(worker)
@@ -170,6 +181,12 @@ class Referee:
             self._caller.say("timing the solution")
             measurement = self._measure(worker, trials, step)
             self._known["kernels"] = measurement.kernels
+            varies = reference.inputs_can_change or reference.draws_random or reference.keeps_state
+            if self._options.strict and not varies:
+                self._warnings.append(
+                    "Every timed call had the same inputs, so a cached answer would go unseen. "
+                    "Draw them at random in get_inputs()."
+                )
         elif self._options.require_kernel:
             self._known["kernels"] = timing.census(checks.timed_step(worker, trusted=False))[0]
         if reference.keeps_state:

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import enum
+import pickle
 import random
 import signal
 from collections.abc import Callable, Iterator
@@ -13,7 +14,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from warpsmith.judge import faults, programs
+from warpsmith.judge import faults, programs, variations
 from warpsmith.judge.compare import root_mean_square, scale_of
 from warpsmith.judge.job import Job
 from warpsmith.judge.outputs import Leaf, flatten, sample, tensors
@@ -62,6 +63,8 @@ class Reference:
         """The inputs that it changes, by their place among the leaves."""
         self.fixed: set[int] = set()
         """The inputs that are the same for every seed."""
+        self.inputs_can_change = True
+        """False if no seed, and no rescaling of floats, gives the timed calls new inputs."""
         self.dtypes: set[torch.dtype] = set()
         self.input_bytes = self.output_bytes = self.weight_bytes = 0
         self.typical: dict[str, float] = {}
@@ -99,6 +102,8 @@ class Reference:
         """Learns the reference's habits from a twin, so that its own state stays untouched."""
         twin = self._twin(self.model)
         inputs = self.draw(seeds(0))
+        with self._problem_code("has an input that can't be sent to the solution's process"):
+            pickle.dumps([leaf for leaf in tree_leaves(inputs) if not is_dense(leaf)])
         given, versions = _samples(inputs), _versions(inputs)
         self.dtypes = {leaf.dtype for leaf in filter(is_dense, tree_leaves(inputs))}
         self.input_bytes = _bytes(inputs)
@@ -125,6 +130,10 @@ class Reference:
         self.keeps_state = not all(_same(first[i], second.get(i), 1e-5) for i in first)
         others = _samples(self.draw(seeds(1)))
         self.fixed = {i for i in given if _same(given[i], others.get(i), 0)}
+        if self.fixed == given.keys() and self.input_bytes <= LARGE_BYTES:
+            self.inputs_can_change = _differ(
+                self.draw(seeds(0)), variations.refresh(self.draw(seeds(1)), self.fixed, seeds(1))
+            )
         self._learn_scales(twin, few, seeds)
 
     def __call__(self, inputs: Inputs, seed: int) -> dict[str, Leaf]:
@@ -154,7 +163,9 @@ class Reference:
                 for module in model.modules():  # Tensors that were never registered.
                     loose = {k: v for k, v in vars(module).items() if isinstance(v, torch.Tensor)}
                     vars(module).update({name: widen(value) for name, value in loose.items()})
-            inputs[:] = tree_map_only(torch.Tensor, widen, inputs)
+            inputs[:] = tree_map_only(
+                torch.Tensor, lambda t: widen(t).requires_grad_(t.requires_grad), inputs
+            )
         usual = torch.get_default_dtype()
         torch.set_default_dtype(torch.float64)
         try:
@@ -247,6 +258,18 @@ def _bytes(nest: Any, apart_from: Any = ()) -> int:
     for tensor in _dense_leaves(apart_from).values():
         sizes.pop(tensor.untyped_storage().data_ptr(), None)
     return sum(sizes.values())
+
+
+def _differ(first: Inputs, second: Inputs) -> bool:
+    """Inputs of any other kind than tensors and plain values are taken to differ."""
+
+    def equal(one: Any, other: Any) -> bool:
+        if is_dense(one) and is_dense(other):
+            return torch.equal(one, other)
+        return isinstance(one, int | float | str | None) and bool(one == other)
+
+    ones, others = tree_leaves(first), tree_leaves(second)
+    return len(ones) != len(others) or not all(map(equal, ones, others))
 
 
 def _same(first: torch.Tensor, second: torch.Tensor | None, tolerance: float) -> bool:

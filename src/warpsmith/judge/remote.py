@@ -1,6 +1,7 @@
 """The referee's handles on the other processes: the caller above it, and a worker below."""
 
 import os
+import re
 import socket
 import time
 from collections.abc import Callable, Sequence
@@ -25,6 +26,8 @@ _CONFESSIONS = {
     Status.REJECTED,
     Status.UNAVAILABLE,
 }
+# What PyTorch's profiler prints as it starts and stops.
+_PROFILER_LOG = re.compile(r"(USDT|STAGE):\d{4}-\d\d-\d\d \S+ \d+:\d+ \w+\.cpp:\d+\] .*\n?")
 
 
 class Caller:
@@ -81,7 +84,7 @@ class Remote:
 
     def close(self) -> str:
         """Kills the worker, and returns the end of what it printed."""
-        return self._child.close().output
+        return _PROFILER_LOG.sub("", self._child.close().output)
 
     def __call__(self, order: str, fds: Sequence[int] = (), /, **arguments: Any) -> Any:
         self.start(order, fds, **arguments)
@@ -150,7 +153,7 @@ class Remote:
         if ending.over_memory:
             message = "The solution took more host memory than a worker may. See --memory-limit."
             return Failure(Status.OUT_OF_MEMORY, message)
-        last = ending.output.strip().rpartition("\n")[2]
+        last = self.close().strip().rpartition("\n")[2]
         said = f" It last printed: {shorten(last, 200)}" if last else ""
         return Failure(Status.RUNTIME_ERROR, f"The solution's process {ending}.{said}")
 

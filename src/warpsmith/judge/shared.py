@@ -71,10 +71,12 @@ class Placed:
     offset: int
     shape: tuple[int, ...]
     stride: tuple[int, ...]
+    requires_grad: bool = False
 
     def view(self, storage: torch.UntypedStorage) -> torch.Tensor:
         tensor = torch.empty(0, dtype=self.dtype, device=storage.device)
-        return tensor.set_(storage[self.start : self.stop], self.offset, self.shape, self.stride)
+        tensor.set_(storage[self.start : self.stop], self.offset, self.shape, self.stride)
+        return tensor.requires_grad_(self.requires_grad)
 
 
 def views(layout: Any, storage: torch.UntypedStorage) -> Any:
@@ -130,9 +132,8 @@ class Shelf:
             if not is_dense(leaf):
                 return leaf
             start, stop, _ = slots[leaf.untyped_storage().data_ptr()]
-            return Placed(
-                start, stop, leaf.dtype, leaf.storage_offset(), tuple(leaf.shape), leaf.stride()
-            )
+            form = (leaf.storage_offset(), tuple(leaf.shape), leaf.stride())
+            return Placed(start, stop, leaf.dtype, *form, leaf.requires_grad)
 
         self.layout = tree_map(describe, nest)
 

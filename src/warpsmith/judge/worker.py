@@ -104,11 +104,16 @@ class Worker:
     def list_builds(self) -> list[dict[str, Any]]:
         return [dataclasses.asdict(build) for build in self._builds]
 
-    def take_weights(self, handle: Handle, layout: Any) -> None:
-        theirs = shared.views(layout, shared.attach(handle, self._fds))
+    def take_weights(self, handle: Handle, layout: Any) -> list[str]:
+        """Returns the names of those that were not the same already."""
+        theirs, replaced = shared.views(layout, shared.attach(handle, self._fds)), []
         for name, ours in programs.weights(self._model).items():
             if name in theirs and theirs[name].shape == ours.shape and 0 not in ours.stride():
+                before = sample(ours)
                 ours.copy_(theirs[name])
+                if not torch.equal(before, sample(ours)):
+                    replaced.append(name)
+        return replaced
 
     def place(self) -> None:
         programs.place(self._model, self._device, programs.forced_dtype(self._job.options))
