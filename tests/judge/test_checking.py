@@ -313,3 +313,16 @@ def test_a_folded_weight_needs_a_name_of_its_own(judge, files, name, status):
     verdict = judge.check(problem, solution, Options(device="cpu", seed=1))
     assert verdict.status == status
     assert any("replaced ['w']" in note for note in verdict.notes) == (status == "wrong")
+
+
+@pytest.mark.parametrize("dtype", ["uint16", "float8_e4m3fn"])
+def test_constants_of_rare_dtypes_are_made_uneven(check, dtype):
+    inputs = f"torch.randn(64), torch.ones(64).to(torch.{dtype})"
+    for solution, status in (("s.float() * x", "pass"), ("x * 1", "fragile")):
+        assert check("x * s.float()", solution, inputs, "x, s").status == status
+
+
+def test_the_solution_gets_an_object_as_it_was_before_the_references_call(check):
+    forward = "x + torch.rand(4, generator=stream)"
+    inputs = "torch.rand(4), torch.Generator().manual_seed(1)"
+    assert check(forward, forward, inputs, "x, stream").passed

@@ -3,6 +3,7 @@
 A worker exports nothing. It reads its inputs here, and copies its outputs here slice by slice.
 """
 
+import copy
 import ctypes
 import math
 import mmap
@@ -129,8 +130,8 @@ class Shelf:
             place.view(self.region.storage).copy_(window(storage, torch.uint8, shape))
 
         def describe(leaf: Any) -> Any:
-            if not is_dense(leaf):
-                return leaf
+            if not is_dense(leaf):  # The reference may change an array or a generator in its call.
+                return leaf if isinstance(leaf, torch.Tensor) else copy.deepcopy(leaf)
             start, stop, _ = slots[leaf.untyped_storage().data_ptr()]
             form = (leaf.storage_offset(), tuple(leaf.shape), leaf.stride())
             return Placed(start, stop, leaf.dtype, *form, leaf.requires_grad)

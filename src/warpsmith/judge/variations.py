@@ -128,7 +128,7 @@ def _make_uneven(piece: torch.Tensor) -> None:
     value = piece[0].item()
     chance = torch.rand(piece.shape, device=piece.device)
     if value in (0, 1):  # Perhaps a mask, so it stays one.
-        piece.masked_fill_(chance > _KEPT_SHARE, 1 - value)
+        piece.copy_((chance > _KEPT_SHARE) != bool(value))
     elif not piece.is_floating_point():  # Perhaps lengths.
         piece.copy_((chance * value).clamp_(1, value))
     elif math.isfinite(value):
