@@ -89,3 +89,14 @@ def test_nothing_that_a_solution_prints_reaches_the_stream(problem, code):
         assert "noise" in answer["result"]["structuredContent"]["output"]
         assert server.communicate(timeout=60)[0] == b""
     assert server.returncode == 0
+
+
+def test_text_that_utf_8_lacks_does_not_stop_the_server(problem, code):
+    async def conversation(session):
+        arguments = {"kernel_code": code.pytorch("raise ValueError('half ' + chr(0xD800))")}
+        with anyio.fail_after(300):
+            result = await session.call_tool("run_correctness", arguments)
+        assert result.structured_content["status"] == "runtime_error"
+        assert "half" in result.structured_content["message"]
+
+    talk(conversation, "--problem", problem, "--build-timeout", 600)

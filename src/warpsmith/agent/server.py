@@ -1,6 +1,7 @@
 """The tools as an MCP server on standard input and output."""
 
 import functools
+import json
 from importlib import metadata
 from typing import Any
 
@@ -47,7 +48,7 @@ def make_server(toolbox: Toolbox, default_problem: str | None) -> Server[Any]:
         return types.CallToolResult(
             content=[types.TextContent(type="text", text=reply.text)],
             # Some clients show the model only this part.
-            structured_content={"reply": reply.text, **reply.data},
+            structured_content=_encodable({"reply": reply.text, **reply.data}),
             # A wrong solution is a result. An error is a call that gave none.
             is_error=reply.status is None or not reply.counts,
         )
@@ -72,6 +73,11 @@ def _offer(tool: Tool, default_problem: str | None) -> types.Tool:
     timing = "Checks the solution, and times it beside the reference."  # There is no episode here.
     description = timing if tool.name == SUBMIT else tool.description
     return types.Tool(name=tool.name, description=description, input_schema=schema)
+
+
+def _encodable(data: dict[str, Any]) -> Any:
+    """Half of a surrogate pair, as in a solution's exception, would kill the SDK's writer."""
+    return json.loads(json.dumps(data, ensure_ascii=False).encode(errors="replace"))
 
 
 def _version() -> str:

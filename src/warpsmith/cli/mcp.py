@@ -22,6 +22,7 @@ def mcp(
     tolerance: shared.ToleranceOption = None,
     tf32: shared.Tf32Option = False,
     timeout: shared.TimeoutOption = DEFAULTS.timeout,
+    build_timeout: shared.BuildTimeoutOption = DEFAULTS.build_timeout,
     require_kernel: shared.RequireKernelOption = False,
 ) -> None:
     """Serve the kernel tools to an MCP client, on standard input and output."""
@@ -34,6 +35,7 @@ def mcp(
             tolerance=tolerance,
             tf32=tf32,
             timeout=timeout,
+            build_timeout=build_timeout,
             require_kernel=require_kernel,
         )
         try:
