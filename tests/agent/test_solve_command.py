@@ -131,6 +131,7 @@ def test_a_saved_solution_runs_by_itself(solve, server, problem, tmp_path):
         (["--max-turns", "0"], "--max-turns must be at least 1"),
         (["--top-p", "2"], "--top-p"),
         (["--extra-body", "[1]"], "JSON object"),
+        (["--api-key-env", "WARPSMITH_UNSET"], "a variable that is set"),
         (["--parallel", "0"], "--parallel"),
         (["missing.py"], "can't read the problem missing.py"),
     ],

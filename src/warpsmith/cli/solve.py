@@ -16,6 +16,7 @@ from warpsmith.judge import Options, Status, UsageError
 from warpsmith.judge.api import DEFAULTS
 from warpsmith.problems import NAMES
 
+_USUAL_KEY = "OPENAI_API_KEY"
 _SERVER, _BUDGET, _SAMPLING = "Server", "Budget", "Sampling"
 
 
@@ -35,7 +36,7 @@ def solve(
     ] = None,
     api_key_env: Annotated[
         str, _option(_SERVER, "The variable that holds the key.", "NAME")
-    ] = "OPENAI_API_KEY",
+    ] = _USUAL_KEY,
     retries: Annotated[int, _option(_SERVER, "After 429, 5xx or a lost connection.", min=0)] = 8,
     request_timeout: Annotated[
         float, _option(_SERVER, "For one reply.", "SECONDS", min=0.001, max=1e6)
@@ -74,7 +75,7 @@ def solve(
 
         endpoint = Endpoint(
             base_url=os.environ.get("OPENAI_BASE_URL") or None if base_url is None else base_url,
-            key=os.environ.pop(api_key_env, "").strip(),  # So that not even a compiler inherits it.
+            key=_take_key(api_key_env),
             retries=retries,
             timeout=request_timeout,
         )
@@ -121,6 +122,14 @@ def solve(
                 echo(f"  {out / result.end.solution}")
         echo(summary["message"])
     raise typer.Exit(Status(summary["status"]).exit_code)
+
+
+def _take_key(variable: str) -> str:
+    """Out of the environment, so that not even a compiler inherits it."""
+    key = os.environ.pop(variable, "").strip()
+    if not key and variable != _USUAL_KEY:  # It is not repeated: it may be the key itself.
+        raise UsageError("--api-key-env takes the name of a variable that is set: export it first")
+    return key
 
 
 def _json_object(text: str) -> dict[str, Any]:
