@@ -131,6 +131,15 @@ def test_a_full_disk_stops_the_run_and_loses_nothing(work, scripted):
     assert work.statuses() == [(1, sample, "pass") for sample in range(8)]
 
 
+def test_the_folder_of_a_solve_run_is_left_alone(work, scripted):
+    work.problem(1), work.solution(1)
+    (work.out / "episodes").mkdir(parents=True)
+    (work.out / "run.json").write_text('{"format": 1, "kind": "solve"}')
+    with pytest.raises(FolderError, match="run of solve"):
+        work.run()
+    assert sorted(path.name for path in work.out.iterdir()) == ["episodes", "run.json"]
+
+
 def test_a_folder_takes_one_run_at_a_time(done):
     with Folder(done.out).claimed(), pytest.raises(FolderError, match="another batch"):
         done.run()

@@ -19,6 +19,7 @@ from warpsmith.judge import Measurement, UsageError
 FORMAT = 1
 RESULTS = "results.jsonl"
 PLAN = "batch.json"
+SOLVE_PLAN = "run.json"
 
 _BASELINES = "baselines.jsonl"
 DAMAGE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
@@ -55,6 +56,8 @@ class Folder:
     def claimed(self) -> Iterator[None]:
         """Makes the folder, and keeps other runs out. The kernel frees a dead run's claim."""
         with self._writing():
+            if (self.path / SOLVE_PLAN).exists() and (self.path / "episodes").is_dir():
+                raise FolderError(f"{self.path} holds a run of solve: give another --out")
             self.path.mkdir(parents=True, exist_ok=True)
             lock = (self.path / ".lock").open("a")
         with lock:
