@@ -118,3 +118,11 @@ def test_neighbours_travel_with_a_program_and_count_as_its_content(tmp_path):
     assert {str(path.relative_to(copy)) for path in copy.rglob("*.*")} == {*files, "k.cu"}
     (tmp_path / "k.cu").write_text("// changed")
     assert Program.read(tmp_path / "main.py", "main.py").digest != program.digest
+
+
+def test_a_script_beside_the_levels_is_no_unsolved_problem(work, scripted):
+    problem = work.problem(1)
+    work.solution(1)
+    (work.problems / "download.py").write_text("print('a script')\n")
+    (work.problems / "extra.py").write_text(problem.read_text())
+    assert [record.problem for record in work.run().records] == ["extra.py", "level1/1_Name1.py"]

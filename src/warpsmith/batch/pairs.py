@@ -60,11 +60,13 @@ def find_pairs(problems: Path, solutions: Path, selection: Selection) -> Pairing
 
     chosen = {p: Program.read(problems / p.name, p.name) for p in _select(known, selection)}
     helpers = {name for program in chosen.values() for name in _neighbours(program)}
+    has_levels = any("/" in problem.name for problem in chosen)
     pairs = []
     for problem, program in chosen.items():
-        if problem.name in helpers and not _defines_problem(program):
-            continue
         names = samples[problem]
+        beside_levels = has_levels and "/" not in problem.name and not names
+        if (problem.name in helpers or beside_levels) and not _defines_problem(program):
+            continue
         for sample in range(selection.samples) if selection.samples else sorted(names) or [0]:
             name = names.get(sample)
             solution = None if name is None else Program.read(solutions / name, name)
