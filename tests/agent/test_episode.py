@@ -1,4 +1,5 @@
 import json
+import re
 import socket
 import threading
 
@@ -7,7 +8,8 @@ import pytest
 from warpsmith.agent import Settings, prompt
 from warpsmith.agent.folder import find_problems
 from warpsmith.agent.transcript import Transcript, Turn
-from warpsmith.judge import Options, Status, UsageError
+from warpsmith.batch.report.runs import read_run
+from warpsmith.judge import Options, Status, UsageError, Verdict
 
 pytest.importorskip("openai", reason="needs the agent extra")
 
@@ -92,6 +94,27 @@ def test_the_machines_faults_cost_no_call_and_end_nothing(solve, server, code):
     [result] = solve(max_tool_calls=1)
     assert (result.status, result.end.tool_calls) == (Status.PASS, 1)
     assert "The machine is at fault" in server.heard(2)
+
+
+def test_a_last_submission_that_the_machine_failed_on_is_not_lost(
+    solve, server, code, judge, monkeypatch
+):
+    server.play(server.calls("submit_kernel", code.right))
+    with monkeypatch.context() as patch:
+        busy = Verdict(status=Status.UNAVAILABLE, message="The card is full.")
+        patch.setattr(judge, "evaluate", lambda *_: busy)
+        [result] = solve(max_turns=1)
+    assert (result.end, result.message) == (None, "Unfinished: The card is full.")
+    [result] = solve(max_turns=1)
+    assert (result.status, result.end.code, len(server.requests)) == (Status.PASS, code.right, 1)
+
+
+@pytest.mark.parametrize("tried", [("right", "on_gpu"), ("on_gpu", "wrong")])
+def test_a_solution_that_is_never_judged_holds_up_no_other(solve, server, code, tried):
+    texts = {"right": code.right, "wrong": code.wrong, "on_gpu": code.pytorch("return x.cuda()")}
+    server.play(*(server.calls("run_correctness", texts[name]) for name in tried))
+    [result] = solve(max_turns=2)
+    assert result.status is (Status.PASS if "right" in tried else Status.WRONG)
 
 
 def test_malformed_calls_are_explained(solve, server, code):
@@ -203,6 +226,13 @@ def test_problems_of_one_file_name_are_kept_apart(write_problem):
     assert [problem.name for problem in found] == ["a_problem", "b_problem", "logsumexp"]
 
 
+def test_a_folder_of_problems_may_hold_the_run(solve, server, code, write_problem, tmp_path):
+    write_problem(".venv/module.py")
+    server.play(server.calls("submit_kernel", code.right))
+    for _ in range(2):
+        assert [(r.problem, r.status) for r in solve(tmp_path)] == [("affine", Status.PASS)]
+
+
 def test_later_rounds_start_from_the_best_solution_and_its_profile(solve, server, code, tmp_path):
     server.play(*(server.calls("submit_kernel", t) for t in (code.slow, code.right, code.wrong)))
     solve()
@@ -242,6 +272,19 @@ def test_a_broken_problem_costs_no_tokens_and_stops_no_other(solve, server, code
     broken.write_text(problem.read_text())
     server.play(server.calls("submit_kernel", code.right))
     assert [result.status for result in solve(broken, problem)] == [Status.PASS] * 2
+
+
+def test_the_report_agrees_with_the_run(solve, server, code, write_problem, tmp_path):
+    def by_problem(request):
+        rows = re.search(r"ROWS = (\d+)", request["messages"][1]["content"])[1]
+        passes = server.calls("submit_kernel", code.right)
+        return {"1": passes, "2": server.says("No."), "3": server.fails(400, "no")}[rows]
+
+    server.otherwise = by_problem
+    *ended, refused = solve(*(write_problem(f"p{n}.py", rows=n) for n in (1, 2, 3)), max_turns=1)
+    shown = read_run(tmp_path / "run")
+    assert [row.status for row in shown.rows] == [result.status for result in ended]
+    assert (refused.end, shown.pending) == (None, 1)
 
 
 def test_a_folder_does_not_mix_experiments(solve, server, problem):

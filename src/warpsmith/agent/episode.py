@@ -267,19 +267,26 @@ class Episode:
         return f"{notice}\n{warning}".strip()
 
     def _conclude(self, number: int, ending: Ending, calls: Sequence[Call]) -> Outcome:
-        """With no submission that passed, each checked solution is timed and the fastest taken."""
+        """With no submission that passed, each checked solution is timed and the fastest taken.
+
+        Those that the machine failed on are tried too. If it fails again on the model's last
+        attempt, and no other can stand in, the round stays open.
+        """
         submission = _submission(calls)
         if submission and submission.passed:
             return Outcome(
                 round=number, ending=ending, code=submission.code, verdict=submission.data
             )
-        fallbacks = []
-        for code in _checked(calls):
+        fallbacks, checked, fault = [], _checked(calls), None
+        for code in dict.fromkeys([*checked, *_unjudged(calls)]):
             if submission and code == submission.code:
                 continue
             reply = self._use(SUBMIT, code, "falling back: ")
             if not reply.counts:
-                raise CannotJudgeError(Verdict.from_json(reply.data))
+                fault = CannotJudgeError(Verdict.from_json(reply.data))
+                if code in checked:
+                    raise fault
+                continue
             fallbacks.append(
                 Outcome(
                     round=number, ending=ending, fallback=True, code=code, verdict={**reply.data}
@@ -290,6 +297,8 @@ class Episode:
             return best
         judged = (CHECK, SUBMIT, "compile_kernel")
         failures = [c for c in calls if c.name in judged and c.status and not c.passed]
+        if fault and failures and not failures[-1].counted and not submission:
+            raise fault
         if not failures:
             return Outcome(round=number, ending=ending)
         last = submission or failures[-1]
@@ -368,6 +377,12 @@ def _calls(turns: Sequence[Turn]) -> list[Call]:
 def _submission(calls: Sequence[Call]) -> Call | None:
     """One that was malformed, or that the machine could not judge, ends nothing."""
     return next((c for c in calls if c.name == SUBMIT and c.status and c.counted), None)
+
+
+def _unjudged(calls: Sequence[Call]) -> list[str]:
+    """The solutions that the machine failed on, and has not judged since."""
+    latest = {c.code: c for c in calls if c.name in (CHECK, PROFILE, SUBMIT) and c.status}
+    return [code for code, call in latest.items() if code and not call.counted]
 
 
 def _checked(calls: Sequence[Call]) -> list[str]:

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import json
+import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -53,7 +54,7 @@ class Problem:
 
 
 def find_problems(programs: Sequence[Program]) -> list[Problem]:
-    """A folder stands for the Python files under it. Raises `UsageError`."""
+    """A folder stands for the problems under it. Raises `UsageError`."""
     loaded = dict.fromkeys(_load(program) for given in programs for program in _expand(given))
     uses = Counter(problem.name for problem in loaded)
     found: dict[Path, Problem] = {}
@@ -69,14 +70,17 @@ def find_problems(programs: Sequence[Program]) -> list[Problem]:
 
 
 @contextlib.contextmanager
-def claim(folder: Path, settings: Settings, options: Options) -> Iterator[None]:
+def claim(
+    folder: Path, settings: Settings, options: Options, wanted: Sequence[Problem]
+) -> Iterator[None]:
     """Makes the folder or takes it over, for this process alone. Raises `UsageError`."""
     lock = FileLock(folder / ".lock")
     with contextlib.ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
             stack.enter_context(lock.acquire(blocking=False))
-            _describe(folder, dataclasses.asdict(settings) | dataclasses.asdict(options))
+            episodes = [str(p.transcript(n)) for p in wanted for n in range(settings.samples)]
+            _describe(folder, dataclasses.asdict(settings) | dataclasses.asdict(options), episodes)
             for name in ("episodes", "solutions"):
                 (folder / name).mkdir(exist_ok=True)
         except Timeout:
@@ -93,10 +97,10 @@ def write_whole(path: Path, text: str) -> None:
     draft.replace(path)
 
 
-def _describe(folder: Path, settings: dict[str, Any]) -> None:
+def _describe(folder: Path, settings: dict[str, Any], episodes: Sequence[str]) -> None:
     path = folder / "run.json"
     settings.pop("extra_body")  # Some gateways take their credentials there.
-    now = {"format": FORMAT, "kind": "solve", "settings": settings}
+    now = {"format": FORMAT, "kind": "solve", "settings": settings, "episodes": episodes}
     if (folder / "results.jsonl").exists():
         raise UsageError(f"{folder} holds a batch's results: change --out")
     if path.exists():
@@ -127,10 +131,21 @@ def _expand(program: Program) -> list[Program]:
         return [program]
     if program in problems.NAMES:
         return [program]
-    files = [path for path in Path(program).rglob("*.py") if not path.name.startswith(("_", "."))]
+    files = list(_python_files(Path(program)))
     if not files:
         raise UsageError(f"there is no problem file under {program}")
     return [*sorted(files, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), str(path)))]
+
+
+def _python_files(folder: Path) -> Iterator[Path]:
+    """Not the hidden ones, nor those that a run wrote: its folder may lie among the problems."""
+    for parent, folders, names in os.walk(folder):
+        if {"run.json", "batch.json"} & set(names):
+            folders[:] = [name for name in folders if name not in ("solutions", "sources")]
+        folders[:] = [name for name in folders if not name.startswith(".")]
+        for name in names:
+            if name.endswith(".py") and not name.startswith(("_", ".")):
+                yield Path(parent, name)
 
 
 def _load(program: Program) -> Problem:

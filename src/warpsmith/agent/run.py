@@ -80,7 +80,7 @@ def solve(
     found = find_problems(problems)
     stop = threading.Event()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(claim(folder, settings, options))
+        stack.enter_context(claim(folder, settings, options, found))
         plans = [
             (problem, sample, _transcript(folder, problem, sample, endpoint))
             for sample in range(settings.samples)

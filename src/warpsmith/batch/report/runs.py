@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from warpsmith.batch.folder import DAMAGE, FORMAT, RESULTS, Folder, FolderError
+from warpsmith.batch.folder import DAMAGE, FORMAT, RESULTS, SOLVE_PLAN, Folder, FolderError
 from warpsmith.judge import Status, Verdict
 
 _TOTALS = ("tokens_in", "tokens_out", "model_seconds", "tool_seconds")
@@ -78,7 +78,7 @@ def _read_batch(folder: Folder) -> Run:
 
 
 def _read_episodes(path: Path) -> Run:
-    run = Run([])
+    run = Run([], _not_begun(path))
     for file in sorted(path.glob("episodes/*.jsonl"), key=_in_natural_order):
         try:
             run.rows.append(_read_episode(file))
@@ -87,6 +87,15 @@ def _read_episodes(path: Path) -> Run:
         except (OSError, *DAMAGE):
             run.damaged.append(f"episodes/{file.name}")
     return run
+
+
+def _not_begun(path: Path) -> int:
+    """An episode has no file until its first turn ends."""
+    try:
+        planned = json.loads((path / SOLVE_PLAN).read_bytes())["episodes"]
+        return sum(not (path / name).exists() for name in planned)
+    except (OSError, *DAMAGE):
+        return 0
 
 
 def _read_episode(file: Path) -> Row:
@@ -103,7 +112,8 @@ def _read_episode(file: Path) -> Row:
         raise FolderError(f"{file} was written by a newer Warpsmith: upgrade")
     end = ends[-1] if ends else {}
     message = str(end.get("message") or "") if ends else "The episode was stopped before its end."
-    verdict = Verdict(status=Status.MISSING, message=message)
+    # As for `solve` itself, an episode that ends with no code is one that does not build.
+    verdict = Verdict(status=Status.COMPILE_ERROR if ends else Status.MISSING, message=message)
     if end.get("verdict"):
         verdict = Verdict.from_json(end["verdict"])
     totals = {name: sum(turn.get(name) or 0 for turn in turns) for name in _TOTALS}
