@@ -79,6 +79,8 @@ def test_the_log_comes_only_on_request(nvcc, run, solution):
 def test_usage_errors(nvcc, run, solution):
     for result, words in [
         (run("compile", solution(), "--arch", "hopper"), "sm_90"),
+        (run("compile", solution(), "--arch", "sm_80a"), "starts at sm_90"),
+        (run("disassemble", solution(), "--arch", "sm_90f"), "starts at sm_100"),
         (run("lint", solution(), "--problem", "nowhere.py"), "Can't read"),
     ]:
         assert (result.exit_code, result.stdout) == (2, "")

@@ -18,6 +18,7 @@ DEFAULT_ARCH = "sm_90"
 PYTHON_ABI = sysconfig.get_config_var("SOABI")
 INSTALL_NVCC = 'Install the CUDA toolkit, or in your clone of Warpsmith: pip install ".[nvcc]"'
 
+_FIRST_WITH_SUFFIX = {"a": 9, "f": 10}
 _NAMED_ARCHES = {
     "Turing": "7.5+PTX",
     "Ampere": "8.0 8.6+PTX",
@@ -112,6 +113,9 @@ def arch_flags(arch: str | None) -> list[str]:
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)([af]?)(\+PTX)?", item)
         if not match or f"sm_{match[1]}{match[2]}" not in supported:
             message = f"This nvcc can't build for {item!r}. It knows {', '.join(supported)}."
+            raise ArchError(message) if arch else ToolchainError(message)
+        if match[3] and int(match[1]) < (first := _FIRST_WITH_SUFFIX[match[3]]):
+            message = f"There is no {item!r}: the suffix {match[3]} starts at sm_{first}0."
             raise ArchError(message) if arch else ToolchainError(message)
         number = "".join(match.group(1, 2, 3))
         flags.add(f"-gencode=arch=compute_{number},code=sm_{number}")
