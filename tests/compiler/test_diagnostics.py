@@ -123,7 +123,7 @@ def test_a_header_is_called_missing_only_if_pytorch_does_not_bring_it(nvcc, file
     real = vocabulary(extension, file, Commands.find(extension, "sm_90"), None)
     assert {"printf", "uint8_t", "TORCH_CHECK"} <= real.unqualified
     assert "Tensor" in real.anywhere - real.unqualified
-    for name in ("CUDART_INF_F", "FLT_MAX", "__half", "half", "__nv_bfloat16"):
+    for name in ("CUDART_INF_F", "FLT_MAX", "__half", "half", "__nv_bfloat16", "PYBIND11_MODULE"):
         assert bool(cures.header_for(name, extension, file)) == (name not in real.unqualified), name
     assert not {"getCurrentCUDAStream", "C10_CUDA_CHECK", "CUDAGuard"} & real.anywhere
 
