@@ -61,14 +61,18 @@ class Layout(NamedTuple):
 def choose_layout(dim: int) -> Layout:
     """The fewest lanes that hold a sample, which leaves the fewest sums to cross lanes."""
     lanes = min(next_power_of_two(ceil_div(dim, MOST_DIMS)), WARP)
-    dims = 2 if dim <= 2 else min(round_up(ceil_div(dim, lanes), 4), 16)
+    dims = 2 if dim <= 2 else min(round_up(ceil_div(dim, lanes), 4), MOST_DIMS)
     return Layout(lanes, dims, samples=min(HELD // next_power_of_two(dims), 8))
 
 
 @dataclass(frozen=True)
 class _Problem:
     inputs: Inputs
-    layout: Layout
+
+    @property
+    def layout(self) -> Layout:
+        """The same going forward and backward, so that both get the same bits."""
+        return choose_layout(self.inputs.samples.shape[-1])
 
     @property
     def task(self) -> str:
@@ -133,7 +137,7 @@ def plan_forward(card: Card, samples: View, *others: View | None) -> Plan:
     check_inputs(inputs)
     if 0 in samples.shape:
         return Plan(())
-    problem = _Problem(inputs, choose_layout(samples.shape[-1]))
+    problem = _Problem(inputs)
     batches, count, dim = problem.sizes
     tiles = ceil_div(count, problem.layout.tile)
     estimates, wide = problem.task != "kLogProb", problem.chunks > 1
@@ -169,7 +173,7 @@ def plan_backward(card: Card, samples: View, *others: View | bool | None) -> Pla
     """After the inputs comes whether any parameter wants a gradient."""
     *views, parameters = others
     inputs = Inputs(samples, *views)  # type: ignore[arg-type]
-    problem = _Problem(inputs, choose_layout(samples.shape[-1]))
+    problem = _Problem(inputs)
     batches, count, dim = problem.sizes
     layout = problem.layout
 
