@@ -1,7 +1,6 @@
 """The process that runs a solution. It obeys the referee, and is believed as little as possible."""
 
 import contextlib
-import ctypes
 import dataclasses
 import os
 import socket
@@ -18,6 +17,7 @@ from warpsmith.judge import faults, programs, sandbox, shared
 from warpsmith.judge.channel import Channel
 from warpsmith.judge.job import Job
 from warpsmith.judge.outputs import Index, flatten, sample, tensors
+from warpsmith.judge.poison import mallopt, poisoned_memory
 from warpsmith.judge.shared import Handle
 from warpsmith.judge.stopwatch import Stopwatch
 from warpsmith.judge.tamper import Seal
@@ -27,9 +27,7 @@ from warpsmith.measure.timing import synchronize
 Contestant = Literal["solution", "eager", "compiled"]
 Mode = Literal["check", "time", "census"]
 
-_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_PERTURB = -1, -3, -6
-_FILL_WITH_NAN = 0x100  # glibc fills new blocks with the low byte's complement.
-_mallopt = getattr(ctypes.CDLL(None), "mallopt", lambda *_: 0)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
 
 def main(channel: Channel, tether: socket.socket) -> None:
@@ -37,8 +35,8 @@ def main(channel: Channel, tether: socket.socket) -> None:
     gaps = sandbox.confine()
     # Left to adapt, malloc gives one process fresh pages for every output and the next not, and
     # their times then differ by the page faults.
-    _mallopt(_M_MMAP_THRESHOLD, 32 << 20)
-    _mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 1 << 30)
     (job, contestant, device), _ = channel.next_order()
     channel.report(gaps=gaps)
     Worker(channel, job, contestant, torch.device(device)).serve()
@@ -137,7 +135,7 @@ class Worker:
             output, kernels, peak = self._stopwatch.census(lambda: model(*inputs), extensions)
             report = {"kernels": [dataclasses.asdict(k) for k in kernels], "peak": peak}
         else:
-            with _poisoned_memory(self._device, sizes):
+            with poisoned_memory(self._device, sizes):
                 output = model(*inputs)
             synchronize(self._device)
         leaves = flatten(output)
@@ -214,20 +212,3 @@ class Worker:
 def _forms(inputs: Any) -> list[object]:
     dense = filter(shared.is_dense, tree_leaves(inputs))
     return [(t.shape, t.stride(), t.dtype, t.data_ptr()) for t in dense]
-
-
-@contextlib.contextmanager
-def _poisoned_memory(device: torch.device, sizes: list[int]) -> Iterator[None]:
-    """Makes new tensors start as NaN, so that elements which a kernel skips can't be right."""
-    if device.type == "cuda":
-        # The allocator hands these blocks out again for outputs of the same sizes.
-        blocks = [torch.full((size,), 255, dtype=torch.uint8, device=device) for size in sizes]
-        synchronize(device)
-        del blocks
-        yield
-        return
-    _mallopt(_M_PERTURB, _FILL_WITH_NAN)
-    try:
-        yield
-    finally:
-        _mallopt(_M_PERTURB, 0)
