@@ -11,6 +11,7 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import ClassVar
 
 import pytest
 import torch
@@ -51,14 +52,18 @@ def build(kernel):
 
 
 class EmulatedLauncher:
+    launched: ClassVar[set[str]] = set()
+
     def __init__(self, launches, _card, _index):
         self.launches = launches
 
     def __call__(self, layout, pointers, _stream):
         tensors = layout.pack(*pointers)
         for launch in self.launches:
+            self.launched.add(launch.kernel.name.partition("<")[0])
             shape = driver.pack(launch.shape)
-            sizes = (launch.blocks, *launch.threads, launch.shared_bytes, launch.cluster)
+            at_once = launch.blocks if launch.together else launch.cluster
+            sizes = (launch.blocks, *launch.threads, launch.shared_bytes, at_once)
             sizes = (ctypes.c_int * 6)(*sizes, len(shape))
             build(launch.kernel)(sizes, tensors, shape)
 
@@ -75,7 +80,7 @@ def has_kernels(lead):
 
 @pytest.fixture
 def emulated(monkeypatch):
-    """CPU tensors take the kernels, through the registered operators."""
+    """CPU tensors take the kernels, through the registered operators. Gives the kernels' names."""
     if not shutil.which("g++") or platform.system() != "Linux":
         pytest.skip("the emulator needs g++ on Linux")
     monkeypatch.setattr(driver, "Launcher", EmulatedLauncher)
@@ -91,7 +96,8 @@ def emulated(monkeypatch):
                     getattr(torch.ops.warpsmith, operator).default.redispatch, cuda
                 )
                 library.impl(operator, poisoning(on_cuda), "CPU")
-        yield
+        EmulatedLauncher.launched.clear()
+        yield EmulatedLauncher.launched
 
 
 def poisoning(run):

@@ -4,6 +4,7 @@
 
 #include <math.h>
 #include <pthread.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -40,7 +41,8 @@ struct Block {
   bool finished[1024];
   int running, alive;
   long progress;
-  Barrier all, warps[32];
+  Barrier all, warps[32], groups[8];
+  bool votes[1024];
   unsigned posts[32][2][32][6];  // [warp][parity of the round][lane]
   char* shared;
 };
@@ -98,6 +100,7 @@ T max(T a, T b) {
 }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
@@ -110,6 +113,10 @@ void __stcs(T* address, T value) {
   *emulator::aligned(address) = value;
 }
 template <class T>
+void __stwb(T* address, T value) {
+  __stcs(address, value);
+}
+template <class T>
 T atomicAdd(T* address, T value) {
   *address += value;
   return *address - value;
@@ -118,6 +125,7 @@ T atomicAdd(T* address, T value) {
 inline void __syncthreads() {
   emulator::meet(emulator::block->all, [] { return emulator::block->alive; });
 }
+inline void __nanosleep(unsigned) {}
 inline void __syncwarp() { emulator::share("", 0); }
 
 template <class T>
@@ -161,12 +169,35 @@ inline float log2(float x) { return log2f(flushed(x)); }
 inline float reciprocal(float x) { return flushed(1.0f / flushed(x)); }
 inline float tanh(float x) { return tanhf(x); }
 inline float max_or_nan(float a, float b) { return a != a || b != b ? NAN : fmaxf(a, b); }
-inline void forget_origin(unsigned&) {}
+template <class T>
+void forget_origin(T&) {}
 inline void store(void* address, unsigned a, unsigned b) { *static_cast<uint2*>(address) = {a, b}; }
 inline void store(void* address, unsigned a, unsigned b, unsigned c, unsigned d) {
   *static_cast<uint4*>(address) = {a, b, c, d};
 }
+inline uint2 load_once(const uint2* address) { return __ldg(address); }
 inline void prefetch(const void*) {}
+inline void touch(unsigned* shared, const void* global) { memcpy(shared, global, 4); }
+template <class Convert>
+unsigned max_pairs(unsigned a, unsigned b, Convert value) {
+  const auto larger = [&](unsigned short x, unsigned short y) -> unsigned {
+    return value(x) != value(x) || value(x) > value(y) ? x : y;
+  };
+  return larger(a, b) | larger(a >> 16, b >> 16) << 16;
+}
+inline unsigned max_halves(unsigned a, unsigned b) { return max_pairs(a, b, from_half); }
+inline unsigned max_bfloats(unsigned a, unsigned b) {
+  return max_pairs(a, b, [](unsigned bits) { return __uint_as_float(bits << 16); });
+}
+inline void start_copy(void* shared, const void* global, int bytes) {
+  *emulator::aligned(static_cast<uint4*>(shared)) = {};
+  memcpy(shared, emulator::aligned(static_cast<const uint4*>(global)), bytes);
+}
+inline void await_copies() {}
+inline void count_in(unsigned* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE); }
+inline void await_count(const unsigned* counter, unsigned count) {
+  while (__atomic_load_n(counter, __ATOMIC_ACQUIRE) < count) sched_yield();
+}
 inline void add_four(float* address, const float (&values)[4]) {
   emulator::aligned(reinterpret_cast<uint4*>(address));
   for (int i = 0; i < 4; ++i) address[i] += values[i];
@@ -201,6 +232,35 @@ inline void mma_bfloat(float (&c)[4], const unsigned* a, const unsigned* b) {
 }
 inline void mma_tf32(float (&c)[4], const unsigned* a, const unsigned* b) {
   mma<1>(c, a, b, [](unsigned word, int) { return __uint_as_float(word & 0xffffe000u); });
+}
+
+inline unsigned describe(const void* shared) {
+  return static_cast<const uint4*>(shared) - shared_memory<uint4>();
+}
+template <int kBlocks, class Mma>
+void group_mma(float (&c)[kBlocks][2][4], const unsigned* a, unsigned b, bool adds, Mma mma) {
+  if (!adds) memset(c, 0, sizeof(c));
+  for (int tile = 0; tile < 2 * kBlocks; ++tile) {
+    const unsigned* const pieces = shared_memory<unsigned>() + 4 * b + 64 * tile + emulator::lane();
+    const unsigned ours[2] = {pieces[0], pieces[32]};
+    mma(c[tile / 2][tile % 2], a, ours);
+  }
+}
+void group_mma_half(auto& c, auto... rest) { group_mma(c, rest..., mma_half); }
+void group_mma_bfloat(auto& c, auto... rest) { group_mma(c, rest..., mma_bfloat); }
+inline void meet_group() {
+  emulator::meet(emulator::block->groups[emulator::block->running / 128], [] { return 128; });
+}
+inline void begin_products() { meet_group(); }
+inline void end_products() {}
+inline void await_products() {}
+inline void show_to_products() {}
+inline bool group_any(bool vote) {
+  emulator::block->votes[emulator::block->running] = vote;
+  meet_group();
+  const bool any = memchr(emulator::block->votes + emulator::block->running / 128 * 128, 1, 128);
+  meet_group();
+  return any;
 }
 
 template <int kWords>

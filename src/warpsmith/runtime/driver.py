@@ -16,9 +16,9 @@ from warpsmith.runtime.plan import MOST_POINTERS, Fields, Kernel, Launch
 
 
 class _Attribute(ctypes.Structure):
-    """`CUlaunchAttribute`, holding a cluster's size."""
+    """`CUlaunchAttribute`, holding a cluster's size or a flag."""
 
-    _fields_ = (("id", ctypes.c_int64), ("size", ctypes.c_uint32 * 16))
+    _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_uint32 * 16))
 
 
 class _Config(ctypes.Structure):
@@ -71,12 +71,19 @@ class Launcher:
             ctypes.addressof(self._pointers), ctypes.addressof(shape)
         )
         config = _Config((launch.blocks, 1, 1), (*launch.threads, 1), launch.shared_bytes)
-        if launch.cluster > 1:
-            kind = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-            config.attributes = ctypes.pointer(_Attribute(int(kind), (launch.cluster, 1, 1)))
-            config.attribute_count = 1
+        if attribute := _attribute(launch):
+            config.attributes, config.attribute_count = ctypes.pointer(attribute), 1
         parameters.shape = shape  # type: ignore[attr-defined]  # Keeps it alive.
         return config, ctypes.byref(config), function, parameters
+
+
+def _attribute(launch: Launch) -> _Attribute | None:
+    kinds = driver.CUlaunchAttributeID
+    if launch.cluster > 1:
+        return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), (launch.cluster, 1, 1))
+    if launch.together:
+        return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE), (1,))
+    return None
 
 
 def pack(fields: Fields) -> bytes:

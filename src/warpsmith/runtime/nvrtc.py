@@ -15,7 +15,7 @@ from warpsmith.runtime.cache import cached
 from warpsmith.runtime.plan import Kernel
 
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
-_OPTIONS = ("--std=c++20", "--generate-line-info")
+_OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--generate-line-info")
 
 
 class KernelBuildError(RuntimeError):
@@ -29,7 +29,8 @@ class Binary(NamedTuple):
 
 def compile_kernel(kernel: Kernel, arch: int) -> Binary:
     """The kernel's machine code for `sm_{arch}`, from the disk cache if it is there."""
-    options = (*_OPTIONS, f"-arch=sm_{arch}", *(f"-D{name}" for name in kernel.defines))
+    target = f"sm_{arch}a" if kernel.specific else f"sm_{arch}"
+    options = (*_OPTIONS, f"-arch={target}", *(f"-D{name}" for name in kernel.defines))
     key = repr((kernel.name, _with_headers(kernel.source), options, _version()))
     symbol, _, cubin = cached(key, lambda: _compile(kernel, options)).partition(b"\0")
     return Binary(symbol, cubin)

@@ -43,6 +43,8 @@ class Kernel:
     name: str
     """A C++ expression, such as `reduce<float, 4>`."""
     defines: tuple[str, ...] = ()
+    specific: bool = False
+    """Whether it has instructions of one architecture alone, as `sm_90a` does."""
 
 
 @dataclass(frozen=True)
@@ -55,6 +57,8 @@ class Launch:
     shape: Fields
     shared_bytes: int = 0
     cluster: int = 1
+    together: bool = False
+    """Whether all blocks must run at once, because they wait for each other."""
 
 
 @dataclass(frozen=True)

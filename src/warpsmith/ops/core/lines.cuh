@@ -4,7 +4,8 @@
 //   reduce     streams through a line of any length, and leaves its result or a partial state
 //   merge      turns the partial states of a split line into its result
 //   apply      maps a line with what is known about it
-//   slabs      does any of these for short lines, through shared memory
+//
+// These hold their elements in registers. staged.cuh does the same jobs through shared memory.
 //
 // An operator `Op` gives the types T, Grad and Line, and what its kernels ask for:
 //
@@ -16,63 +17,8 @@
 #ifndef WARPSMITH_LINES_CUH
 #define WARPSMITH_LINES_CUH
 
-#include "line_tile.cuh"
-#include "slabs.cuh"
-#include "warp.cuh"
-
-constexpr int kResultBytes = 16;  // for each line, at the start of the workspace
-
-template <class Op>
-__device__ typename Op::State* partial_states(const LineTensors<Op>& tensors, i64 lines) {
-  return reinterpret_cast<typename Op::State*>(tensors.workspace + lines * kResultBytes);
-}
-
-// Leaves the sum over threadIdx.x in every thread. More than a warp of them is the whole block.
-template <class State>
-__device__ State sum_row(State state, State* shared) {
-  state = warp_reduce(state, Sum{}, 1, blockDim.x);
-  if (blockDim.x <= kWarp) return state;
-  const int lane = threadIdx.x % kWarp;
-  if (lane == 0) shared[threadIdx.x / kWarp] = state;
-  __syncthreads();
-  return warp_reduce(lane < blockDim.x / kWarp ? shared[lane] : State{});
-}
-
-// Leaves the sums over threadIdx.y in the threads with threadIdx.y == 0, or in all of them.
-template <bool kForAll, class State, int kLines>
-__device__ void sum_columns(State (&states)[kLines], State* shared) {
-  if (blockDim.y == 1) return;
-  const int width = blockDim.x, rows_in_warp = max(kWarp / width, 1);
-  const int parts = blockDim.y / rows_in_warp;
-  UNROLL for (int line = 0; line < kLines; ++line) {
-    states[line] = warp_reduce(states[line], Sum{}, width);
-    if (threadIdx.y % rows_in_warp == 0) {
-      shared[(threadIdx.y / rows_in_warp * kLines + line) * width + threadIdx.x] = states[line];
-    }
-  }
-  __syncthreads();
-  for (int line = threadIdx.y; line < kLines; line += blockDim.y) {
-    State total;
-    for (int part = 0; part < parts; ++part) {
-      total = total + shared[(part * kLines + line) * width + threadIdx.x];
-    }
-    shared[line * width + threadIdx.x] = total;
-  }
-  __syncthreads();
-  if (!kForAll && threadIdx.y > 0) return;
-  UNROLL for (int line = 0; line < kLines; ++line) {
-    states[line] = shared[line * width + threadIdx.x];
-  }
-}
-
-template <bool kForAll, class Tile, class State>
-__device__ void sum_members(State (&states)[Tile::kLines]) {
-  if constexpr (Tile::kRows) {
-    states[0] = sum_row(states[0], ptx::shared_memory<State>());
-  } else {
-    sum_columns<kForAll>(states, ptx::shared_memory<State>());
-  }
-}
+#include "line_sums.cuh"
+#include "staged.cuh"
 
 // Leaves the sum of one state for each block of the cluster in every thread.
 template <class State, class Mail>

@@ -1,12 +1,11 @@
-"""Launch plans for the kernels of lines.cuh."""
+"""Tensors cut into lines, and how the kernels of lines.cuh tile them in registers."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
-from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import (
     VECTOR_BYTES,
     WARP,
@@ -23,16 +22,7 @@ from warpsmith.runtime.plan import (
 
 BLOCK = 256
 LARGEST_BLOCK = 512
-LARGEST_CLUSTER = 8
-STREAMING_PACKS = 4  # 64 bytes in flight for each thread keep the memory system full.
-RESIDENT_PACKS = 16  # 64 registers of data, over all inputs.
-# A block's tiles are bounded to shorten the last wave, and a thread's chain of float additions.
-MOST_ROW_TILES = 8
-MOST_COLUMN_TILES = 64  # Each split of a column leaves a state for every line of the block.
-BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
-ELEMENT_COLUMNS = 128  # In a block, so that few of its sectors are shared with a neighbour.
 SHORT_COLUMN = 16
-SLAB_PACKS = 4 * BLOCK
 RESULT_BYTES = 16
 STATE_BYTES = 8
 TOTAL_BYTES = 16
@@ -94,9 +84,7 @@ class Lines:
     ragged: bool
     """Whether some row starts or ends between 16-byte boundaries."""
     vector: int
-    inputs: int
-    slabs: tuple[Axis, Axis] | None
-    """The inner and the outer axis, if the tensors are aligned and dense."""
+    views: Mapping[str, View]
 
     @classmethod
     def cut(cls, operator: Operator, along: Axis, across: Iterable[Axis], **views: View) -> "Lines":
@@ -114,19 +102,23 @@ class Lines:
         packed = len(phases) == 1 and all(getattr(dense, name) == 1 for name in views)
         if ragged:  # Each element of the head and tail needs a thread of its own.
             packed = packed and rows and along.size >= 2 * vector * vector
-        inner, outer, *rest = [Axis(1)] * rows + across + [Axis(1)]
-        dense_strides = (1, inner.size, inner.size * along.size)
-        slabs = len(rest) <= 1 and all(
-            view.misalignment == 0 and (axis.size == 1 or getattr(axis, name) == stride)
-            for name, view in views.items()
-            for axis, stride in zip((inner, along, outer), dense_strides, strict=True)
-        )
-        inputs, axes = 1 + ("grad" in views), (inner, outer) if slabs else None
-        return cls(operator, along, across, rows, packed, ragged, vector, inputs, axes)
+        return cls(operator, along, across, rows, packed, ragged, vector, views)
+
+    @property
+    def inputs(self) -> int:
+        return 1 + ("grad" in self.views)
 
     @property
     def count(self) -> int:
         return math.prod(axis.size for axis in self.across)
+
+    @property
+    def itemsize(self) -> int:
+        return VECTOR_BYTES // self.vector
+
+    @property
+    def bytes(self) -> int:
+        return self.count * self.along.size * self.itemsize
 
     @property
     def spread(self) -> bool:
@@ -196,104 +188,20 @@ class Lines:
             cluster=cluster,
         )
 
-
-def plan_reduce(card: Card, lines: Lines) -> Plan:
-    """Leaves each line's result."""
-    if plan := _plan_slabs(card, lines, reduces=True, applies=False):
-        return plan
-    tiling = lines.tiling(STREAMING_PACKS, _streaming_members(lines))
-    tiles = tiling.splits
-    wanted = ceil_div(BLOCKS_PER_SM * card.sms, ceil_div(lines.slots, tiling.slots))
-    # A second launch costs about what a few tiles do.
-    most = MOST_ROW_TILES if lines.rows else MOST_COLUMN_TILES
-    each = clamp(ceil_div(tiles, wanted), 2, most) if tiles > 4 else tiles
-    splits = ceil_div(tiles, each)
-    tiling = tiling._replace(splits=splits, tiles=ceil_div(tiles, splits))
-    reduce = lines.launch("reduce", tiling)
-    if splits == 1:
-        return Plan((reduce,))
-    workspace_bytes = lines.count * (RESULT_BYTES + splits * STATE_BYTES)
-    return Plan((reduce, _merge(lines, splits)), workspace_bytes)
-
-
-def plan_apply(card: Card, lines: Lines) -> Plan:
-    """Maps each element, given its line's factor."""
-    if plan := _plan_slabs(card, lines, reduces=False, applies=True):
-        return plan
-    # Light threads keep the stores close behind the loads, where a row fills their block.
-    packs = 1 if lines.rows and lines.packed and lines.packs >= LARGEST_BLOCK else STREAMING_PACKS
-    tiling = lines.tiling(packs, _streaming_members(lines))
-    return Plan((lines.launch("apply", tiling),))
-
-
-def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
-    """Reads the inputs once if a line fits in registers, and twice if not."""
-    if plan := _plan_slabs(card, lines, reduces=True, applies=True):
-        return plan
-    if tiling := _resident_tiling(card, lines):
-        return Plan((lines.launch("resident", tiling, tiling.splits > 1, cluster=tiling.splits),))
-    reduce = plan_reduce(card, lines)
-    workspace_bytes = max(reduce.workspace_bytes, lines.count * RESULT_BYTES)
-    return Plan(reduce.launches + plan_apply(card, lines).launches, workspace_bytes)
-
-
-def _plan_slabs(card: Card, lines: Lines, reduces: bool, applies: bool) -> Plan | None:
-    """For many short lines that 16-byte packs would serve badly, or not at all."""
-    length = lines.along.size
-    if not lines.slabs or not 0 < length * WARP * 2 <= SLAB_PACKS * lines.vector:
-        return None
-    inner, outer = lines.slabs
-    dense_size = length if lines.rows else inner.size
-    if lines.packed and not lines.ragged and dense_size >= 4 * lines.vector:
-        return None
-    slab = length * inner.size
-    step = lines.vector // math.gcd(slab, lines.vector)  # Keeps every block's start aligned.
-    slabs = SLAB_PACKS * lines.vector // slab // step * step
-    if slabs == 0 or outer.size < slabs * card.sms // 2:
-        return None
-    source, name, weight, eps = lines.operator
-    batch = length if length <= 6 else 8 if length % 8 in (0, 7) or length > 32 else 4
-    kernel = Kernel(source, instance("slabs", name, reduces, applies, batch))
-    shape = (lines.along, inner, outer, slabs, (weight, eps))
-    shared_bytes = SLAB_PACKS * VECTOR_BYTES * lines.inputs
-    return Plan((Launch(kernel, ceil_div(outer.size, slabs), (BLOCK, 1), shape, shared_bytes),))
-
-
-def _streaming_members(lines: Lines) -> int:
-    if lines.rows:
-        return LARGEST_BLOCK
-    return BLOCK // min(next_power_of_two(lines.slots), WARP if lines.packed else ELEMENT_COLUMNS)
-
-
-def _resident_tiling(card: Card, lines: Lines) -> Tiling | None:
-    """The lightest blocks that hold a whole line: many small ones overlap loads with stores."""
-    most_packs = RESIDENT_PACKS // lines.inputs
-    choices = [(packs, BLOCK) for packs in (STREAMING_PACKS, 8, most_packs)]
-    choices.append((most_packs, LARGEST_BLOCK))
-    if lines.rows:
-        for packs, block in choices:
-            may_cluster = card.hopper and packs == most_packs
-            splits = ceil_div(lines.packs, packs * block)
-            if splits <= (LARGEST_CLUSTER if may_cluster else 1):
-                return lines.tiling(packs, ceil_div(lines.packs, packs * next_power_of_two(splits)))
-        return None
-    # A block's columns span a whole cache line if they can, and half of one if they must.
-    widest = min(next_power_of_two(lines.slots), 8 if lines.packed else WARP)
-    for width in (widest, max(widest // 2, 1)):
-        for packs, block in choices:
-            if lines.packs <= packs * block // width:
-                return lines.tiling(packs, block // width, block)
-    return None
-
-
-def _merge(lines: Lines, splits: int) -> Launch:
-    width = min(next_power_of_two(lines.count), 8)
-    height = clamp(next_power_of_two(ceil_div(splits, 4)), WARP // width, BLOCK // width)
-    source, name, weight, eps = lines.operator
-    return Launch(
-        Kernel(source, instance("merge", name)),
-        blocks=ceil_div(lines.count, width),
-        threads=(width, height),
-        shape=(lines.count, splits, (weight, eps)),
-        shared_bytes=width * width * height // WARP * TOTAL_BYTES,
-    )
+    def merged(self, reduce: Launch, splits: int) -> Plan:
+        """`reduce`, and what turns the states of split lines into results."""
+        if splits == 1:
+            return Plan((reduce,))
+        lines, wanted_height = next_power_of_two(self.count), next_power_of_two(ceil_div(splits, 4))
+        # Neighbouring lines share sectors, unless that would leave a few blocks with long loops.
+        width = min(lines, max(BLOCK // wanted_height, clamp(lines // 128, 1, 8)))
+        height = clamp(wanted_height, ceil_div(WARP, width), BLOCK // width)
+        source, name, weight, eps = self.operator
+        merge = Launch(
+            Kernel(source, instance("merge", name)),
+            blocks=ceil_div(self.count, width),
+            threads=(width, height),
+            shape=(self.count, splits, (weight, eps)),
+            shared_bytes=width * height * TOTAL_BYTES,
+        )
+        return Plan((reduce, merge), self.count * (RESULT_BYTES + splits * STATE_BYTES))

@@ -124,25 +124,30 @@ struct Operand {
   enum : i64 { kFloat, kHalf, kBFloat };
   i64 type, row_stride, column_stride;
 
-  __device__ float load(const void* data, i64 row, i64 column) const {
-    const i64 at = row * row_stride + column * column_stride;
+  // Zero unless `inside`.
+  __device__ float load(const void* data, i64 row, i64 column, bool inside = true) const {
+    const void* const element = static_cast<const char*>(data) + offset(row, column);
     // With no branch between them, the loads of several calls are in flight together.
+    const int kind = type;
     float wide = 0.0f;
     u16 bits = 0;
-    if (type == kFloat) wide = __ldg(static_cast<const float*>(data) + at);
-    if (type != kFloat) bits = __ldg(static_cast<const u16*>(data) + at);
-    const float narrow = type == kHalf ? to_float(Half{bits}) : to_float(BFloat{bits});
-    return type == kFloat ? wide : narrow;
+    if (inside && kind == kFloat) wide = __ldg(static_cast<const float*>(element));
+    if (inside && kind != kFloat) bits = __ldg(static_cast<const u16*>(element));
+    const float narrow = kind == kHalf ? to_float(Half{bits}) : to_float(BFloat{bits});
+    return kind == kFloat ? wide : narrow;
   }
 
   __device__ void store(void* data, i64 row, i64 column, float value) const {
-    const i64 at = row * row_stride + column * column_stride;
-    if (type == kFloat) {
-      static_cast<float*>(data)[at] = value;
-    } else {
-      static_cast<u16*>(data)[at] =
-          type == kHalf ? from_float<Half>(value).bits : from_float<BFloat>(value).bits;
-    }
+    void* const element = static_cast<char*>(data) + offset(row, column);
+    const int kind = type;
+    const u16 bits = kind == kHalf ? from_float<Half>(value).bits : from_float<BFloat>(value).bits;
+    if (kind == kFloat) *static_cast<float*>(element) = value;
+    if (kind != kFloat) *static_cast<u16*>(element) = bits;
+  }
+
+  __device__ i64 offset(i64 row, i64 column) const {
+    const int shift = int(type) == kFloat ? 2 : 1;
+    return row * (row_stride << shift) + column * (column_stride << shift);
   }
 };
 

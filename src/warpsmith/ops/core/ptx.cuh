@@ -50,8 +50,24 @@ __device__ inline float max_or_nan(float a, float b) {
   return a;
 }
 
+// The same for two 16-bit numbers at once.
+__device__ inline unsigned max_halves(unsigned a, unsigned b) {
+  asm("max.NaN.f16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
+__device__ inline unsigned max_bfloats(unsigned a, unsigned b) {
+  asm("max.NaN.bf16x2 %0, %0, %1;" : "+r"(a) : "r"(b));
+  return a;
+}
+
 // Hides a value's origin, so the compiler derives from it again what it would have kept.
 __device__ inline void forget_origin(unsigned& word) { asm volatile("" : "+r"(word)); }
+__device__ inline void forget_origin(float& value) { asm volatile("" : "+f"(value)); }
+template <class T>
+__device__ void forget_origin(T*& pointer) {
+  asm volatile("" : "+l"(pointer));
+}
 
 // Written as assignments, these are split into a store for each word.
 __device__ inline void store(void* address, unsigned a, unsigned b) {
@@ -63,8 +79,47 @@ __device__ inline void store(void* address, unsigned a, unsigned b, unsigned c, 
                : "memory");
 }
 
+// For what is read once, and would push other data out of L1.
+__device__ inline uint2 load_once(const uint2* address) {
+  uint2 words;
+  asm("ld.global.nc.L1::no_allocate.v2.u32 {%0, %1}, [%2];"
+      : "=r"(words.x), "=r"(words.y)
+      : "l"(address));
+  return words;
+}
+
+// Brings a sector into L1, which a prefetch does not: it starts to copy a word of it.
+__device__ inline void touch(unsigned* shared, const void* global) {
+  asm volatile(
+      "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
+      "l"(global));
+}
+
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
+}
+
+// Starts to copy 16 aligned bytes to shared memory. It reads the first `bytes`, and zeroes the
+// rest.
+__device__ inline void start_copy(void* shared, const void* global, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
+                   unsigned(__cvta_generic_to_shared(shared))),
+               "l"(global), "r"(bytes)
+               : "memory");
+}
+
+__device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// A barrier among blocks that run at the same time. What one wrote before it counts itself in, the
+// others see once they have awaited the count.
+__device__ inline void count_in(unsigned* counter) {
+  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+}
+
+__device__ inline void await_count(const unsigned* counter, unsigned count) {
+  for (unsigned seen = 0; seen < count;) {
+    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
+  }
 }
 
 // Four atomic additions in one instruction: sm_90 and newer.
@@ -91,6 +146,77 @@ WARPSMITH_MMA(mma_half, "m16n8k16.row.col.f32.f16.f16.f32")
 WARPSMITH_MMA(mma_bfloat, "m16n8k16.row.col.f32.bf16.bf16.f32")
 WARPSMITH_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
 #undef WARPSMITH_MMA
+
+// Products of a warpgroup, four warps that run in step: sm_90a only. Each warp has its own 16×16 a,
+// laid out as for mma, and its own c of kBlocks 16×16 blocks. `descriptor` points at 128-byte
+// pieces of 8 columns and 8 terms: the two that hold a column's terms are neighbours.
+#define WARPSMITH_FOUR(c) "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])
+#define WARPSMITH_PAIR(c, i)                                                     \
+  WARPSMITH_FOUR(c[i][0]), WARPSMITH_FOUR(c[i][1]), WARPSMITH_FOUR(c[i + 1][0]), \
+      WARPSMITH_FOUR(c[i + 1][1])
+#define WARPSMITH_C32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define WARPSMITH_C64 \
+  WARPSMITH_C32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define WARPSMITH_C96 \
+  WARPSMITH_C64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
+#define WARPSMITH_GROUP_MMA_OF(types, columns, a_and_b, keep, ...)           \
+  asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " keep                  \
+               ", 0;\n"                                                      \
+               "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." types \
+               " {" WARPSMITH_C##columns "}, " a_and_b ", keep, 1, 1, 0; }"  \
+               : __VA_ARGS__                                                 \
+               : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(unsigned(adds)))
+#define WARPSMITH_GROUP_MMA(name, types)                                                           \
+  template <int kBlocks>                                                                           \
+  __device__ void name(float (&c)[kBlocks][2][4], const unsigned* a,                               \
+                       unsigned long long descriptor, bool adds) {                                 \
+    if constexpr (kBlocks == 2) {                                                                  \
+      WARPSMITH_GROUP_MMA_OF(types, 32, "{%16, %17, %18, %19}, %20", "%21", WARPSMITH_PAIR(c, 0)); \
+    } else if constexpr (kBlocks == 4) {                                                           \
+      WARPSMITH_GROUP_MMA_OF(types, 64, "{%32, %33, %34, %35}, %36", "%37", WARPSMITH_PAIR(c, 0),  \
+                             WARPSMITH_PAIR(c, 2));                                                \
+    } else {                                                                                       \
+      static_assert(kBlocks == 6);                                                                 \
+      WARPSMITH_GROUP_MMA_OF(types, 96, "{%48, %49, %50, %51}, %52", "%53", WARPSMITH_PAIR(c, 0),  \
+                             WARPSMITH_PAIR(c, 2), WARPSMITH_PAIR(c, 4));                          \
+    }                                                                                              \
+  }
+WARPSMITH_GROUP_MMA(group_mma_half, "f16.f16")
+WARPSMITH_GROUP_MMA(group_mma_bfloat, "bf16.bf16")
+
+// Describes such pieces. Adding 1 to it moves on by 16 bytes.
+__device__ inline unsigned long long describe(const void* shared) {
+  const unsigned address = unsigned(__cvta_generic_to_shared(shared)) / 16 % 0x4000;
+  return (256ull / 16 << 32) | (128 / 16 << 16) | address;
+}
+
+// A run of such products starts after the first of these, and ends with the second. The third
+// waits for their results.
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void end_products() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+__device__ inline void await_products() {
+  asm volatile("wgmma.wait_group.sync.aligned 0;" ::: "memory");
+}
+
+// Lets them see what this thread has written to shared memory.
+__device__ inline void show_to_products() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+}
+
+// Whether any thread of the warpgroup says yes.
+__device__ inline bool group_any(bool vote) {
+  unsigned result;
+  asm volatile(
+      "{ .reg .pred p;\n"
+      "setp.ne.u32 p, %1, 0;\n"
+      "bar.red.or.pred p, %2, 128, p;\n"
+      "selp.u32 %0, 1, 0, p; }"
+      : "=r"(result)
+      : "r"(unsigned(vote)), "r"(1 + threadIdx.x / 128));
+  return result;
+}
 
 // Shared memory through which the blocks of a cluster (sm_90 and newer) send each other kWords
 // words, once. A cluster barrier would do too, but costs a fence over all of global memory.

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from warpsmith.ops.core.lines import Axis, Lines, Operator, merge_axes, plan_reduce_and_apply
+from warpsmith.ops.core.line_plans import plan_reduce_and_apply
+from warpsmith.ops.core.lines import Axis, Lines, Operator, merge_axes
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import Plan, View, contiguous_strides, instance
 

@@ -6,11 +6,14 @@ from pathlib import Path
 
 import torch
 
-from warpsmith.ops.core.lines import Axis, Lines, Operator, merge_axes, plan_apply, plan_reduce
+from warpsmith.ops.core import staged
+from warpsmith.ops.core.line_plans import plan_apply, plan_reduce
+from warpsmith.ops.core.lines import Axis, Lines, Operator, merge_axes
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import Plan, View, contiguous_strides, instance
 
 _SOURCE = Path(__file__).with_name("kernels.cu")
+_SHORT_RUN_BYTES = 64  # After a shorter one, a further stage would have much left to read.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,12 +38,22 @@ def plan_forward(
     shape = reduced_shape(x.shape, dims, keepdim)
     if 0 in shape:
         return Stage((), shape=shape, dtype=dtype, finishes=True)
-    runs = _runs(x, dims)
-    run = max(runs, key=lambda run: _axis(x, run).size)
-    finishes = len(runs) == 1
-    kept_shape = reduced_shape(x.shape, run, keepdim=True)
-    if not finishes:
-        shape, dtype = kept_shape, torch.float32
+    run, *others = sorted(_runs(x, dims), key=lambda run: -_axis(x, run).size)
+    plan: Plan | None = None
+    if not others:
+        plan = plan_reduce(card, _cut(x, run, dims, dtype))
+    elif len(others) == 1 and _axis(x, run).size * x.dtype.itemsize < _SHORT_RUN_BYTES:
+        plan = staged.plan_reduce(card, _cut(x, run, dims, dtype), layers=_axis(x, others[0]))
+    finishes = plan is not None
+    if plan is None:
+        shape, dtype = reduced_shape(x.shape, run, keepdim=True), torch.float32
+        plan = plan_reduce(card, _cut(x, run, run, dtype))
+    return Stage(plan.launches, plan.workspace_bytes, shape=shape, dtype=dtype, finishes=finishes)
+
+
+def _cut(x: View, run: list[int], reduced: Sequence[int], dtype: torch.dtype) -> Lines:
+    """Lines along `run`, one for each element that is left without the `reduced` dimensions."""
+    kept_shape = reduced_shape(x.shape, reduced, keepdim=True)
     across = [
         Axis(size, x=stride, line=line)
         for size, stride, line in zip(
@@ -48,8 +61,7 @@ def plan_forward(
         )
     ]
     operator = Operator(_SOURCE, instance("LogSumExp", x.dtype, dtype))
-    plan = plan_reduce(card, Lines.cut(operator, _axis(x, run), across, x=x))
-    return Stage(plan.launches, plan.workspace_bytes, shape=shape, dtype=dtype, finishes=finishes)
+    return Lines.cut(operator, _axis(x, run), across, x=x)
 
 
 def plan_backward(

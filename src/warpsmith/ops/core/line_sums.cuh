@@ -1,0 +1,64 @@
+// Sums over the threads that share a line, and where blocks that share one leave theirs.
+#ifndef WARPSMITH_LINE_SUMS_CUH
+#define WARPSMITH_LINE_SUMS_CUH
+
+#include "line_tile.cuh"
+#include "warp.cuh"
+
+constexpr int kResultBytes = 16;  // for each line, at the start of the workspace
+
+template <class Op>
+__device__ typename Op::State* partial_states(const LineTensors<Op>& tensors, i64 lines) {
+  return reinterpret_cast<typename Op::State*>(tensors.workspace + lines * kResultBytes);
+}
+
+// Leaves the sum over threadIdx.x in every thread. More than a warp of them is the whole block.
+template <class State>
+__device__ State sum_row(State state, State* shared) {
+  state = warp_reduce(state, Sum{}, 1, blockDim.x);
+  if (blockDim.x <= kWarp) return state;
+  const int lane = threadIdx.x % kWarp;
+  if (lane == 0) shared[threadIdx.x / kWarp] = state;
+  __syncthreads();
+  return warp_reduce(lane < blockDim.x / kWarp ? shared[lane] : State{});
+}
+
+// Leaves the sums over threadIdx.y in the threads with threadIdx.y == 0, or in all of them.
+template <bool kForAll, class State, int kLines>
+__device__ void sum_columns(State (&states)[kLines], State* shared) {
+  if (blockDim.y == 1) return;
+  // The width is a power of two. A part is the rows of one warp, or one row of several warps.
+  const int width = blockDim.x, shift = 5 - __popc((width - 1) % kWarp);
+  const int parts = blockDim.y >> shift, own_part = threadIdx.y >> shift;
+  UNROLL for (int line = 0; line < kLines; ++line) {
+    states[line] = warp_reduce(states[line], Sum{}, width);
+    if (threadIdx.y == own_part << shift) {
+      shared[(own_part * kLines + line) * width + threadIdx.x] = states[line];
+    }
+  }
+  __syncthreads();
+  NO_UNROLL for (int line = threadIdx.y; line < kLines; line += blockDim.y) {
+    State total;
+    _Pragma("unroll 4") for (int part = 0; part < parts; ++part) {
+      total = total + shared[(part * kLines + line) * width + threadIdx.x];
+    }
+    shared[line * width + threadIdx.x] = total;
+  }
+  __syncthreads();
+  if (!kForAll && threadIdx.y > 0) return;
+  UNROLL for (int line = 0; line < kLines; ++line) {
+    states[line] = shared[line * width + threadIdx.x];
+  }
+}
+
+template <bool kForAll, class Tile, class State>
+__device__ void sum_members(State (&states)[Tile::kLines],
+                            State* shared = ptx::shared_memory<State>()) {
+  if constexpr (Tile::kRows) {
+    states[0] = sum_row(states[0], shared);
+  } else {
+    sum_columns<kForAll>(states, shared);
+  }
+}
+
+#endif

@@ -1,0 +1,127 @@
+"""Launch plans for the kernels of staged.cuh. Each is None for lines that it can't serve."""
+
+from bisect import bisect_left
+from dataclasses import replace
+
+from warpsmith.ops.core.lines import BLOCK, LARGEST_BLOCK, STATE_BYTES, Axis, Lines
+from warpsmith.ops.core.staged_tile import ALONG, INNER, LAYERS, StagedTile
+from warpsmith.runtime.card import Card
+from warpsmith.runtime.plan import (
+    WARP,
+    Kernel,
+    Launch,
+    Plan,
+    ceil_div,
+    clamp,
+    instance,
+    next_power_of_two,
+)
+
+TILE_BYTES = 32 << 10
+LEAST_TILE_BYTES = 8 << 10
+SMALL_BLOCK = 128  # A thread's set-up is spread over many elements.
+RUN_BYTES = 512  # The memory serves shorter runs more slowly.
+LEAST_RUN_BYTES = 128
+LONGEST_UNROLLED = 16
+MOST_TILES = 16  # Bounds a thread's chain of float additions.
+BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
+LARGE_BLOCKS_PER_SM = 2  # One computes while the other waits for memory.
+LEAST_CREWS = 12  # With fewer, the memory serves a narrow strip of the columns at a time.
+RESERVED_BYTES = 1 << 10  # Of shared memory, which the driver takes for each block.
+COUNTER_BYTES = 128
+
+
+def plan_reduce(card: Card, lines: Lines, layers: Axis | None = None) -> Plan | None:
+    """With `layers`, each line has a copy at every step of that axis."""
+    if not (tile := _streaming_tile(card, lines, layers)):
+        return None
+    steps = tile.counts[ALONG]
+    wanted = ceil_div(BLOCKS_PER_SM * card.sms, tile.panels)
+    tiles = ceil_div(steps, ceil_div(steps, clamp(ceil_div(steps, wanted), 2, MOST_TILES)))
+    reduce = _launch(tile, reduces=True, applies=False, tiles=tiles)
+    return lines.merged(reduce, ceil_div(steps, tiles))
+
+
+def plan_apply(card: Card, lines: Lines) -> Plan | None:
+    tile = _streaming_tile(card, lines)
+    return Plan((_launch(tile, reduces=False, applies=True),)) if tile else None
+
+
+def plan_in_a_block(card: Card, lines: Lines) -> Plan | None:
+    """Reduces and applies, where a block can hold whole lines."""
+    if not (tile := _streaming_tile(card, lines)):
+        return None
+    choices = [tile] if tile.counts[ALONG] == 1 else []
+    for run_bytes in (2 * LEAST_RUN_BYTES, LEAST_RUN_BYTES):
+        choices.append(tile.resized(run_bytes // lines.itemsize, lines.along.size))
+    tile = next((tile for tile in choices if tile.bytes <= _room(card)), None)
+    return Plan((_launch(tile, reduces=True, applies=True),)) if tile else None
+
+
+def plan_together(card: Card, lines: Lines) -> Plan | None:
+    """Reduces and applies, where a crew of blocks can hold whole lines."""
+    if not (line := StagedTile.of_one_line(lines)):
+        return None
+    length, width = lines.along.size, RUN_BYTES // lines.itemsize
+    strip, room = line.resized(width, 1), _room(card)
+
+    def tile_of(height: int) -> StagedTile:
+        return replace(strip, size=(strip.size[INNER], height, 1, 1))
+
+    heights = range(1, min(length, room) + 1)
+    height = bisect_left(heights, True, key=lambda height: tile_of(height).bytes > room)
+    if height < 2:
+        return None
+    blocks = LARGE_BLOCKS_PER_SM * card.sms
+    crews = min(blocks // ceil_div(length, height), strip.panels)
+    if crews < min(LEAST_CREWS, strip.counts[INNER]):
+        return None
+    tile = line.resized(width, ceil_div(length, blocks // crews))
+    if tile.bytes > room:
+        return None
+    blocks = crews * tile.counts[ALONG]
+    main = tile.launch("staged_together", blocks=blocks, block=LARGEST_BLOCK)
+    kernel = Kernel(lines.operator.source, instance("clear_counters", lines.operator.name))
+    clear = Launch(kernel, crews, (WARP, 1), main.shape)
+    _, _, slots = tile.threads(LARGEST_BLOCK)
+    workspace_bytes = crews * COUNTER_BYTES + 2 * blocks * slots * STATE_BYTES
+    return Plan((clear, replace(main, together=True)), workspace_bytes)
+
+
+def _streaming_tile(card: Card, lines: Lines, layers: Axis | None = None) -> StagedTile | None:
+    """Whole slabs if they fit, else whole lines, else as much of the lines as fits."""
+    if not (line := StagedTile.of_one_line(lines, layers)):
+        return None
+    inner, length, _, depth = (axis.size for axis in line.axes)
+    room = clamp(lines.bytes * depth // (4 * card.sms), LEAST_TILE_BYTES, TILE_BYTES)
+    elements = room // (len(line.held_tensors) * lines.itemsize * depth)
+    fitting = elements // length
+    # As many lines as fill the block's slots.
+    count = fitting // SMALL_BLOCK * SMALL_BLOCK or next_power_of_two(fitting * 3 // 4)
+    if fitting and count >= inner:
+        tile = line.resized(inner, length, count // inner)
+    elif count * lines.itemsize >= RUN_BYTES // 2:
+        tile = line.resized(count, length)
+    else:
+        width = RUN_BYTES // lines.itemsize
+        tile = line.resized(width, elements // line.resized(width, 1).size[INNER])
+    return tile if tile.bytes <= _room(card) else None
+
+
+def _launch(tile: StagedTile, reduces: bool, applies: bool, tiles: int = 1) -> Launch:
+    whole_lines = tile.counts[ALONG] == 1
+    if tile.bytes > 2 * TILE_BYTES:
+        block = LARGEST_BLOCK
+    else:
+        block = SMALL_BLOCK if whole_lines and tile.bytes <= 1.25 * TILE_BYTES else BLOCK
+    _, members, _ = tile.threads(block)
+    unrolled = whole_lines and members == 1 and tile.size[ALONG] <= LONGEST_UNROLLED
+    options = (tile.size[ALONG] * unrolled, tile.size[LAYERS] > 1, reduces, applies)
+    blocks = tile.panels * ceil_div(tile.counts[ALONG], tiles)
+    return tile.launch("staged", *options, blocks=blocks, block=block, tiles=tiles)
+
+
+def _room(card: Card) -> int:
+    """The shared memory for the largest tile."""
+    share = (card.shared_bytes + RESERVED_BYTES) // LARGE_BLOCKS_PER_SM
+    return share - RESERVED_BYTES - LARGEST_BLOCK * STATE_BYTES

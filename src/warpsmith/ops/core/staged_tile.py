@@ -1,0 +1,181 @@
+"""How a tile of staged_tile.cuh lies in shared memory."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+from warpsmith.ops.core.lines import STATE_BYTES, Axis, Lines
+from warpsmith.runtime.plan import (
+    WARP,
+    Fields,
+    Kernel,
+    Launch,
+    ceil_div,
+    clamp,
+    instance,
+    next_power_of_two,
+    round_up,
+)
+
+TRIM = 8
+INNER, ALONG, OUTER, LAYERS = AXES = range(4)
+
+
+class _Staging(NamedTuple):
+    """One tensor's part of a tile: `Staging` of staged_tile.cuh, in elements."""
+
+    pitches: tuple[int, ...] = (0, 0, 0, 0)
+    cut: int | None = None
+    run_stride: int = 0
+    packs: int = 1
+    size: int = 0
+
+
+@dataclass(frozen=True)
+class StagedTile:
+    """A box of `size` elements along the four `axes`."""
+
+    lines: Lines
+    axes: tuple[Axis, ...]
+    size: tuple[int, ...]
+    overlap: int = 0
+
+    @classmethod
+    def of_one_line(cls, lines: Lines, layers: Axis | None = None) -> Self | None:
+        """None if the lines are empty, or if it takes more axes to tell them apart."""
+        layers = layers or Axis(1)
+        inner, outer, *rest = [Axis(1)] * lines.rows + [*lines.across, Axis(1)]
+        if len(rest) > 1 or lines.along.size == 0:
+            return None
+        if 0 < layers.x < inner.x and outer.size == 1:
+            inner, outer = outer, inner
+        return cls(
+            lines, (inner, lines.along, outer, layers), (1, lines.along.size, 1, layers.size)
+        )
+
+    def resized(self, width: int, height: int, slabs: int = 1) -> Self:
+        """At most so large, and no larger than it takes to cover the axes with as many tiles."""
+        inner, along, outer, layers = (axis.size for axis in self.axes)
+        height = ceil_div(along, ceil_div(along, max(height, 1)))
+        sector, overlap = 2 * self.lines.vector, 0
+        if width < inner:
+            overlap = sector * any(axis.out % sector for axis in self.axes[1:] if axis.size > 1)
+            # A ragged run touches one pack more, which would leave the copying threads uneven.
+            if TRIM and self.lines.ragged and width >= TRIM * (sector + overlap):
+                width -= sector
+            steps = ceil_div(inner - overlap, width - overlap)
+            width = round_up(ceil_div(inner - overlap, steps), sector) + overlap
+        size = (min(width, inner), height, clamp(slabs, 1, outer), layers)
+        return replace(self, size=size, overlap=overlap)
+
+    @property
+    def steps(self) -> tuple[int, ...]:
+        """From one tile to the next."""
+        return (self.size[INNER] - self.overlap, *self.size[1:])
+
+    @property
+    def counts(self) -> tuple[int, ...]:
+        """How many tiles cover each axis."""
+        sizes = (self.axes[INNER].size - self.overlap, *(axis.size for axis in self.axes[1:]))
+        return tuple(map(ceil_div, sizes, self.steps))
+
+    @property
+    def panels(self) -> int:
+        """A panel is the tiles that share their lines."""
+        return self.counts[INNER] * self.counts[OUTER]
+
+    @property
+    def held_lines(self) -> int:
+        return self.size[INNER] * self.size[OUTER]
+
+    @property
+    def held_tensors(self) -> list[str]:
+        """Those that need room of their own: out overwrites x if they lie alike."""
+        views = self.lines.views
+        alike = (
+            "out" in views
+            and views["x"].misalignment == views["out"].misalignment
+            and all(axis.x == axis.out for axis in self.axes if axis.size > 1)
+            and self._staging("x") == self._staging("out")
+        )
+        return [name for name in views if not (name == "out" and alike)]
+
+    @property
+    def bytes(self) -> float:
+        """Infinite if the tile is not made of runs in every tensor."""
+        stagings = {name: self._staging(name) for name in self.lines.views}
+        sizes = [staging.size if (staging := stagings[n]) else math.inf for n in self.held_tensors]
+        return sum(sizes) * self.lines.itemsize
+
+    def threads(self, block: int) -> tuple[bool, int, int]:
+        """Whether a line's members are neighbours, how many they are, and the block's slots."""
+        slots = min(next_power_of_two(self.held_lines), block)
+        members = block // slots
+        if self.size[INNER] > 1 or members < WARP:
+            return False, members, slots
+        # Rows take a warp each, or the whole block in turn.
+        return (True, WARP, block // WARP) if members == WARP else (True, block, 1)
+
+    def launch(self, kernel: str, *options: int, blocks: int, block: int, tiles: int = 1) -> Launch:
+        start, stagings = 0, []
+        for name in ("x", "grad", "out"):
+            staging = (name in self.lines.views and self._staging(name)) or _Staging()
+            held = name in self.held_tensors
+            stagings.append(self._fields(staging, start * held, block))
+            start += staging.size * held
+        tile_bytes, splits = start * self.lines.itemsize, ceil_div(self.counts[ALONG], tiles)
+        source, operator, *scalars = self.lines.operator
+        box = (self.axes, self.size, self.counts, _divisor(self.size[INNER]), self.overlap)
+        rows, members, slots = self.threads(block)
+        return Launch(
+            Kernel(source, instance(kernel, operator, rows, *options)),
+            blocks,
+            threads=(members, slots) if rows else (slots, members),
+            shape=(*box, *stagings, tile_bytes, self.lines.count, splits, tiles, *scalars),
+            shared_bytes=tile_bytes + block * STATE_BYTES * (members > 1),
+        )
+
+    def _staging(self, tensor: str) -> _Staging | None:
+        vector = self.lines.vector
+        strides = [getattr(axis, tensor) for axis in self.axes]
+        left = sorted((a for a in AXES if self.size[a] > 1), key=strides.__getitem__)
+        run, whole = 1, True
+        while left:
+            stride = strides[left[0]]
+            # Reads may pass over a small gap, unless another tile lies in it.
+            joins = stride == run or (tensor != "out" and whole and stride <= 2 * run)
+            # At such a stride a warp's lines would start in a few banks, so they get padding.
+            clashes = left == [OUTER] and self.size[INNER] < WARP and stride % (2 * vector) == 0
+            if not joins or (clashes and stride):
+                break
+            axis = left.pop(0)
+            run, whole = run + (self.size[axis] - 1) * stride, self.counts[axis] == 1
+        if len(left) > 1 or (left and run < 1.5 * vector):
+            return None
+
+        starts = [strides[a] * self.steps[a] for a in AXES if self.counts[a] > 1]
+        starts += [strides[a] for a in left]
+        ragged = self.lines.views[tensor].misalignment or any(s % vector for s in starts)
+        reach = run + (vector - 1) * bool(ragged)
+        packs = ceil_div(reach, vector)
+        if not left:
+            return _Staging(tuple(strides), packs=packs, size=packs * vector)
+        (cut,) = left
+        stride = strides[cut]
+        pitch = reach + (stride - reach) % vector
+        strides[cut] = pitch = pitch + vector * (cut == OUTER and pitch % (2 * vector) == 0)
+        size = round_up((self.size[cut] - 1) * pitch + reach, vector)
+        return _Staging(tuple(strides), cut, stride, packs, size)
+
+    def _fields(self, staging: _Staging, start: int, block: int) -> Fields:
+        pitches, cut, run_stride, packs, _ = staging
+        runs, run_pitch = (1, 0) if cut is None else (self.size[cut], pitches[cut])
+        vector = self.lines.vector
+        short = runs > 1.5 * vector or (runs > 1 and packs < block // 2)
+        period = max(block // packs // vector, 1) * vector * short
+        cuts = tuple(int(a == cut) for a in AXES)
+        return start, pitches, cuts, run_stride, run_pitch, _divisor(packs), period
+
+
+def _divisor(value: int) -> Fields:
+    return value, ceil_div(2**31, value)

@@ -1,0 +1,78 @@
+"""The reductions on inputs large enough to go through shared memory, or to need crews of blocks."""
+
+import pytest
+import torch
+
+import warpsmith as ws
+
+from . import references
+from .cases import contiguous, each, each_with_a_dtype, misaligned, on, randn, sliced, stepped
+from .checks import assert_accurate
+from .test_l1_normalize import check_l1
+from .test_logsumexp import check_logsumexp
+
+STAGED = [
+    ((70001, 16), 1, contiguous),
+    ((5003, 257), 1, misaligned),
+    ((30011, 31), 1, sliced),
+    ((101, 8191), 1, sliced),
+    ((9001, 100), 1, stepped),
+    ((13, 70001), 0, contiguous),
+    ((150, 9001), 0, misaligned),
+    ((601, 2003), 0, contiguous),
+    ((5003, 1001), 0, sliced),
+    ((301, 256, 8), 1, contiguous),
+    ((1001, 61, 37), 1, sliced),
+    ((2, 300007, 3), 1, contiguous),
+]
+# Over 120 MiB, in 16 bits too.
+CREWS = [
+    ((61, 2**20 + 2**19 + 1), 1, contiguous),
+    ((1031, 70001), 0, contiguous),
+    ((503, 30011, 5), 1, misaligned),
+    ((251, 300007), 1, sliced),
+]
+
+
+@on("cuda", "portable")
+@each("check", [check_l1, check_logsumexp])
+@each_with_a_dtype("shape, dim, layout", STAGED)
+def test_staged_lines(device, check, shape, dim, layout, dtype):
+    check(layout(randn(shape, dtype, device)), dim)
+
+
+@on("cuda")
+@each_with_a_dtype("shape", [(2, 200003, 3), (13, 30011, 2), (4, 20011, 16), (7, 9001, 12)])
+def test_two_short_dimensions_that_lie_apart(device, shape, dtype):
+    check_logsumexp(randn(shape, dtype, device), (0, 2))
+
+
+@pytest.mark.xdist_group("crews")
+@on("cuda", "portable")
+@each_with_a_dtype("shape, dim, layout", CREWS)
+def test_lines_that_crews_share(device, shape, dim, layout, dtype):
+    x = randn(shape, dtype, device)
+    # Lines that differ, so that one with another's sum shows.
+    check_l1(layout(x * (0.5 + torch.rand_like(x.narrow(dim, 0, 1)))), dim)
+
+
+@pytest.mark.xdist_group("crews")
+@on("cuda")
+def test_crews_on_two_streams_and_in_a_graph(device):
+    """Each launch wants the whole card, so two with half each would wait for ever."""
+    x, y = (randn((61, 2**19 + 2**18 + 1), torch.float32, device) for _ in range(2))
+    ws.l1_normalize(x)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        replayed = ws.l1_normalize(x)
+    x.normal_()
+    torch.cuda.synchronize()
+    streams = torch.cuda.Stream(), torch.cuda.Stream()
+    for _ in range(5):
+        with torch.cuda.stream(streams[0]):
+            graph.replay()
+        with torch.cuda.stream(streams[1]):
+            called = ws.l1_normalize(y)
+    torch.cuda.synchronize()
+    assert_accurate(replayed, references.l1_normalize(x.double(), 1))
+    assert_accurate(called, references.l1_normalize(y.double(), 1))
