@@ -4,6 +4,7 @@ import pytest
 import torch
 
 import warpsmith as ws
+from warpsmith.ops.core import staged
 from warpsmith.ops.pairwise_readout.definition import along_winners
 from warpsmith.ops.pairwise_readout.function import winning_edges
 from warpsmith.runtime import portable
@@ -65,6 +66,39 @@ def test_lines(operator, shape, dim, dtype, view):
     check(lambda x: operator(x, dim), view(torch.randn(shape).to(dtype)))
 
 
+STAGED_LINES = [
+    ((1100, 16), 1, BF16, same),
+    ((101, 257), 1, F16, lambda x: x.view(-1)[1:-256].view(100, 257)),
+    ((700, 32), 1, BF16, lambda x: x[:, 1:]),
+    ((5, 4100), 1, F32, lambda x: x[:, 1:]),
+    ((13, 2001), 0, BF16, same),
+    ((150, 701), 0, F32, same),
+    ((1101, 301), 0, BF16, same),
+    ((5, 13, 461), 1, F32, same),
+]
+
+
+@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), STAGED_LINES)
+@pytest.mark.parametrize("operator", [ws.l1_normalize, ws.logsumexp])
+def test_staged_lines(operator, shape, dim, dtype, view, emulated):
+    check(lambda x: operator(x, dim), view(torch.randn(shape).to(dtype)))
+    assert "staged" in emulated
+
+
+@pytest.mark.parametrize(("shape", "dtype"), [((5, 45001), F32), ((19, 9001, 3), BF16)])
+def test_lines_that_crews_share(shape, dtype, emulated):
+    with portable():
+        check(ws.l1_normalize, torch.randn(shape).cumsum(0).to(dtype))
+    assert "staged_together" in emulated
+
+
+def test_columns_that_crews_share(emulated, monkeypatch):
+    monkeypatch.setattr(staged, "LEAST_CREWS", 1)  # The emulated card has room for few.
+    with portable():
+        check(lambda x: ws.l1_normalize(x, 0), torch.randn(341, 601))
+    assert "staged_together" in emulated
+
+
 def test_a_long_row_without_clusters():
     with portable():
         check(ws.l1_normalize, torch.randn(2, 40001))
@@ -76,8 +110,9 @@ def test_l1_normalize_at_the_ends_of_the_range(scale):
     assert_close(ws.l1_normalize(x), ws.l1_normalize(x.double()), 1e-5)
 
 
-def test_logsumexp_over_dimensions_that_lie_apart():
-    check(lambda x: ws.logsumexp(x, (0, 2), keepdim=True), torch.randn(5, 3, 7, 2))
+@pytest.mark.parametrize("shape", [(5, 3, 7, 2), (3, 999, 5), (11, 999, 2), (40, 3, 33)])
+def test_logsumexp_over_dimensions_that_lie_apart(shape):
+    check(lambda x: ws.logsumexp(x, (0, 2), keepdim=True), torch.randn(shape))
 
 
 def test_logsumexp_of_infinities():
@@ -140,6 +175,12 @@ READOUTS = [
     ((2, 6, 7, 19, 290), F16, 0.5),
     ((1, 3, 520, 3, 20), BF16, 0.7),
     ((1, 7, 520, 3, 20), BF16, 0.7),
+    ((3, 11, 96, 16, 70), F16, 0.5),
+    ((1, 19, 110, 19, 290), BF16, 0.9),
+    ((1, 2, 7, 19, 30), BF16, None),
+    ((5, 7, 110, 35, 50), F32, 0.5),
+    ((1, 31, 100, 3, 300), F32, 0.2),
+    ((1, 2, 36, 8, 100), F32, None),
 ]
 
 

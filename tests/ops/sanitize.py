@@ -13,10 +13,12 @@ import contextlib
 import sys
 import time
 from functools import partial
+from unittest.mock import patch
 
 import torch
 
 import warpsmith as ws
+from warpsmith.ops.core import line_plans
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -36,6 +38,15 @@ REDUCTIONS = [
     ((3, 129, 5), 1, F32, 0),
     ((10001, 9, 5), 1, F32, 0),
 ]
+# These get the plans of large inputs: through shared memory, and in crews.
+STAGED_REDUCTIONS = [
+    ((333, 9), 1, BF16, 1),
+    ((35, 257), 1, F16, 0),
+    ((45, 1001), 0, BF16, 1),
+    ((1031, 301), 0, F32, 0),
+    ((7, 16, 8), 1, F16, 0),
+    ((2, 30011, 3), 1, F32, 3),
+]
 # The samples' shape, K, dtype, storage offset.
 SAMPLES = [
     ((1, 1), 1, F32, 0),
@@ -54,6 +65,7 @@ GRAPHS = [
     (1, 67, 96, 16, 192, BF16, 0),
     (11, 37, 40, 4, 33, BF16, 0),  # Enough nodes for a warp each.
     (45, 9, 35, 3, 17, F32, 1),
+    (81, 5, 35, 19, 17, F16, 1),
 ]
 
 
@@ -74,6 +86,11 @@ def reductions(function):
     yield partial(function, dim=1), [randn(9, 515, dtype=BF16)[:, ::2]]
     if function is ws.logsumexp:
         yield partial(function, dim=(0, 2)), [randn(7, 9, 33, dtype=F32)]
+        yield partial(function, dim=(0, 2)), [randn(3, 99, 5, dtype=BF16)]
+    with patch.multiple(line_plans, SMALL_BYTES_PER_SM=0, CREW_ROUNDS=0):
+        for shape, dim, dtype, offset in STAGED_REDUCTIONS:
+            yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]
+        yield partial(function, dim=1), [randn(99, 32, dtype=BF16)[:, 1:]]
 
 
 def sampling():

@@ -27,6 +27,12 @@ SIZES = [
     (2, 9, 16, 64, 520),
     (300, 7, 24, 5, 40),
     (2, 40, 5, 2, 1),
+    (9, 67, 200, 24, 300),
+    (30, 19, 64, 0, 20),
+    (41, 11, 250, 35, 260),
+    (81, 5, 530, 51, 70),
+    (3, 150, 100, 60, 64),
+    (7, 70, 90, 7, 97),
 ]
 SMALL = (2, 21, 24, 5, 40)
 # One tile of edges and several, at odd widths and at those of a real model. Hundreds of nodes get a
@@ -83,6 +89,23 @@ def check_readout(inputs, eps=1e-5, backward=True, **options):
 @each_with_a_dtype("sizes", SIZES)
 def test_shapes(device, sizes, dtype):
     check_readout(readout_inputs(sizes, dtype, device))
+
+
+@on("cuda", "portable")
+@each_dtype
+@each("sizes", [(4, 24, 96, 16, 192), (2, 256, 96, 16, 192), (90, 7, 24, 5, 40)])
+def test_training_and_inference_give_the_same_bits(device, sizes, dtype):
+    inputs = readout_inputs(sizes, dtype, device)
+    inferred = ws.pairwise_readout(**inputs)
+    inputs["nodes"].requires_grad_()
+    assert torch.equal(ws.pairwise_readout(**inputs), inferred)
+
+
+@each_with_a_dtype("density", [0.05, 0.5, 1.0])
+def test_many_small_graphs(device, density, dtype):
+    inputs = readout_inputs((83, 7, 40, 5, 40), dtype, device, density)
+    inputs["pair_feats"][inputs["edge_mask"] < 0.5] = NAN
+    check_readout(inputs)
 
 
 @each_dtype

@@ -83,6 +83,10 @@ def assert_launchable(card, plans):
             assert launch.shared_bytes <= card.shared_bytes
             assert 1 <= launch.cluster <= (8 if card.hopper else 1)
             assert launch.blocks % launch.cluster == 0
+            if launch.together:  # The driver keeps 1 KiB for each block.
+                per_sm = math.ceil(launch.blocks / card.sms)
+                assert per_sm <= 2
+                assert per_sm * (launch.shared_bytes + 1024) <= card.shared_bytes + 1024
 
 
 @quick
@@ -109,14 +113,20 @@ def test_a_long_row_stays_in_a_cluster_where_there_are_any():
     x = view(1000, 65535)
     (launch,) = l1_plans(HOPPER, x, -1)[0].launches
     assert launch.cluster > 1
-    names = [launch.kernel.name.partition("<")[0] for launch in l1_plans(AMPERE, x, -1)[0].launches]
-    assert (names[0], names[-1]) == ("reduce", "apply")
+    assert l1_plans(AMPERE, x, -1)[0].launches[-1].together
+
+
+def test_a_row_too_long_for_the_card_is_read_twice():
+    plan, _ = l1_plans(HOPPER, view(64, 2**24), -1)
+    names = [launch.kernel.name.partition("<")[0] for launch in plan.launches]
+    assert names == ["reduce", "merge", "apply"]
 
 
 def test_small_calls_take_few_launches():
     assert len(logsumexp_plans(HOPPER, view(4, 10, 32), -3)[0].launches) == 1
     assert len(sampling_plans(HOPPER, 1, 4096, 16, 3)[0].launches) == 1
-    assert len(readout_plans(HOPPER, 4, 24, 96, 16, 192)[0].launches) == 2
+    assert len(readout_plans(HOPPER, 4, 24, 96, 16, 192)[0].launches) == 1
+    assert len(readout_plans(HOPPER, 4, 50, 96, 16, 192)[0].launches) == 2
 
 
 def test_the_workspace_of_an_estimate_does_not_grow_with_the_samples():
@@ -143,7 +153,8 @@ FAMILIES = {
     "packed rows": lambda card: l1_plans(card, view(9, 65535, dtype=BF16), -1),
     "long rows": lambda card: l1_plans(card, view(2, 2**22), -1),
     "short rows": lambda card: logsumexp_plans(card, view(99, 7, dtype=F16), -1),
-    "slabs": lambda card: l1_plans(card, view(10**6, 3, dtype=BF16), -1),
+    "crews": lambda card: l1_plans(card, view(999, 9001, 7), -2),
+    "staged rows": lambda card: l1_plans(card, view(10**6, 3, dtype=BF16), -1),
     "short columns": lambda card: logsumexp_plans(card, view(3, 9999), -2),
     "packed columns": lambda card: logsumexp_plans(card, view(9999, 64), -2),
     "odd columns": lambda card: l1_plans(card, view(3, 50, 7), -2),
@@ -151,7 +162,9 @@ FAMILIES = {
     "wide log_prob": lambda card: sampling_plans(card, 1, 99, 601, 3, BF16, "log_prob"),
     "given weights": lambda card: sampling_plans(card, 2, 99, 3, 1, F16, "given"),
     "readout": lambda card: readout_plans(card, 8, 256, 96, 16, 192, BF16),
-    "readout in teams": lambda card: readout_plans(card, 1, 9, 21, 35, 40),
+    "readout in teams": lambda card: readout_plans(card, 1, 39, 21, 35, 40),
+    "direct readout": lambda card: readout_plans(card, 1, 9, 21, 3, 40, F16),
+    "small graphs": lambda card: readout_plans(card, 999, 5, 21, 3, 40, F16),
 }
 
 

@@ -4,10 +4,9 @@
 
 #include "../core/warp.cuh"
 
-constexpr int kTileEdges = 32;
 constexpr int kQueueEdges = 512;  // a ring, for each warp, in shared memory
 
-template <class Mask>
+template <class Mask, int kTileEdges = 32>
 class EdgeQueue {
   static constexpr int kScanned = 8;  // mask entries that a lane has in flight
   static_assert(kScanned * kWarp + kTileEdges <= kQueueEdges);
@@ -21,36 +20,42 @@ class EdgeQueue {
   template <class Found>
   __device__ int next_tile(Found found) {
     head_ += size_;
-    __syncwarp();
-    while (tail_ - head_ < kTileEdges && scanned_ < nodes_) scan(found);
-    __syncwarp();
+    if (tail_ - head_ < kTileEdges && scanned_ < nodes_) {
+      const int old_tail = tail_;
+      __syncwarp();
+      do scan();
+      while (tail_ - head_ < kTileEdges && scanned_ < nodes_);
+      __syncwarp();
+      NO_UNROLL for (int at = old_tail + threadIdx.x % kWarp; at < tail_; at += kWarp) {
+        found(ring_[u32(at) % kQueueEdges]);
+      }
+    }
     return size_ = min(tail_ - head_, kTileEdges);
   }
 
-  // Rows past the tile's end repeat its last edge, which changes no maximum.
-  __device__ int edge(int row) const {
+  // The edge in the lane's r-th row. Rows past the tile's end repeat its last edge, which changes
+  // no maximum.
+  __device__ int edge(int r) const {
+    const int row = 8 * r + threadIdx.x % kWarp / 4;
     return ring_[u32(head_ + min(row, size_ - 1)) % kQueueEdges];
   }
 
   __device__ bool found_any() const { return tail_ > 0; }
 
  private:
-  template <class Found>
-  __device__ void scan(Found found) {
-    const int lane = threadIdx.x % kWarp;
+  __device__ void scan() {
+    const int lane = threadIdx.x % kWarp, first = scanned_ + lane, left = nodes_ - first;
     Mask entries[kScanned] = {};
-    UNROLL for (int i = 0; i < kScanned; ++i) {
-      const int j = scanned_ + i * kWarp + lane;
-      if (mask_ && j < nodes_) entries[i] = mask_[j * stride_];
+    const Mask* entry = mask_ + first * stride_;
+    UNROLL for (int i = 0; i < kScanned; ++i, entry += kWarp * stride_) {
+      if (mask_ && i * kWarp < left) entries[i] = *entry;
     }
+    const float least = mask_ ? 0.5f : 0.0f;
     UNROLL for (int i = 0; i < kScanned; ++i) {
-      const int j = scanned_ + i * kWarp + lane;
-      const bool live = mask_ ? to_float(entries[i]) >= 0.5f : j < nodes_;
+      const bool live = (to_float(entries[i]) >= least) & (i * kWarp < left);
       const u32 live_lanes = __ballot_sync(kAllLanes, live);
-      if (live) {
-        ring_[u32(tail_ + __popc(live_lanes & ((1u << lane) - 1))) % kQueueEdges] = j;
-        found(j);
-      }
+      const u32 at = u32(tail_ + __popc(live_lanes & ((1u << lane) - 1))) % kQueueEdges;
+      if (live) ring_[at] = first + i * kWarp;
       tail_ += __popc(live_lanes);
     }
     scanned_ += kScanned * kWarp;

@@ -15,7 +15,7 @@ __device__ void add_messages(const Node& node, const Queue& queue, const uint4* 
   const Shape& shape = node.shape;
   using A = typename Mma<T>::A;
   constexpr int kStep = Hidden<T>::kBlocks;
-  const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+  const int t = threadIdx.x % 4;
   const int pair_blocks = kPairBlocks ? kPairBlocks : shape.pair_blocks;
   const uint4* pair_weights =
       weights + threadIdx.x % kWarp + begin * pair_blocks * WeightBlock<T>::kSize;
@@ -31,12 +31,14 @@ __device__ void add_messages(const Node& node, const Queue& queue, const uint4* 
     next_own[step] = Pack<float>::load(own + 4 * step);
   }
   UNROLL for (int r = 0; r < 2 * kRows; ++r) {
-    others[r] = node.other(queue.edge(8 * r + g)) + begin * 16 + Hidden<T>::unit(0, t);
+    others[r] = node.other(queue.edge(r)) + begin * 16 + Hidden<T>::unit(0, t);
     next_others[r] = Pack<T>::load(others[r]);
   }
   const auto load_pairs = [&](int m, int block) {
-    return Mma<T>::rows(node.pair(queue.edge(16 * m + g), block),
-                        node.pair(queue.edge(16 * m + 8 + g), block));
+    const auto load = [&](int r) {
+      return node.template pair_operand<T, (kPairBlocks > 0)>(queue.edge(r), block);
+    };
+    return Mma<T>::rows(load(2 * m), load(2 * m + 1));
   };
   A pairs[kRows][kPairBlocks ? kPairBlocks : 1];
   UNROLL for (int i = 0; i < kRows * kPairBlocks; ++i) {

@@ -39,10 +39,9 @@ struct Mma {
     u32 words[2];
   };
 
-  __device__ static A rows(Quad upper, Quad lower) {
-    const B u = column(upper), l = column(lower);
-    return {u.words[0], l.words[0], u.words[1], l.words[1]};
-  }
+  __device__ static A rows(Quad upper, Quad lower) { return rows(column(upper), column(lower)); }
+
+  __device__ static A rows(B u, B l) { return {u.words[0], l.words[0], u.words[1], l.words[1]}; }
 
   __device__ static B column(Quad q) {
     return {to_pair<T>(q.at[0], q.at[1]), to_pair<T>(q.at[2], q.at[3])};
@@ -95,8 +94,9 @@ struct Mma<float> {
     return b;
   }
 
-  __device__ static A rows(Quad upper, Quad lower) {
-    const B u = column(upper), l = column(lower);
+  __device__ static A rows(Quad upper, Quad lower) { return rows(column(upper), column(lower)); }
+
+  __device__ static A rows(B u, B l) {
     A a;
     UNROLL for (int i = 0; i < 8; ++i) {
       a.big[i] = (i % 2 ? l : u).big[i / 2];
@@ -123,6 +123,19 @@ struct Mma<float> {
     UNROLL for (int i = 0; i < 4; ++i) c[i] += product[i];
   }
 };
+
+// load_quad as an operand. Where nothing needs converting, nothing waits for the load.
+template <class T, bool kPacked, bool kReadOnce = false, class Stored>
+__device__ typename Mma<T>::B load_operand(const Stored* row, int first, int size, i64 stride) {
+  if constexpr (kPacked && kSame<T, Stored> && sizeof(T) == 2) {
+    const auto* const from = reinterpret_cast<const uint2*>(row + first);
+    uint2 words = {};
+    if (first < size) words = kReadOnce ? ptx::load_once(from) : __ldg(from);
+    return {words.x, words.y};
+  } else {
+    return Mma<T>::column(load_quad<kPacked>(row, first, size, stride));
+  }
+}
 
 // A 16×16 block of weights as two B operands. In memory the lanes' 16-byte pieces interleave, so
 // that a warp reads them without bank conflicts.

@@ -27,11 +27,18 @@ _FOLDER = Path(__file__).parent
 BLOCK = 16  # The side of a tensor-core product.
 MOST_CHUNK_BLOCKS = 6  # 96 accumulators for a tile of 32 edges.
 NARROW = 32  # Up to this width the tensor cores have time to spare.
+PROJECT_WARPS = 8
 POOL_WARPS = 8
+GROUP_WARPS = 16
+WINNER_GROUP_WARPS = 12
+GROUP_STATIC_BYTES = 4096
+MOST_UNROLLED_STEPS = 8
 TEAM_WARPS = 6
+TEAM_NODES = 8
 TEAMS_PER_SM = 3  # With more nodes than this, a warp for each keeps an SM busier.
 SHARED_ROW = 512
-WARP_BYTES = 4 * (512 + SHARED_ROW)  # `WarpScratch` of pool.cu.
+QUEUE_EDGES = 512
+WARP_BYTES = 4 * (QUEUE_EDGES + SHARED_ROW)  # `WarpScratch` of pooling.cuh.
 OVERREAD_BYTES = 64
 MOST_BACKWARD_WARPS = 6
 BACKWARD_WARPS_PER_SM = 12
@@ -67,7 +74,9 @@ class BackwardPlan(Plan):
 class _Problem:
     """The sizes and the workspace that readout.cuh describes."""
 
-    def __init__(self, inputs: Inputs, autocast: torch.dtype | None, backward: bool) -> None:
+    def __init__(
+        self, inputs: Inputs, autocast: torch.dtype | None, backward: bool, block_step: int = 1
+    ) -> None:
         self.inputs, self.autocast = inputs, autocast
         self.dtype = dtype = autocast or inputs.nodes.dtype
         self.other_dtype = torch.float32 if backward else dtype
@@ -77,7 +86,7 @@ class _Problem:
         self.hidden_blocks = round_up(max(ceil_div(inputs.w1.shape[0], BLOCK), 1), step)
         self.pair_blocks = max(ceil_div(self.pair_dim, BLOCK), 1)
         chunks = ceil_div(self.dim, BLOCK * MOST_CHUNK_BLOCKS)
-        self.chunk_blocks = ceil_div(self.dim, BLOCK * chunks)
+        self.chunk_blocks = round_up(ceil_div(self.dim, BLOCK * chunks), block_step)
         self.chunks = 0 if backward else chunks  # The backward pass reads w2 as it is.
 
         self.block_bytes = BLOCK * BLOCK * (8 if dtype == torch.float32 else 2)
@@ -108,21 +117,41 @@ class _Problem:
         pairs = self.inputs.pair_feats
         return self.dtype, pairs.dtype, self.pair_dim % 4 == 0 and pairs.is_aligned(4)
 
+    def pooling(self, winners: bool) -> tuple[torch.dtype | int, ...]:
+        """The template arguments that the pooling kernels share."""
+        mask = self.inputs.edge_mask
+        mask_dtype = mask.dtype if mask else torch.bool
+        return *self.node_types, mask_dtype, self.chunk_blocks, self.held_pair_blocks, winners
+
+    @property
+    def held_pair_blocks(self) -> int:
+        """0 if an edge's features are too many to stay in registers."""
+        return (
+            self.pair_blocks if self.pair_blocks <= (1 if self.dtype == torch.float32 else 4) else 0
+        )
+
+    @property
+    def team_bytes(self) -> int:
+        """For the warps' shares of a tile's messages."""
+        return TEAM_WARPS * self.chunk_blocks * 2 * BLOCK * BLOCK * 4
+
+    def after_projection(self, pool: Launch, rows: int = 0) -> Plan:
+        """`rows` is how many pooled rows go to the workspace if they are too long for a warp."""
+        row_bytes = 4 * self.dim * rows * (self.dim > SHARED_ROW)
+        return Plan((self.project(), pool), self.scratch_at + row_bytes)
+
     def kernel(self, source: str, name: str) -> Kernel:
         narrow = self.dtype == torch.float32 and min(self.dim, self.inputs.w1.shape[0]) <= NARROW
         return Kernel(_FOLDER / source, name, ("PRECISE_PRODUCTS",) * narrow)
 
-    def project(self, card: Card) -> Launch:
+    def project(self) -> Launch:
         nodes, w1 = self.inputs.nodes, self.inputs.w1
-        size = 2 if self.all_nodes * self.hidden_blocks >= 256 * card.sms else 1
         packed = self.dim % 4 == 0 and nodes.is_aligned(4) and w1.is_aligned(4)
-        name = instance(
-            "project", self.dtype, self.other_dtype, nodes.dtype, w1.dtype, size, packed
-        )
-        tiles = ceil_div(self.all_nodes, BLOCK * size) * 2 * self.hidden_blocks // size
-        warps = self.weight_blocks + tiles
+        name = instance("project", self.dtype, self.other_dtype, nodes.dtype, w1.dtype, packed)
+        tiles = ceil_div(self.all_nodes, 4 * BLOCK) * ceil_div(self.hidden_blocks, 2)
+        blocks = ceil_div(self.weight_blocks, PROJECT_WARPS) + tiles
         kernel = self.kernel("project.cu", name)
-        return Launch(kernel, ceil_div(warps, 4), (4 * WARP, 1), self.shape(eps=0.0))
+        return Launch(kernel, blocks, (PROJECT_WARPS * WARP, 1), self.shape(eps=0.0))
 
 
 def plan_forward(card: Card, *arguments: Any) -> Plan:
@@ -133,25 +162,72 @@ def plan_forward(card: Card, *arguments: Any) -> Plan:
     if 0 in inputs.nodes.shape:
         return Plan(())
     problem = _Problem(inputs, autocast, backward=False)
-    pairs_fit = problem.pair_blocks * problem.dtype.itemsize <= 4
-    variant = (
-        *problem.node_types,
-        inputs.edge_mask.dtype if inputs.edge_mask else torch.bool,
-        problem.chunk_blocks,
-        problem.pair_blocks if pairs_fit else 0,
-        winners,
-    )
     if problem.all_nodes <= TEAMS_PER_SM * card.sms:
-        name, blocks, warps = instance("pool_in_teams", *variant), problem.all_nodes, TEAM_WARPS
-        shared_bytes = warps * (WARP_BYTES + problem.chunk_blocks * 2 * BLOCK * BLOCK * 4)
-    else:
-        shared = POOL_WARPS * WARP_BYTES + problem.weight_bytes < card.shared_bytes
-        name, blocks, warps = instance("pool", *variant, shared), card.sms, POOL_WARPS
-        shared_bytes = warps * WARP_BYTES + problem.weight_bytes * shared
-    kernel = problem.kernel("pool.cu", name)
-    pool = Launch(kernel, blocks, (warps * WARP, 1), problem.shape(eps), shared_bytes)
-    row_bytes = 4 * problem.dim * card.sms * warps * (problem.dim > SHARED_ROW)
-    return Plan((problem.project(card), pool), problem.scratch_at + row_bytes)
+        return _plan_teams(card, problem, eps, winners)
+    return (
+        _plan_small_graphs(card, problem, eps, winners)
+        or _plan_groups(card, problem, eps, winners)
+        or _plan_warps(card, problem, eps, winners)
+    )
+
+
+def _plan_warps(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan:
+    shared = POOL_WARPS * WARP_BYTES + problem.weight_bytes < card.shared_bytes
+    kernel = problem.kernel("pool.cu", instance("pool", *problem.pooling(winners), shared))
+    shared_bytes = POOL_WARPS * WARP_BYTES + problem.weight_bytes * shared
+    pool = Launch(kernel, card.sms, (POOL_WARPS * WARP, 1), problem.shape(eps), shared_bytes)
+    return problem.after_projection(pool, rows=card.sms * POOL_WARPS)
+
+
+def _plan_groups(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan | None:
+    # Later cards have other instructions in the place of these products.
+    has_products = card.hopper and card.arch == 90 and problem.dtype.itemsize == 2
+    problem = _Problem(problem.inputs, problem.autocast, backward=False, block_step=2)
+    # With and without the winners the plan is the same, and so are the results' bits.
+    shared_bytes = GROUP_WARPS * 4 * (QUEUE_EDGES + problem.dim) + problem.weight_bytes
+    fits = problem.pair_blocks <= 2 and shared_bytes + GROUP_STATIC_BYTES <= card.shared_bytes
+    if not (has_products and fits and problem.inputs.pair_feats.strides[2] < 2**30):
+        return None
+    steps = problem.hidden_blocks // 2
+    sizes = (problem.chunks, steps if steps <= MOST_UNROLLED_STEPS else 0)
+    name = instance("pool_in_groups", *problem.pooling(winners), *sizes)
+    kernel = Kernel(_FOLDER / "pool_in_groups.cu", name, specific=True)
+    threads = ((WINNER_GROUP_WARPS if winners else GROUP_WARPS) * WARP, 1)
+    pool = Launch(kernel, card.sms, threads, problem.shape(eps), shared_bytes)
+    return problem.after_projection(pool)
+
+
+def _plan_small_graphs(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan | None:
+    # A team's sums cost time, which fuller tiles repay sooner if the weights come from L2.
+    most_nodes = 12 if problem.weight_bytes > card.shared_bytes // 2 else 8
+    shared_bytes = problem.team_bytes + 4 * TEAM_NODES * problem.dim
+    if problem.inputs.nodes.shape[1] > most_nodes or shared_bytes >= card.shared_bytes:
+        return None
+    kernel = problem.kernel("teams.cu", instance("pool_small_graphs", *problem.pooling(winners)))
+    blocks = ceil_div(problem.all_nodes, TEAM_NODES)
+    pool = Launch(kernel, blocks, (TEAM_WARPS * WARP, 1), problem.shape(eps), shared_bytes)
+    return problem.after_projection(pool)
+
+
+def _plan_teams(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan:
+    nodes, _, _, w1, b1, w2, *_ = problem.inputs
+    # One wave of blocks, each with one pass over the edges, the hidden units and the dimensions.
+    direct = (
+        problem.all_nodes <= card.sms
+        and nodes.shape[1] <= 2 * BLOCK
+        and w1.shape[0] <= 2 * BLOCK * TEAM_WARPS
+        and problem.chunks == 1
+        and w1.dtype == b1.dtype == w2.dtype
+    )
+    packed = all(view.shape[-1] % 4 == 0 and view.is_aligned(4) for view in (nodes, w1, w2))
+    source = instance("Direct", nodes.dtype, w1.dtype, packed) if direct else "void"
+    kernel = problem.kernel(
+        "teams.cu", instance("pool_in_teams", *problem.pooling(winners), source)
+    )
+    shared_bytes = problem.team_bytes + TEAM_WARPS * WARP_BYTES
+    threads = (TEAM_WARPS * WARP, 1)
+    pool = Launch(kernel, problem.all_nodes, threads, problem.shape(eps), shared_bytes)
+    return Plan((pool,)) if direct else problem.after_projection(pool, rows=pool.blocks)
 
 
 def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:
@@ -182,7 +258,7 @@ def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:
         launches.insert(0, launch(transpose, transposed_blocks, WARP))
         launches.append(launch(scatter, ceil_div(items, 128), 128))
     return BackwardPlan(
-        (problem.project(card), *launches),
+        (problem.project(), *launches),
         workspace_bytes=items_at + 4 * items * problem.pair_blocks * BLOCK,
         width=problem.hidden_blocks * BLOCK,
         groups=groups,

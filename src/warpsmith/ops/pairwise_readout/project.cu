@@ -17,16 +17,16 @@ __device__ void lay_out_weights(const Inputs& tensors, const Shape& shape, int i
       const int h = Hidden<T>::column(index / pair_blocks, half, g);
       const int p = index % pair_blocks * 16 + 4 * t;
       UNROLL for (int i = 0; i < 4; ++i) {
-        if (h < shape.hidden && p + i < shape.pair_dim) {
-          quad.at[i] = Hidden<T>::kScale * shape.w1.load(tensors.w1, h, 2 * shape.dim + p + i);
-        }
+        const bool inside = h < shape.hidden && p + i < shape.pair_dim;
+        quad.at[i] =
+            Hidden<T>::kScale * shape.w1.load(tensors.w1, h, 2 * shape.dim + p + i, inside);
       }
     } else {
       const int chunk = of_w2 / chunk_blocks / hidden_blocks;
       const int h = Hidden<T>::unit(of_w2 / chunk_blocks % hidden_blocks, t);
       const int d = (chunk * chunk_blocks + of_w2 % chunk_blocks) * 16 + 8 * half + g;
       UNROLL for (int i = 0; i < 4; ++i) {
-        if (d < shape.dim && h + i < shape.hidden) quad.at[i] = shape.w2.load(tensors.w2, d, h + i);
+        quad.at[i] = shape.w2.load(tensors.w2, d, h + i, d < shape.dim && h + i < shape.hidden);
       }
     }
     block.half[half] = Mma<T>::column(quad);
@@ -34,70 +34,105 @@ __device__ void lay_out_weights(const Inputs& tensors, const Shape& shape, int i
   block.store(reinterpret_cast<uint4*>(tensors.workspace) + threadIdx.x % kWarp, index);
 }
 
-// A warp takes 16 hidden units: of `own` or `other` for 16 nodes if kRows is 1, and of both for 32
-// nodes if it is 2.
-template <class T, class Other, class Input, class Weight, int kRows, bool kPacked>
-__global__ void __launch_bounds__(128) project(const Inputs tensors, const Shape shape) {
-  const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
-  if (warp < all_weight_blocks(shape)) return lay_out_weights<T>(tensors, shape, warp);
-  const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-  const i64 all_nodes = shape.graphs * shape.nodes, tile = warp - all_weight_blocks(shape);
-  constexpr int kSides = kRows;
-  const int first_side = kSides == 2 ? 0 : tile % 2;
-  const i64 first_node = tile * kSides / 2 / shape.hidden_blocks * 16 * kRows + g;
-  const int first_unit = tile * kSides / 2 % shape.hidden_blocks * 16;
-  if (first_node - g >= all_nodes) return;
+constexpr int kProjectWarps = 8;
+constexpr int kTileNodes = 64, kTileUnits = 32;
 
-  const Input* rows[2 * kRows];
-  UNROLL for (int r = 0; r < 2 * kRows; ++r) {
-    const i64 node = min(first_node + 8 * r, all_nodes - 1), graph = node / shape.nodes;
-    rows[r] = static_cast<const Input*>(tensors.nodes) + graph * shape.node_graph_stride +
-              (node - graph * shape.nodes) * shape.node.row_stride;
+// A block takes kTileUnits of both `own` and `other` for kTileNodes. It stages a slice of their
+// rows at a time, so that its loads coalesce whatever their alignment.
+template <class T, class Other, class Input, class Weight, bool kPacked>
+__global__ void __launch_bounds__(kProjectWarps* kWarp, kPacked ? 3 : 2)
+    project(const Inputs tensors, const Shape shape) {
+  const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
+  const u32 weight_blocks = all_weight_blocks(shape);
+  const u32 first_tile = (weight_blocks + kProjectWarps - 1) / kProjectWarps;
+  if (blockIdx.x < first_tile) {
+    const u32 index = blockIdx.x * kProjectWarps + warp;
+    if (index < weight_blocks) lay_out_weights<T>(tensors, shape, index);
+    return;
+  }
+  const int dim = shape.dim, hidden = shape.hidden, width = shape.hidden_blocks * 16;
+  const u32 nodes = shape.nodes, all_nodes = shape.graphs * nodes;
+  const u32 tile = blockIdx.x - first_tile, across = (width + kTileUnits - 1) / kTileUnits;
+  const u32 first_node = tile / across * kTileNodes;
+  const int first_unit = tile % across * kTileUnits;
+
+  // Four terms, converted already where that makes them no larger.
+  using Terms = Either<kSame<T, float>, Quad, typename Mma<T>::B>;
+  constexpr int kRows = kTileNodes + 2 * kTileUnits, kSlice = 256 / sizeof(Terms);
+  __shared__ Terms slice[kRows][kSlice + 4];  // The padding keeps a warp's rows in different banks.
+  __shared__ i64 starts[kRows];               // Negative for a row past the end.
+  if (const u32 node = first_node + threadIdx.x; threadIdx.x < kTileNodes) {
+    const i64 start = node / nodes * shape.node_graph_stride + node % nodes * shape.node.row_stride;
+    starts[threadIdx.x] = node < all_nodes ? start : -1;
+  } else if (const int row = threadIdx.x - kTileNodes; row < 2 * kTileUnits) {
+    // In this order a lane's results are four neighbours.
+    const int h = first_unit + (row & 16) + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+    const i64 start = h * shape.w1.row_stride + row / kTileUnits * dim * shape.w1.column_stride;
+    starts[threadIdx.x] = h < hidden ? start : -1;
   }
 
-  const int unit = first_unit + 4 * t;
-  Quad bias;
-  UNROLL for (int i = 0; i < 4; ++i) {
-    if (unit + i < shape.hidden) bias.at[i] = shape.b1.load(tensors.b1, 0, unit + i);
+  // A warp has 16 nodes, and `own` or `other`.
+  const int side = warp % 2, node_row = warp / 2 * 16 + g;
+  const int unit_row = kTileNodes + side * kTileUnits + g;
+  float sums[kTileUnits / 8][4];
+  UNROLL for (int at = 0; at < kTileUnits / 4; ++at) {
+    const int h = first_unit + at / 4 * 16 + 4 * t + at % 4;
+    sums[at / 2][at % 2] = sums[at / 2][at % 2 + 2] =
+        shape.b1.load(tensors.b1, 0, h, side == 0 && h < hidden);
   }
 
-  float sums[kRows][kSides][2][4] = {};  // [rows][own or other][half]
-  // Three steps at a time, whose loads then overlap. Those past the last dimension give zeros.
-  NO_UNROLL for (int first_d = 0; first_d < shape.dim; first_d += 3 * 16) {
-    UNROLL for (int step = 0; step < 3; ++step) {
-      const int d = first_d + 16 * step + 4 * t;
-      typename Mma<T>::A a[kRows];
-      UNROLL for (int m = 0; m < kRows; ++m) {
-        const auto load = [&](int r) {
-          return load_quad<kPacked>(rows[r], d, shape.dim, shape.node.column_stride);
-        };
-        a[m] = Mma<T>::rows(load(2 * m), load(2 * m + 1));
+  NO_UNROLL for (int first_d = 0; first_d < dim; first_d += 4 * kSlice) {
+    constexpr int kRowsAtOnce = kProjectWarps * kWarp / kSlice;
+    const int column = threadIdx.x % kSlice, first_row = threadIdx.x / kSlice;
+    const auto load = [&](const auto* data, int row, i64 stride) {
+      const int d = first_d + 4 * column, size = starts[row] < 0 ? 0 : dim;
+      if constexpr (kSame<T, float>) {
+        return load_quad<kPacked>(data + starts[row], d, size, stride);
+      } else {
+        return load_operand<T, kPacked>(data + starts[row], d, size, stride);
       }
-      UNROLL for (int part = 0; part < 2 * kSides; ++part) {
-        const int side = part / 2, half = part % 2, h = first_unit + g / 2 * 4 + 2 * half + g % 2;
-        const Weight* const weights = static_cast<const Weight*>(tensors.w1) +
-                                      h * shape.w1.row_stride +
-                                      (first_side + side) * shape.dim * shape.w1.column_stride;
-        const auto b = Mma<T>::column(load_quad<kPacked>(
-            weights, d, h < shape.hidden ? shape.dim : 0, shape.w1.column_stride));
-        UNROLL for (int m = 0; m < kRows; ++m) Mma<T>::multiply(sums[m][side][half], a[m], b);
+    };
+    __syncthreads();
+    Terms loaded[kRows / kRowsAtOnce];
+    UNROLL for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
+      const int row = first_row + i * kRowsAtOnce;
+      loaded[i] =
+          i * kRowsAtOnce < kTileNodes
+              ? load(static_cast<const Input*>(tensors.nodes), row, shape.node.column_stride)
+              : load(static_cast<const Weight*>(tensors.w1), row, shape.w1.column_stride);
+    }
+    UNROLL for (int i = 0; i < kRows / kRowsAtOnce; ++i) {
+      slice[first_row + i * kRowsAtOnce][column] = loaded[i];
+    }
+    __syncthreads();
+
+    const int end = min(kSlice, (dim - first_d + 15) / 16 * 4);
+    _Pragma("unroll 2") for (int at = 0; at < end; at += 4) {
+      const auto a = Mma<T>::rows(slice[node_row][at + t], slice[node_row + 8][at + t]);
+      UNROLL for (int part = 0; part < kTileUnits / 8; ++part) {
+        const Terms& terms = slice[unit_row + 8 * part][at + t];
+        if constexpr (kSame<T, float>) {
+          Mma<T>::multiply(sums[part], a, Mma<T>::column(terms));
+        } else {
+          Mma<T>::multiply(sums[part], a, terms);
+        }
       }
     }
   }
 
-  UNROLL for (int r = 0; r < 2 * kRows; ++r) {
-    const i64 node = first_node + 8 * r, at = node * shape.hidden_blocks * 16 + unit;
-    if (node >= all_nodes) continue;
-    const auto sum = [&](int side, int i) { return sums[r / 2][side][i / 2][r % 2 * 2 + i % 2]; };
-    if (first_side == 0) {
-      Pack<float>::of([&](int i) {
-        return Hidden<T>::kScale * (sum(0, i) + bias.at[i]);
-      }).store(reinterpret_cast<float*>(tensors.workspace + shape.own_at) + at);
-    }
-    if (first_side + kSides == 2) {
-      Pack<Other, 4>::of([&](int i) {
-        return Hidden<T>::kScale * sum(kSides - 1, i);
-      }).store(reinterpret_cast<Other*>(tensors.workspace + shape.other_at) + at);
+  UNROLL for (int at = 0; at < kTileUnits / 8; ++at) {
+    const int block = at / 2, r = at % 2, unit = first_unit + 16 * block + 4 * t;
+    const i64 node = first_node + node_row + 8 * r;
+    if (node >= all_nodes || unit >= width) continue;
+    const auto sum = [&](int i) {
+      return Hidden<T>::kScale * sums[2 * block + i / 2][2 * r + i % 2];
+    };
+    if (side == 0) {
+      Pack<float>::of(sum).store(reinterpret_cast<float*>(tensors.workspace + shape.own_at) +
+                                 node * width + unit);
+    } else {
+      Pack<Other, 4>::of(sum).store(reinterpret_cast<Other*>(tensors.workspace + shape.other_at) +
+                                    node * width + unit);
     }
   }
 }

@@ -84,6 +84,14 @@ struct Node {
                               j < 0 ? 0 : shape.pair_dim, shape.pair_strides[3]);
   }
 
+  // The same as an operand, for an edge that exists.
+  template <class T, bool kReadOnce>
+  __device__ typename Mma<T>::B pair_operand(u32 j, int block) const {
+    return load_operand<T, kPacked, kReadOnce>(pairs + j * shape.pair_strides[2],
+                                               block * 16 + threadIdx.x % 4 * 4, shape.pair_dim,
+                                               shape.pair_strides[3]);
+  }
+
   __device__ void prefetch_pair(int j) const {
     if (j >= 0 && shape.pair_dim) ptx::prefetch(pairs + j * shape.pair_strides[2]);
   }
