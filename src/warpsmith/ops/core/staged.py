@@ -26,7 +26,7 @@ LONGEST_UNROLLED = 16
 MOST_TILES = 16  # Bounds a thread's chain of float additions.
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
 LARGE_BLOCKS_PER_SM = 2  # One computes while the other waits for memory.
-LEAST_CREWS = 12  # With fewer, the memory serves a narrow strip of the columns at a time.
+LEAST_CREWS = 16  # With fewer, the memory serves a narrow strip of the columns at a time.
 RESERVED_BYTES = 1 << 10  # Of shared memory, which the driver takes for each block.
 COUNTER_BYTES = 128
 

@@ -17,7 +17,6 @@ from warpsmith.runtime.plan import (
     round_up,
 )
 
-TRIM = 8
 INNER, ALONG, OUTER, LAYERS = AXES = range(4)
 
 
@@ -60,9 +59,6 @@ class StagedTile:
         sector, overlap = 2 * self.lines.vector, 0
         if width < inner:
             overlap = sector * any(axis.out % sector for axis in self.axes[1:] if axis.size > 1)
-            # A ragged run touches one pack more, which would leave the copying threads uneven.
-            if TRIM and self.lines.ragged and width >= TRIM * (sector + overlap):
-                width -= sector
             steps = ceil_div(inner - overlap, width - overlap)
             width = round_up(ceil_div(inner - overlap, steps), sector) + overlap
         size = (min(width, inner), height, clamp(slabs, 1, outer), layers)
