@@ -351,6 +351,7 @@ void launch(void (*kernel)(Tensors, Shape), const int* sizes, const void* tensor
   blockDim = {unsigned(sizes[1]), unsigned(sizes[2])};
   shared_bytes = sizes[3];
   cluster = sizes[4];
+  if (cluster > 8) fail("no more than 8 blocks can run at once");
 
   pthread_t ranks[8];
   pthread_barrier_init(&cluster_barrier, nullptr, cluster);

@@ -168,24 +168,24 @@ def readout_inputs(graphs, nodes, dim, pair_dim, hidden, dtype):
 
 
 READOUTS = [
-    ((2, 9, 20, 16, 40), F32, 0.3),
-    ((1, 9, 40, 16, 40), F32, 0.7),
-    ((1, 70, 8, 4, 24), BF16, 0.7),
-    ((1, 5, 101, 35, 33), F32, None),
-    ((2, 6, 7, 19, 290), F16, 0.5),
-    ((1, 3, 520, 3, 20), BF16, 0.7),
-    ((1, 7, 520, 3, 20), BF16, 0.7),
-    ((3, 11, 96, 16, 70), F16, 0.5),
-    ((1, 19, 110, 19, 290), BF16, 0.9),
-    ((1, 2, 7, 19, 30), BF16, None),
-    ((5, 7, 110, 35, 50), F32, 0.5),
-    ((1, 31, 100, 3, 300), F32, 0.2),
-    ((1, 2, 36, 8, 100), F32, None),
+    ((2, 9, 20, 16, 40), F32, 0.3, "pool"),
+    ((1, 9, 40, 16, 40), F32, 0.7, "pool"),
+    ((1, 13, 520, 35, 20), BF16, 0.7, "pool"),
+    ((1, 70, 8, 4, 24), BF16, 0.7, "pool_in_groups"),
+    ((3, 11, 96, 16, 70), F16, 0.5, "pool_in_groups"),
+    ((1, 19, 110, 19, 290), BF16, 0.9, "pool_in_groups"),
+    ((1, 5, 101, 35, 33), F32, None, "pool_in_teams"),
+    ((1, 3, 520, 3, 20), BF16, 0.7, "pool_in_teams"),
+    ((1, 2, 7, 19, 30), BF16, None, "pool_in_teams"),
+    ((1, 2, 36, 8, 100), F32, None, "pool_in_teams"),
+    ((2, 6, 7, 19, 290), F16, 0.5, "pool_small_graphs"),
+    ((1, 7, 520, 3, 20), BF16, 0.7, "pool_small_graphs"),
+    ((2, 11, 110, 35, 200), F32, 0.5, "pool_small_graphs"),
 ]
 
 
-@pytest.mark.parametrize(("sizes", "dtype", "density"), READOUTS)
-def test_pairwise_readout(sizes, dtype, density):
+@pytest.mark.parametrize(("sizes", "dtype", "density", "kernel"), READOUTS)
+def test_pairwise_readout(sizes, dtype, density, kernel, emulated):
     nodes, pairs, *weights = readout_inputs(*sizes, dtype)
     mask = None
     if density:
@@ -198,6 +198,7 @@ def test_pairwise_readout(sizes, dtype, density):
         nodes.double(), pairs.double(), mask, *(w.double() for w in weights)
     )
     assert_close(out, exact, TOLERANCE[dtype])
+    assert kernel in emulated
 
     winners = winning_edges(nodes, pairs, mask, *weights[:4])
     check(
@@ -206,6 +207,17 @@ def test_pairwise_readout(sizes, dtype, density):
         reference=lambda *inputs: along_winners(winners, *inputs, eps=1e-5),
         slack=2,
     )
+
+
+def test_16_bit_maxima_are_rounded_after_the_bias(emulated):
+    nodes, pairs, w1, b1, w2, b2, *norm = readout_inputs(1, 13, 32, 16, 64, BF16)
+    # One hidden unit, always at 16, adds 512 to half of the dimensions. b2 takes that away.
+    w1[0], b1[0], w2[:, 0] = 0, 16, 0
+    w2[::2, 0], b2[::2] = 32, -512
+    inputs = (nodes, pairs, None, w1, b1, w2, b2, *norm)
+    exact = ws.pairwise_readout(*(x if x is None else x.double() for x in inputs))
+    assert_close(ws.pairwise_readout(*inputs), exact, TOLERANCE[BF16])
+    assert "pool_in_groups" in emulated
 
 
 def test_the_readouts_deterministic_backward_pass_agrees():

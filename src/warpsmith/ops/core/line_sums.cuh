@@ -6,6 +6,7 @@
 #include "warp.cuh"
 
 constexpr int kResultBytes = 16;  // for each line, at the start of the workspace
+constexpr int kStateBytes = 8, kTotalBytes = 16;
 
 template <class Op>
 __device__ typename Op::State* partial_states(const LineTensors<Op>& tensors, i64 lines) {
@@ -54,6 +55,7 @@ __device__ void sum_columns(State (&states)[kLines], State* shared) {
 template <bool kForAll, class Tile, class State>
 __device__ void sum_members(State (&states)[Tile::kLines],
                             State* shared = ptx::shared_memory<State>()) {
+  static_assert(sizeof(State) <= kStateBytes, "Op::State is larger than plans allow");
   if constexpr (Tile::kRows) {
     states[0] = sum_row(states[0], shared);
   } else {

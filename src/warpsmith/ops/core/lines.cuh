@@ -12,8 +12,10 @@
 //   kPadding, kReadsGrad           an x that changes no state; whether grad is read beside x
 //   State, Total, add<N>           a running reduction with `+`, and a wider one for `merge`
 //   result(state, scalars)         what is kept of a line, in results(tensors)
-//   Factor, factor(tensors, at)    what `apply` needs; `resident` takes it from `result`
+//   Factor                         what `apply` needs: `result`, or factor(tensors, line, grad)
 //   apply(factor, x, grad)         one element of the output
+//
+// Plans make room for a State of 8 bytes, and for a Total or a result of 16.
 #ifndef WARPSMITH_LINES_CUH
 #define WARPSMITH_LINES_CUH
 
@@ -77,6 +79,7 @@ __global__ void __launch_bounds__(512)
     return;
   }
   using Result = decltype(Op::result(states[0], shape.scalars));
+  static_assert(sizeof(Result) <= kResultBytes, "Op::result is larger than plans allow");
   struct alignas(Tile::kLines > 1 ? 16 : alignof(Result)) Results {
     Result of[Tile::kLines];
   } results;
@@ -102,6 +105,7 @@ struct MergeShape {
 template <class Op>
 __global__ void merge(const LineTensors<Op> tensors, const MergeShape shape) {
   using Total = typename Op::Total;
+  static_assert(sizeof(Total) <= kTotalBytes, "Op::Total is larger than plans allow");
   const i64 line = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const auto* const partials = partial_states(tensors, shape.lines) + line;
   Total total[1];

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple, Self
 
 from warpsmith.ops.core.lines import STATE_BYTES, Axis, Lines
@@ -69,7 +70,7 @@ class StagedTile:
         """From one tile to the next."""
         return (self.size[INNER] - self.overlap, *self.size[1:])
 
-    @property
+    @cached_property
     def counts(self) -> tuple[int, ...]:
         """How many tiles cover each axis."""
         sizes = (self.axes[INNER].size - self.overlap, *(axis.size for axis in self.axes[1:]))
@@ -84,7 +85,7 @@ class StagedTile:
     def held_lines(self) -> int:
         return self.size[INNER] * self.size[OUTER]
 
-    @property
+    @cached_property
     def held_tensors(self) -> list[str]:
         """Those that need room of their own: out overwrites x if they lie alike."""
         views = self.lines.views
@@ -92,15 +93,15 @@ class StagedTile:
             "out" in views
             and views["x"].misalignment == views["out"].misalignment
             and all(axis.x == axis.out for axis in self.axes if axis.size > 1)
-            and self._staging("x") == self._staging("out")
+            and self._stagings["x"] == self._stagings["out"]
         )
         return [name for name in views if not (name == "out" and alike)]
 
-    @property
+    @cached_property
     def bytes(self) -> float:
         """Infinite if the tile is not made of runs in every tensor."""
-        stagings = {name: self._staging(name) for name in self.lines.views}
-        sizes = [staging.size if (staging := stagings[n]) else math.inf for n in self.held_tensors]
+        stagings = (self._stagings[name] for name in self.held_tensors)
+        sizes = [staging.size if staging else math.inf for staging in stagings]
         return sum(sizes) * self.lines.itemsize
 
     def threads(self, block: int) -> tuple[bool, int, int]:
@@ -115,7 +116,7 @@ class StagedTile:
     def launch(self, kernel: str, *options: int, blocks: int, block: int, tiles: int = 1) -> Launch:
         start, stagings = 0, []
         for name in ("x", "grad", "out"):
-            staging = (name in self.lines.views and self._staging(name)) or _Staging()
+            staging = self._stagings.get(name) or _Staging()
             held = name in self.held_tensors
             stagings.append(self._fields(staging, start * held, block))
             start += staging.size * held
@@ -130,6 +131,10 @@ class StagedTile:
             shape=(*box, *stagings, tile_bytes, self.lines.count, splits, tiles, *scalars),
             shared_bytes=tile_bytes + block * STATE_BYTES * (members > 1),
         )
+
+    @cached_property
+    def _stagings(self) -> dict[str, _Staging | None]:
+        return {name: self._staging(name) for name in self.lines.views}
 
     def _staging(self, tensor: str) -> _Staging | None:
         vector = self.lines.vector

@@ -45,8 +45,17 @@ __device__ void copy_weights(uint4* to, const uint4* from, const Shape& shape) {
     words[0] = piece.x, words[kWarp] = piece.y;
     words[2 * kWarp] = piece.z, words[3 * kWarp] = piece.w;
   }
-  ptx::show_to_products();
-  __syncthreads();
+}
+
+// b2 as weights, for a product with ones: each column has it as its first term, and then zeros.
+template <class T, int kThreads>
+__device__ void copy_bias(uint4* to, int blocks, const Inputs& in, const Shape& shape) {
+  for (int word = threadIdx.x; word < blocks * 4 * kWarp; word += kThreads) {
+    const int d = word / 64 * 8 + word % 64 / 4;
+    const bool first_term = word % 64 < 32 && word % 4 == 0;
+    const float bias = shape.b2.load(in.b2, 0, d, first_term && d < shape.dim);
+    reinterpret_cast<u32*>(to)[word] = to_pair<T>(bias, 0.0f);
+  }
 }
 
 // Where a lane finds the terms of a node's edges. Plans keep the strides within 32 bits.
@@ -138,7 +147,8 @@ class Tile {
 // second layer runs with the next step's first. The steps are unrolled if kSteps is their number.
 template <int kSteps, class T, bool kPacked, int kPairBlocks, int kBlocks>
 __device__ void start_messages(Tile<T, kPacked, kPairBlocks>& tile, i64 pair_weights,
-                               i64 out_weights, int steps, float (&messages)[kBlocks][2][4]) {
+                               i64 out_weights, i64 bias, int steps,
+                               float (&messages)[kBlocks][2][4]) {
   constexpr int kBlockSize = WeightBlock<T>::kSize;
   float hidden[kStep][2][4];
   u32 pairs[kPairBlocks][4], activations[kStep][4];
@@ -163,7 +173,6 @@ __device__ void start_messages(Tile<T, kPacked, kPairBlocks>& tile, i64 pair_wei
     UNROLL for (int block = 0; block < kStep; ++block, out_weights += kBlocks * kBlockSize) {
       multiply<T>(messages, activations[block], out_weights, adds || block > 0);
     }
-    ptx::end_products();
   };
 
   tile.take_pairs(pairs);
@@ -175,11 +184,17 @@ __device__ void start_messages(Tile<T, kPacked, kPairBlocks>& tile, i64 pair_wei
     activate();
     first_layer();
     second_layer(step > 1);
+    ptx::end_products();
     tile.load_terms();
   }
   activate();
+  u32 ones[4];
+  UNROLL for (u32& two : ones) two = to_pair<T>(1.0f, 1.0f);
+  pin(ones);
   ptx::begin_products();
   second_layer(steps > 1);
+  multiply<T>(messages, ones, bias);
+  ptx::end_products();
 }
 
 #endif

@@ -6,9 +6,8 @@
 #include "readout.cuh"
 
 // Adds what the hidden blocks from `begin` to `end` give to the messages of 16 · kRows edges, in
-// the 16 · kBlocks dimensions of `chunk`. The pair
-// features stay in registers if they are kPairBlocks blocks, and are read again and again if that
-// is 0.
+// the 16 · kBlocks dimensions of `chunk`. The pair features stay in registers if they are
+// kPairBlocks blocks, and are read again and again if that is 0.
 template <class T, int kPairBlocks, int kRows, int kBlocks, class Node, class Queue>
 __device__ void add_messages(const Node& node, const Queue& queue, const uint4* weights, int chunk,
                              int begin, int end, float (&messages)[kRows][kBlocks][2][4]) {

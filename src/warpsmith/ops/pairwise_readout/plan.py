@@ -181,12 +181,16 @@ def _plan_warps(card: Card, problem: _Problem, eps: float, winners: bool) -> Pla
 
 def _plan_groups(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan | None:
     # Later cards have other instructions in the place of these products.
-    has_products = card.hopper and card.arch == 90 and problem.dtype.itemsize == 2
+    if not (card.hopper and card.arch == 90 and problem.dtype.itemsize == 2):
+        return None
+    # The products are a multiple of 32 columns wide.
     problem = _Problem(problem.inputs, problem.autocast, backward=False, block_step=2)
     # With and without the winners the plan is the same, and so are the results' bits.
     shared_bytes = GROUP_WARPS * 4 * (QUEUE_EDGES + problem.dim) + problem.weight_bytes
+    shared_bytes += problem.chunks * problem.chunk_blocks * problem.block_bytes  # For b2.
     fits = problem.pair_blocks <= 2 and shared_bytes + GROUP_STATIC_BYTES <= card.shared_bytes
-    if not (has_products and fits and problem.inputs.pair_feats.strides[2] < 2**30):
+    edge_stride = problem.inputs.pair_feats.strides[2] * problem.inputs.pair_feats.dtype.itemsize
+    if not fits or edge_stride >= 2**32:  # The kernel keeps it in one register.
         return None
     steps = problem.hidden_blocks // 2
     sizes = (problem.chunks, steps if steps <= MOST_UNROLLED_STEPS else 0)

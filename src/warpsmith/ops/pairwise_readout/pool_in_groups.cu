@@ -7,7 +7,8 @@ template <bool kWinners>
 constexpr int kGroupWarps = kWinners ? 12 : 16;
 constexpr int kGroupEdges = 16;  // for each warp
 
-// Maxima of 16 bits, like the plain module's messages, which take half the registers.
+// Maxima of 16 bits take half the registers. The plain module rounds its messages too, and like
+// them these include b2, which may cancel most of the rest.
 template <class T, int kBlocks>
 struct NarrowMaxima {
   u32 best[2 * kBlocks];
@@ -27,8 +28,9 @@ struct NarrowMaxima {
 
   __device__ operator Maxima<kBlocks, false>() const {
     Maxima<kBlocks, false> wide;
-    UNROLL for (int i = 0; i < 4 * kBlocks; ++i) wide.best[i].value =
-        Pack<T, 2>{best[i / 2]}[i % 2];
+    UNROLL for (int i = 0; i < 4 * kBlocks; ++i) {
+      wide.best[i].value = Pack<T, 2>{best[i / 2]}[i % 2];
+    }
     return wide;
   }
 };
@@ -52,7 +54,8 @@ __global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
   // The shuffle tells the compiler that a warp's lanes agree.
   const int lane = threadIdx.x % kWarp, warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   uint4* const weights = ptx::shared_memory<uint4>();
-  int* const rings = reinterpret_cast<int*>(weights + all_weight_blocks(shape) * kWarp);
+  uint4* const bias = weights + all_weight_blocks(shape) * kWarp;
+  int* const rings = reinterpret_cast<int*>(bias + kChunks * kBlocks * kWarp);
   float* const row = reinterpret_cast<float*>(rings + kWarps * kQueueEdges) + warp * int(shape.dim);
   const i64 pair_weights = ptx::describe(weights);
   const int hidden_blocks = kSteps ? kStep * kSteps : shape.hidden_blocks;
@@ -71,6 +74,9 @@ __global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
   prefetch_mask(mask_row<Mask>(tensors.in, shape, first.graph, first.i), shape, first.i, 0);
   copy_weights<kPairBlocks, kWarps * kWarp>(
       weights, reinterpret_cast<const uint4*>(tensors.in.workspace), shape);
+  copy_bias<T, kWarps * kWarp>(bias, kChunks * kBlocks, tensors.in, shape);
+  ptx::show_to_products();
+  __syncthreads();
 
   NO_UNROLL for (u32 index = begin + warp; index - warp % 4 < end; index += kWarps) {
     const auto node = node_at(index);
@@ -85,6 +91,9 @@ __global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
     NO_UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
       const i64 out_weights =
           pair_weights + (kPairBlocks + chunk * kBlocks) * hidden_blocks * kWarp;
+      const i64 out_bias =
+          pair_weights +
+          ((kPairBlocks + kChunks * kBlocks) * hidden_blocks + chunk * kBlocks) * kWarp;
       EdgeQueue<Mask, kGroupEdges> queue(rings + warp * kQueueEdges, mask, shape.mask_strides[2],
                                          nodes);
       Either<kWinners, Maxima<kBlocks, true>, NarrowMaxima<T, kBlocks>> running;
@@ -93,7 +102,8 @@ __global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
       while (ptx::group_any(tile.size > 0)) {
         float messages[1][kBlocks][2][4];
         const auto done = tile;
-        start_messages<kSteps>(tile, pair_weights, out_weights, hidden_blocks / kStep, messages[0]);
+        start_messages<kSteps>(tile, pair_weights, out_weights, out_bias, hidden_blocks / kStep,
+                               messages[0]);
         tile = {sources, queue};
         ptx::await_products();
         pin(messages);
@@ -101,9 +111,8 @@ __global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
       }
       Maxima<kBlocks, kWinners> maxima = running;
       if (index < end) {
-        // Rounding once at the end gives the same bits as NarrowMaxima does.
-        maxima.template finish<kWarp, Either<kWinners, T, float>>(
-            tensors, shape, index, chunk * 16 * kBlocks, queue.found_any(), row);
+        maxima.template finish<kWarp, T>(tensors, shape, index, chunk * 16 * kBlocks,
+                                         queue.found_any(), row);
       }
     }
     __syncwarp();

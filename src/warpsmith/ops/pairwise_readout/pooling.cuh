@@ -61,6 +61,7 @@ struct Maxima {
   }
 
   // Takes the maxima over a node's kLanes lanes, and leaves them in `row` from `first_d` on.
+  // They still lack b2, unless they are to be rounded to a narrower type.
   template <int kLanes = kWarp, class RoundedTo = float>
   __device__ void finish(const Tensors& tensors, const Shape& shape, i64 node, int first_d,
                          bool any_edge, float* row) {
@@ -71,7 +72,7 @@ struct Maxima {
     UNROLL for (int k = 0; k < Rows::kKept; ++k) {
       const int at = Rows::first(lane) + k;
       d[k] = first_d + at / 2 * 8 + lane % 4 * 2 + at % 2;
-      bias[k] = shape.b2.load(tensors.in.b2, 0, min(d[k], dim - 1));
+      bias[k] = shape.b2.load(tensors.in.b2, 0, min(d[k], dim - 1), kSame<RoundedTo, float>);
     }
     Rows::reduce(best, lane, Best<kWinners>{});
     UNROLL for (int k = 0; k < Rows::kKept; ++k) {
