@@ -19,6 +19,8 @@ from warpsmith.measure.timing import CacheFlusher, synchronize
 
 Call = Callable[[], Any]
 
+# A kernel that starts right after other work on the card takes up to 5% longer, and unevenly so.
+_SETTLE_NS = 5_000_000
 _MARKER = "spin_kernel"  # What `torch.cuda._sleep` launches.
 # Kernels that are not the solution's own though no ATen operator launched them: those in a CUDA
 # graph, those of a library that it calls directly, and those that torch.compile wrote.
@@ -58,6 +60,8 @@ class Stopwatch:
     def time(self, call: Call) -> tuple[Any, float]:
         """The result, and the wall time in µs."""
         self._cool_down()
+        if self._profile is not None:
+            _spin(_SETTLE_NS)
         start = perf_counter_ns()
         result = call()
         synchronize(self._device)
@@ -116,6 +120,13 @@ class Stopwatch:
                 self._flush = self._flush or CacheFlusher(self._device)
                 self._flush()
                 torch.cuda._sleep(1)
+
+
+def _spin(nanoseconds: int) -> None:
+    """Unlike a sleep, this leaves the host's caches and clock as a busy caller would."""
+    end = perf_counter_ns() + nanoseconds
+    while perf_counter_ns() < end:
+        pass
 
 
 def _events(recording: profile) -> list[Any]:
