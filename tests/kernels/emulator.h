@@ -177,7 +177,6 @@ inline void store(void* address, unsigned a, unsigned b, unsigned c, unsigned d)
 }
 inline uint2 load_once(const uint2* address) { return __ldg(address); }
 inline void prefetch(const void*) {}
-inline void touch(unsigned* shared, const void* global) { memcpy(shared, global, 4); }
 template <class Convert>
 unsigned max_pairs(unsigned a, unsigned b, Convert value) {
   const auto larger = [&](unsigned short x, unsigned short y) -> unsigned {
@@ -189,9 +188,8 @@ inline unsigned max_halves(unsigned a, unsigned b) { return max_pairs(a, b, from
 inline unsigned max_bfloats(unsigned a, unsigned b) {
   return max_pairs(a, b, [](unsigned bits) { return __uint_as_float(bits << 16); });
 }
-inline void start_copy(void* shared, const void* global, int bytes) {
-  *emulator::aligned(static_cast<uint4*>(shared)) = {};
-  memcpy(shared, emulator::aligned(static_cast<const uint4*>(global)), bytes);
+inline void start_copy(void* shared, const void* global) {
+  *emulator::aligned(static_cast<uint4*>(shared)) = __ldg(static_cast<const uint4*>(global));
 }
 inline void await_copies() {}
 inline void count_in(unsigned* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE); }

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.core import staged
+from warpsmith.ops.core import line_plans, staged
 from warpsmith.ops.pairwise_readout.definition import along_winners
 from warpsmith.ops.pairwise_readout.function import winning_edges
 from warpsmith.runtime import portable
@@ -80,7 +80,8 @@ STAGED_LINES = [
 
 @pytest.mark.parametrize(("shape", "dim", "dtype", "view"), STAGED_LINES)
 @pytest.mark.parametrize("operator", [ws.l1_normalize, ws.logsumexp])
-def test_staged_lines(operator, shape, dim, dtype, view, emulated):
+def test_staged_lines(operator, shape, dim, dtype, view, emulated, monkeypatch):
+    monkeypatch.setattr(line_plans, "SMALL_BYTES_PER_SM", 0)
     check(lambda x: operator(x, dim), view(torch.randn(shape).to(dtype)))
     assert "staged" in emulated
 

@@ -1,9 +1,10 @@
-"""The reductions on inputs large enough to go through shared memory, or to need crews of blocks."""
+"""The reductions on inputs that go through shared memory or need crews of blocks."""
 
 import pytest
 import torch
 
 import warpsmith as ws
+from warpsmith.ops.core import line_plans
 
 from . import references
 from .cases import contiguous, each, each_with_a_dtype, misaligned, on, randn, sliced, stepped
@@ -21,6 +22,8 @@ STAGED = [
     ((150, 9001), 0, misaligned),
     ((601, 2003), 0, contiguous),
     ((5003, 1001), 0, sliced),
+    ((3, 5003, 333), 1, contiguous),
+    ((400003, 77), 1, contiguous),
     ((301, 256, 8), 1, contiguous),
     ((1001, 61, 37), 1, sliced),
     ((2, 300007, 3), 1, contiguous),
@@ -37,7 +40,8 @@ CREWS = [
 @on("cuda", "portable")
 @each("check", [check_l1, check_logsumexp])
 @each_with_a_dtype("shape, dim, layout", STAGED)
-def test_staged_lines(device, check, shape, dim, layout, dtype):
+def test_staged_lines(device, check, shape, dim, layout, dtype, monkeypatch):
+    monkeypatch.setattr(line_plans, "SMALL_BYTES_PER_SM", 0)  # The plans of larger inputs.
     check(layout(randn(shape, dtype, device)), dim)
 
 

@@ -13,7 +13,9 @@ MOST_ROW_TILES = 8
 MOST_COLUMN_TILES = 64  # Each split of a column leaves a state for every line of the block.
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
 ELEMENT_COLUMNS = 128  # In a block, so that few of its sectors are shared with a neighbour.
+# Staging takes a few microseconds to get going, so registers are done sooner with small inputs.
 SMALL_BYTES_PER_SM = 8 << 10
+LONG_LINE = 64
 LONG_RAGGED_PACKS = 192  # A shorter row leaves many of its threads' registers empty.
 LONG_COLUMN = 256
 CREW_ROUNDS = 4  # With fewer, crews lose more in starting than a second read from L2 costs.
@@ -64,18 +66,19 @@ def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
 
 def _suits_registers(card: Card, lines: Lines) -> bool:
     """Registers win where whole packs fill them, or where all is over in a moment anyway."""
-    if lines.bytes < card.sms * SMALL_BYTES_PER_SM:
-        return True
-    if lines.ragged:
-        return lines.packed and lines.packs >= LONG_RAGGED_PACKS
     length, vector = lines.along.size, lines.vector
-    if not lines.packed or lines.rows:
-        return lines.packed and length >= 4 * vector
+    # The better registers serve the lines, the longer they keep their head start.
+    reach = 40 if lines.rows and lines.packed else 12 if length >= LONG_LINE else 1
+    if lines.bytes < reach * card.sms * SMALL_BYTES_PER_SM:
+        return True
+    if not lines.packed:
+        return False
+    if lines.rows:
+        return lines.packs >= (LONG_RAGGED_PACKS if lines.ragged else 4)
+    if lines.across[0].size < 4 * vector:
+        return length > LONG_COLUMN
     splits_sectors = lines.along.out % (2 * vector) != 0
-    wide = lines.across[0].size >= 4 * vector
-    return (length > LONG_COLUMN or (wide and length <= STREAMING_PACKS)) and not (
-        wide and splits_sectors
-    )
+    return not splits_sectors and not STREAMING_PACKS < length <= LONG_COLUMN
 
 
 def _streaming_members(lines: Lines) -> int:

@@ -88,24 +88,16 @@ __device__ inline uint2 load_once(const uint2* address) {
   return words;
 }
 
-// Brings a sector into L1, which a prefetch does not: it starts to copy a word of it.
-__device__ inline void touch(unsigned* shared, const void* global) {
-  asm volatile(
-      "cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
-      "l"(global));
-}
-
 __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Starts to copy 16 aligned bytes to shared memory. It reads the first `bytes`, and zeroes the
-// rest.
-__device__ inline void start_copy(void* shared, const void* global, int bytes) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(
-                   unsigned(__cvta_generic_to_shared(shared))),
-               "l"(global), "r"(bytes)
-               : "memory");
+// Starts to copy 16 aligned bytes to shared memory.
+__device__ inline void start_copy(void* shared, const void* global) {
+  asm volatile(
+      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
+      "l"(global)
+      : "memory");
 }
 
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }

@@ -24,8 +24,9 @@ template <class Op, bool kRows, int kLength, bool kLayered, bool kReduces, bool 
 __global__ void __launch_bounds__(512, 3)
     staged(const LineTensors<Op> tensors, const StagedShape shape) {
   using Tile = StagedTile<Op, kRows, kLength, kLayered>;
-  const u32 inner = blockIdx.x % u32(shape.boxes[kInner]),
-            rest = blockIdx.x / u32(shape.boxes[kInner]);
+  // What a reduction read last is still in L2, so mapping starts there.
+  const u32 block = kReduces ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
+  const u32 inner = block % u32(shape.boxes[kInner]), rest = block / u32(shape.boxes[kInner]);
   const u32 split = rest % u32(shape.splits), outer = rest / u32(shape.splits);
   u32 along = split * u32(shape.tiles);
 
@@ -41,6 +42,15 @@ __global__ void __launch_bounds__(512, 3)
   }
 
   const Tile tile(tensors, shape, inner, along, outer);
+  const auto factor_of = [&](int line) {
+    typename Op::Factor factor = {};
+    if constexpr (!kReduces) {
+      const Places at = tile.at(line);
+      if (line < tile.lines()) factor = Op::factor(tensors, at.line, at.grad);
+    }
+    return factor;
+  };
+  auto next_factor = factor_of(Tile::slot());  // It arrives with the tile.
   tile.load();
   const int end = tile.lines() + (kLength ? 0 : Tile::slot());  // All threads take part in sums.
   _Pragma("unroll (kLength ? 2 : 1)") for (int line = Tile::slot(); line < end;
@@ -59,8 +69,10 @@ __global__ void __launch_bounds__(512, 3)
       } else if (Tile::member() == 0) {
         partial_states(tensors, shape.lines)[split * shape.lines + at.line] = sum;
       }
-    } else if (live) {
-      tile.apply(Op::factor(tensors, at.line, at.grad), line);
+    } else {
+      const auto factor = next_factor;
+      next_factor = factor_of(line + Tile::slots());
+      if (live) tile.apply(factor, line);
     }
   }
   if constexpr (kApplies) tile.store();

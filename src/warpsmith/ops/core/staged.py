@@ -19,9 +19,10 @@ from warpsmith.runtime.plan import (
 
 TILE_BYTES = 32 << 10
 LEAST_TILE_BYTES = 8 << 10
-SMALL_BLOCK = 128  # A thread's set-up is spread over many elements.
+SMALL_BLOCK = 128
 RUN_BYTES = 512  # The memory serves shorter runs more slowly.
 LEAST_RUN_BYTES = 128
+WHOLE_ROW_BYTES = 4 << 10
 LONGEST_UNROLLED = 16
 MOST_TILES = 16  # Bounds a thread's chain of float additions.
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
@@ -38,13 +39,20 @@ def plan_reduce(card: Card, lines: Lines, layers: Axis | None = None) -> Plan | 
     steps = tile.counts[ALONG]
     wanted = ceil_div(BLOCKS_PER_SM * card.sms, tile.panels)
     tiles = ceil_div(steps, ceil_div(steps, clamp(ceil_div(steps, wanted), 2, MOST_TILES)))
-    reduce = _launch(tile, reduces=True, applies=False, tiles=tiles)
+    reduce = _launch(card, tile, reduces=True, applies=False, tiles=tiles)
     return lines.merged(reduce, ceil_div(steps, tiles))
 
 
 def plan_apply(card: Card, lines: Lines) -> Plan | None:
-    tile = _streaming_tile(card, lines)
-    return Plan((_launch(tile, reduces=False, applies=True),)) if tile else None
+    if not (tile := _streaming_tile(card, lines)):
+        return None
+    # With no sums to keep, a tile may span many columns, and then be one run.
+    inner = tile.axes[INNER].size
+    row_bytes = inner * lines.itemsize
+    if tile.counts[ALONG] > 1 and RUN_BYTES < row_bytes <= WHOLE_ROW_BYTES:
+        whole = tile.resized(inner, TILE_BYTES // (len(tile.held_tensors) * row_bytes))
+        tile = whole if whole.bytes <= _room(card) else tile
+    return Plan((_launch(card, tile, reduces=False, applies=True),))
 
 
 def plan_in_a_block(card: Card, lines: Lines) -> Plan | None:
@@ -55,7 +63,7 @@ def plan_in_a_block(card: Card, lines: Lines) -> Plan | None:
     for run_bytes in (2 * LEAST_RUN_BYTES, LEAST_RUN_BYTES):
         choices.append(tile.resized(run_bytes // lines.itemsize, lines.along.size))
     tile = next((tile for tile in choices if tile.bytes <= _room(card)), None)
-    return Plan((_launch(tile, reduces=True, applies=True),)) if tile else None
+    return Plan((_launch(card, tile, reduces=True, applies=True),)) if tile else None
 
 
 def plan_together(card: Card, lines: Lines) -> Plan | None:
@@ -108,12 +116,12 @@ def _streaming_tile(card: Card, lines: Lines, layers: Axis | None = None) -> Sta
     return tile if tile.bytes <= _room(card) else None
 
 
-def _launch(tile: StagedTile, reduces: bool, applies: bool, tiles: int = 1) -> Launch:
+def _launch(card: Card, tile: StagedTile, reduces: bool, applies: bool, tiles: int = 1) -> Launch:
     whole_lines = tile.counts[ALONG] == 1
-    if tile.bytes > 2 * TILE_BYTES:
-        block = LARGEST_BLOCK
-    else:
-        block = SMALL_BLOCK if whole_lines and tile.bytes <= 1.25 * TILE_BYTES else BLOCK
+    # A small block spreads a thread's set-up over more elements, but takes longer over its tile.
+    many_waves = tile.panels > BLOCKS_PER_SM * card.sms
+    small = whole_lines and many_waves and tile.bytes <= 1.25 * TILE_BYTES
+    block = SMALL_BLOCK if small else BLOCK if tile.bytes <= 2 * TILE_BYTES else LARGEST_BLOCK
     _, members, _ = tile.threads(block)
     unrolled = whole_lines and members == 1 and tile.size[ALONG] <= LONGEST_UNROLLED
     options = (tile.size[ALONG] * unrolled, tile.size[LAYERS] > 1, reduces, applies)

@@ -19,6 +19,7 @@ struct Divisor {
 
 // One tensor's part of a tile. All is counted in elements.
 struct Staging {
+  i64 span;          // of the whole tensor
   i64 start;         // in shared memory
   i64 pitch[kAxes];  // likewise
   i64 cuts[kAxes];   // 1 for the axis that leads from run to run, if any
@@ -60,9 +61,15 @@ struct Runs {
     }
   }
 
-  __device__ void start_loading() const {
-    each_pack(
-        [](T* from, Element* to, int, int size) { ptx::start_copy(to, from, size * sizeof(T)); });
+  // A ragged tail brings along what follows it, unless that lies past the `end` of the tensor.
+  __device__ void start_loading(T* end) const {
+    if (global + (count - 1) * staging.run_stride + length + kVector <= end) {
+      return each_pack([](T* from, Element* to, int, int) { ptx::start_copy(to, from); });
+    }
+    each_pack([&](T* from, Element* to, int, int size) {
+      if (from + kVector <= end) return ptx::start_copy(to, from);
+      NO_UNROLL for (int i = 0; i < size; ++i) to[i] = from[i];
+    });
   }
 
   // Starts every other cache line on its way to L2, which is about what that has room for.
@@ -167,7 +174,8 @@ class StagedTile {
   // The tile's index along each axis.
   __device__ StagedTile(const LineTensors<Op>& tensors, const StagedShape& shape, u32 inner,
                         u32 along, u32 outer)
-      : shape_(shape),
+      : tensors_(tensors),
+        shape_(shape),
         inner_(inner),
         box_(shape, {inner, along, outer, 0}),
         x_(shape.x, tensors.x + box_.at.x, box_.extent),
@@ -185,8 +193,8 @@ class StagedTile {
   }
 
   __device__ void load() const {
-    x_.start_loading();
-    if constexpr (Op::kReadsGrad) grad_.start_loading();
+    x_.start_loading(tensors_.x + shape_.x.span);
+    if constexpr (Op::kReadsGrad) grad_.start_loading(tensors_.grad + shape_.grad.span);
     ptx::await_copies();
     __syncthreads();
   }
@@ -294,6 +302,7 @@ class StagedTile {
     }
   }
 
+  const LineTensors<Op>& tensors_;
   const StagedShape& shape_;
   const u32 inner_;
   const Box box_;

@@ -118,7 +118,8 @@ class StagedTile:
         for name in ("x", "grad", "out"):
             staging = self._stagings.get(name) or _Staging()
             held = name in self.held_tensors
-            stagings.append(self._fields(staging, start * held, block))
+            span = 1 + sum((axis.size - 1) * getattr(axis, name) for axis in self.axes)
+            stagings.append((span, *self._fields(staging, start * held, block)))
             start += staging.size * held
         tile_bytes, splits = start * self.lines.itemsize, ceil_div(self.counts[ALONG], tiles)
         source, operator, *scalars = self.lines.operator

@@ -5,94 +5,129 @@
 
 #include "readout.cuh"
 
-// Four neighbours of the nodes and the weights load at once if kPacked.
+// Each warp takes one hidden block, and starts its loads a step ahead. Four neighbours of the nodes
+// and the weights load at once if kPacked.
 template <class Input, class Weight, bool kPacked>
 struct Direct {
-  static constexpr int kStep = 2;  // hidden blocks for each warp
-
-  // Adds what this warp's hidden blocks give to the messages of 32 edges, in all dimensions.
-  template <class T, int kBlocks, class Node, class Queue>
-  __device__ static void add(const Inputs& in, const Node& node, const Queue& queue,
-                             float (&messages)[2][kBlocks][2][4]) {
+  // leave(block, upper, lower) gets what the warp's hidden block gives to the messages of 32 edges,
+  // for one block of dimensions after another.
+  template <class T, int kBlocks, class Node, class Queue, class Leave>
+  __device__ static void find(const Inputs& in, const Node& node, const Queue& queue, Leave leave) {
     const Shape& shape = node.shape;
-    const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-    const int unit = threadIdx.x / kWarp * 16 * kStep, dim = shape.dim, units = shape.hidden;
-    const auto features = [&](i64 j, int block) {
-      const Input* const row = static_cast<const Input*>(in.nodes) +
-                               node.graph * shape.node_graph_stride + j * shape.node.row_stride;
-      return load_quad<kPacked>(row, 16 * block + 4 * t, dim, shape.node.column_stride);
+    const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4, unit = threadIdx.x / kWarp * 16;
+    float hidden[2][2][4] = {};
+    first_layer<T>(in, node, queue, unit, hidden);
+
+    Terms next;
+    const auto load_w2 = [&](int block) {
+      UNROLL for (int half = 0; half < 2; ++half) {
+        const int d = 16 * block + 8 * half + g, units = d < int(shape.dim) ? shape.hidden : 0;
+        next.columns[half] =
+            load_quad<kPacked>(static_cast<const Weight*>(in.w2) + d * shape.w2.row_stride,
+                               unit + 4 * t, units, shape.w2.column_stride);
+      }
     };
-    int edges[4];
-    UNROLL for (int r = 0; r < 4; ++r) edges[r] = queue.edge(r);
-    Quad bias[kStep];
-    UNROLL for (int step = 0; step < kStep; ++step) {
-      bias[step] = load_quad<false>(static_cast<const Weight*>(in.b1), unit + 16 * step + 4 * t,
-                                    units, shape.b1.column_stride);
+    load_w2(0);
+    UNROLL for (int at = 0; at < 16; ++at) {
+      const int r = at / 4, i = at % 4;
+      const float sum = hidden[r / 2][i / 2][r % 2 * 2 + i % 2];
+      next.rows[r].at[i] = Hidden<T>::silu(Hidden<T>::kScale * sum);
     }
-
-    float own[1][kStep][2][4] = {}, hidden[2][kStep][2][4] = {};
-    constexpr int kBatch = kPacked ? 3 : 1;
-    add_terms<T, kBatch>(own, in, shape, unit, 0, dim,
-                         [&](int, int block) { return features(node.i, block); });
-    add_terms<T, kBatch>(hidden, in, shape, unit, dim, dim,
-                         [&](int r, int block) { return features(edges[r], block); });
-    add_terms<T, 1>(hidden, in, shape, unit, 2 * dim, shape.pair_dim,
-                    [&](int r, int block) { return node.pair(edges[r], block); });
-
-    Quad activations[kStep][4];
-    UNROLL for (int at = 0; at < kStep * 16; ++at) {
-      const int step = at / 16, r = at / 4 % 4, i = at % 4;
-      const float sum = own[0][step][i / 2][i % 2] + bias[step].at[i] +
-                        hidden[r / 2][step][i / 2][r % 2 * 2 + i % 2];
-      activations[step][r].at[i] = Hidden<T>::silu(Hidden<T>::kScale * sum);
-    }
-    NO_UNROLL for (int step = 0; step < kStep; ++step) {
-      Quad w2[2 * kBlocks];
-      UNROLL for (int part = 0; part < 2 * kBlocks; ++part) {
-        const int d = 8 * part + g;
-        w2[part] = load_quad<kPacked>(static_cast<const Weight*>(in.w2) + d * shape.w2.row_stride,
-                                      unit + 16 * step + 4 * t, d < dim ? units : 0,
-                                      shape.w2.column_stride);
-      }
-      __syncwarp();
-      const auto row = [&](int r) { return step ? activations[1][r] : activations[0][r]; };
-      const typename Mma<T>::A a[] = {Mma<T>::rows(row(0), row(1)), Mma<T>::rows(row(2), row(3))};
-      UNROLL for (int part = 0; part < 2 * kBlocks; ++part) {
-        const auto b = Mma<T>::column(w2[part]);
-        UNROLL for (int m = 0; m < 2; ++m) {
-          Mma<T>::multiply(messages[m][part / 2][part % 2], a[m], b);
-        }
-      }
+    UNROLL for (int block = 0; block < kBlocks; ++block) {
+      const Operands<T> operands(next);
+      if (block + 1 < kBlocks) load_w2(block + 1);
+      float messages[2][2][4] = {};
+      operands.add_to(messages);
+      leave(block, messages[0], messages[1]);
     }
   }
 
  private:
-  // Adds the product of `size` columns of w1, from `first` on, with the rows that load(r, block)
-  // gives. The loads of kBatch blocks overlap, and those past the end give zeros.
-  template <class T, int kBatch, int kRows, class Load>
-  __device__ static void add_terms(float (&sums)[kRows][kStep][2][4], const Inputs& in,
-                                   const Shape& shape, int unit, int first, int size, Load load) {
-    const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4;
-    const Weight* const w1 = static_cast<const Weight*>(in.w1) + first * shape.w1.column_stride;
-    NO_UNROLL for (int block = 0; 16 * block < size; block += kBatch) {
-      Quad rows[kBatch][2 * kRows], columns[kBatch][2 * kStep];
-      UNROLL for (int i = 0; i < kBatch; ++i) {
-        UNROLL for (int r = 0; r < 2 * kRows; ++r) rows[i][r] = load(r, block + i);
-        UNROLL for (int part = 0; part < 2 * kStep; ++part) {
-          const int h = unit + part / 2 * 16 + g / 2 * 4 + part % 2 * 2 + g % 2;
-          columns[i][part] =
-              load_quad<kPacked>(w1 + h * shape.w1.row_stride, 16 * (block + i) + 4 * t,
-                                 h < int(shape.hidden) ? size : 0, shape.w1.column_stride);
-        }
+  // What a lane has of 16 terms, for 32 rows and 16 columns.
+  struct Terms {
+    Quad rows[4], columns[2];
+  };
+
+  template <class T>
+  struct Operands {
+    typename Mma<T>::A a[2];
+    typename Mma<T>::B b[2];
+
+    __device__ Operands(const Terms& terms) {
+      UNROLL for (int i = 0; i < 2; ++i) {
+        a[i] = Mma<T>::rows(terms.rows[2 * i], terms.rows[2 * i + 1]);
+        b[i] = Mma<T>::column(terms.columns[i]);
       }
-      __syncwarp();  // Keeps the compiler from spreading out the loads, which would wait in turn.
-      UNROLL for (int at = 0; at < kBatch * 2 * kStep; ++at) {
-        const int i = at / (2 * kStep), part = at % (2 * kStep);
-        const auto b = Mma<T>::column(columns[i][part]);
-        UNROLL for (int m = 0; m < kRows; ++m) {
-          Mma<T>::multiply(sums[m][part / 2][part % 2],
-                           Mma<T>::rows(rows[i][2 * m], rows[i][2 * m + 1]), b);
-        }
+    }
+
+    __device__ void add_to(float (&sums)[2][2][4]) const {
+      UNROLL for (int at = 0; at < 4; ++at) {
+        Mma<T>::multiply(sums[at / 2][at % 2], a[at / 2], b[at % 2]);
+      }
+    }
+  };
+
+  template <class T, class Node, class Queue>
+  __device__ static void first_layer(const Inputs& in, const Node& node, const Queue& queue,
+                                     int unit, float (&hidden)[2][2][4]) {
+    const Shape& shape = node.shape;
+    const int g = threadIdx.x % kWarp / 4, t = threadIdx.x % 4, dim = shape.dim;
+    const i64 w1_stride = kPacked ? 1 : shape.w1.column_stride;
+    const Input* const graph =
+        static_cast<const Input*>(in.nodes) + node.graph * shape.node_graph_stride;
+    int edges[4];
+    UNROLL for (int r = 0; r < 4; ++r) edges[r] = queue.edge(r);
+    const auto features = [&](u32 j, int first) {
+      return load_quad<kPacked>(graph + j * shape.node.row_stride, first + 4 * t, dim,
+                                shape.node.column_stride);
+    };
+    const auto unit_of = [&](int half) { return unit + g / 2 * 4 + 2 * half + g % 2; };
+    // Of w1's columns for node i, node j or the pair.
+    const auto weights = [&](int half, int side, int first, int size) {
+      const Weight* const row =
+          static_cast<const Weight*>(in.w1) + unit_of(half) * shape.w1.row_stride;
+      return load_quad<kPacked>(row + side * dim * w1_stride, first + 4 * t,
+                                unit_of(half) < int(shape.hidden) ? size : 0, w1_stride);
+    };
+
+    // Node i's part is the same for every edge, and so is no work for the tensor cores.
+    float own[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      own[half] = shape.b1.load(in.b1, 0, unit_of(half), t == 0 && unit_of(half) < shape.hidden);
+    }
+    Terms next, pairs;
+    Quad next_self, next_own[2];
+    const auto load_nodes = [&](int first) {
+      next_self = features(node.i, first);
+      UNROLL for (int r = 0; r < 4; ++r) next.rows[r] = features(edges[r], first);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        next_own[half] = weights(half, 0, first, dim);
+        next.columns[half] = weights(half, 1, first, dim);
+      }
+    };
+    load_nodes(0);
+    NO_UNROLL for (int first = 0; first < int(shape.pair_dim); first += 16) {
+      UNROLL for (int r = 0; r < 4; ++r) pairs.rows[r] = node.pair(edges[r], first / 16);
+      UNROLL for (int half = 0; half < 2; ++half) {
+        pairs.columns[half] = weights(half, 2, first, shape.pair_dim);
+      }
+      Operands<T>(pairs).add_to(hidden);
+    }
+    NO_UNROLL for (int first = 0; first < dim; first += 16) {
+      UNROLL for (int at = 0; at < 8; ++at) {
+        own[at / 4] = fmaf(next_own[at / 4].at[at % 4], next_self.at[at % 4], own[at / 4]);
+      }
+      const Operands<T> operands(next);
+      load_nodes(first + 16);
+      __syncwarp();  // Keeps the compiler from putting off the loads.
+      operands.add_to(hidden);
+    }
+
+    UNROLL for (int half = 0; half < 2; ++half) {
+      const float sum = warp_reduce(own[half], Sum{}, 1, 4);
+      UNROLL for (int i = 0; i < 2; ++i) {
+        const float of_column = __shfl_sync(kAllLanes, sum, 4 * (2 * t + i));
+        UNROLL for (int r = 0; r < 4; ++r) hidden[r / 2][half][r % 2 * 2 + i] += of_column;
       }
     }
   }

@@ -31,9 +31,9 @@ PROJECT_WARPS = 8
 POOL_WARPS = 8
 GROUP_WARPS = 16
 WINNER_GROUP_WARPS = 12
-GROUP_STATIC_BYTES = 4096
 MOST_UNROLLED_STEPS = 8
 TEAM_WARPS = 6
+DIRECT_WARPS = 12
 TEAM_NODES = 8
 TEAMS_PER_SM = 3  # With more nodes than this, a warp for each keeps an SM busier.
 SHARED_ROW = 512
@@ -131,9 +131,9 @@ class _Problem:
         )
 
     @property
-    def team_bytes(self) -> int:
-        """For the warps' shares of a tile's messages."""
-        return TEAM_WARPS * self.chunk_blocks * 2 * BLOCK * BLOCK * 4
+    def share_bytes(self) -> int:
+        """For a warp's share of a tile's messages."""
+        return self.chunk_blocks * 2 * BLOCK * BLOCK * 4
 
     def after_projection(self, pool: Launch, rows: int = 0) -> Plan:
         """`rows` is how many pooled rows go to the workspace if they are too long for a warp."""
@@ -163,7 +163,7 @@ def plan_forward(card: Card, *arguments: Any) -> Plan:
         return Plan(())
     problem = _Problem(inputs, autocast, backward=False)
     if problem.all_nodes <= TEAMS_PER_SM * card.sms:
-        return _plan_teams(card, problem, eps, winners)
+        return _plan_direct(card, problem, eps, winners) or _plan_teams(problem, eps, winners)
     return (
         _plan_small_graphs(card, problem, eps, winners)
         or _plan_groups(card, problem, eps, winners)
@@ -188,7 +188,7 @@ def _plan_groups(card: Card, problem: _Problem, eps: float, winners: bool) -> Pl
     # With and without the winners the plan is the same, and so are the results' bits.
     shared_bytes = GROUP_WARPS * 4 * (QUEUE_EDGES + problem.dim) + problem.weight_bytes
     shared_bytes += problem.chunks * problem.chunk_blocks * problem.block_bytes  # For b2.
-    fits = problem.pair_blocks <= 2 and shared_bytes + GROUP_STATIC_BYTES <= card.shared_bytes
+    fits = problem.pair_blocks <= 2 and shared_bytes < card.shared_bytes
     edge_stride = problem.inputs.pair_feats.strides[2] * problem.inputs.pair_feats.dtype.itemsize
     if not fits or edge_stride >= 2**32:  # The kernel keeps it in one register.
         return None
@@ -204,7 +204,7 @@ def _plan_groups(card: Card, problem: _Problem, eps: float, winners: bool) -> Pl
 def _plan_small_graphs(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan | None:
     # A team's sums cost time, which fuller tiles repay sooner if the weights come from L2.
     most_nodes = 12 if problem.weight_bytes > card.shared_bytes // 2 else 8
-    shared_bytes = problem.team_bytes + 4 * TEAM_NODES * problem.dim
+    shared_bytes = TEAM_WARPS * problem.share_bytes + 4 * TEAM_NODES * problem.dim
     if problem.inputs.nodes.shape[1] > most_nodes or shared_bytes >= card.shared_bytes:
         return None
     kernel = problem.kernel("teams.cu", instance("pool_small_graphs", *problem.pooling(winners)))
@@ -213,25 +213,34 @@ def _plan_small_graphs(card: Card, problem: _Problem, eps: float, winners: bool)
     return problem.after_projection(pool)
 
 
-def _plan_teams(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan:
-    nodes, _, _, w1, b1, w2, *_ = problem.inputs
-    # One wave of blocks, each with one pass over the edges, the hidden units and the dimensions.
-    direct = (
+def _plan_teams(problem: _Problem, eps: float, winners: bool) -> Plan:
+    pool = _team_launch(problem, eps, winners, "void", TEAM_WARPS)
+    return problem.after_projection(pool, rows=pool.blocks)
+
+
+def _plan_direct(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan | None:
+    """For one wave of blocks, each with one pass over the edges, hidden units and dimensions."""
+    nodes, _, _, w1, _, w2, *_ = problem.inputs
+    packed = all(view.shape[-1] % 4 == 0 and view.is_aligned(4) for view in (nodes, w1, w2))
+    source = instance("Direct", nodes.dtype, w1.dtype, packed)
+    pool = _team_launch(problem, eps, winners, source, DIRECT_WARPS)
+    fits = (
         problem.all_nodes <= card.sms
         and nodes.shape[1] <= 2 * BLOCK
-        and w1.shape[0] <= 2 * BLOCK * TEAM_WARPS
+        and w1.shape[0] <= BLOCK * DIRECT_WARPS
         and problem.chunks == 1
-        and w1.dtype == b1.dtype == w2.dtype
+        and w1.dtype == w2.dtype
+        and pool.shared_bytes < card.shared_bytes
     )
-    packed = all(view.shape[-1] % 4 == 0 and view.is_aligned(4) for view in (nodes, w1, w2))
-    source = instance("Direct", nodes.dtype, w1.dtype, packed) if direct else "void"
+    return Plan((pool,)) if fits else None
+
+
+def _team_launch(problem: _Problem, eps: float, winners: bool, source: str, warps: int) -> Launch:
     kernel = problem.kernel(
         "teams.cu", instance("pool_in_teams", *problem.pooling(winners), source)
     )
-    shared_bytes = problem.team_bytes + TEAM_WARPS * WARP_BYTES
-    threads = (TEAM_WARPS * WARP, 1)
-    pool = Launch(kernel, problem.all_nodes, threads, problem.shape(eps), shared_bytes)
-    return Plan((pool,)) if direct else problem.after_projection(pool, rows=pool.blocks)
+    shared_bytes = warps * (problem.share_bytes + WARP_BYTES)
+    return Launch(kernel, problem.all_nodes, (warps * WARP, 1), problem.shape(eps), shared_bytes)
 
 
 def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:

@@ -35,16 +35,6 @@ struct NarrowMaxima {
   }
 };
 
-// Brings a share of some bytes into L1. A miss among a step's loads holds up all four warps.
-__device__ inline void touch_share(const void* first, u32 bytes, int thread, int threads) {
-  __shared__ u32 unused[16 * kWarp];
-  NO_UNROLL for (u32 at = 32 * thread; at < bytes; at += 32 * threads) {
-    ptx::touch(unused + threadIdx.x, static_cast<const char*>(first) + at);
-  }
-}
-
-constexpr u32 kL1Bytes = 128 << 10;
-
 // Knowing the layers' sizes frees the registers that would count through them.
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
           bool kWinners, int kChunks, int kSteps>
@@ -82,11 +72,6 @@ __global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
     const auto node = node_at(index);
     const Mask* const mask = mask_row<Mask>(tensors.in, shape, node.graph, node.i);
     prefetch_mask(mask, shape, node.i, kWarps);
-    touch_share(node.own, 4 * node.width(), lane, kWarp);
-    if (const i64 bytes = i64(nodes) * node.width() * sizeof(T);
-        bytes <= kL1Bytes && (index == begin + warp || node.i < kWarps)) {
-      touch_share(node.others, bytes, threadIdx.x, blockDim.x);
-    }
 
     NO_UNROLL for (int chunk = 0; chunk < kChunks; ++chunk) {
       const i64 out_weights =
@@ -118,5 +103,4 @@ __global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
     __syncwarp();
     if (index < end) normalize<3>(tensors, shape, row, node.graph, node.i, lane, kWarp);
   }
-  ptx::await_copies();
 }

@@ -7,63 +7,69 @@
 #include "messages.cuh"
 #include "pooling.cuh"
 
-constexpr int kTeamWarps = 6;
+template <class Source = void>
+constexpr int kTeamWarps = kSame<Source, void> ? 6 : 12;
 
-template <class T, int kBlocks, int kPairBlocks>
+template <class T, int kBlocks, int kPairBlocks, int kWarps>
 struct Team {
-  static_assert(kBlocks <= kTeamWarps);
-  using Messages = float[2][kBlocks][2][4];
+  static_assert(kBlocks <= kWarps);
 
-  // What this warp's share of the hidden blocks gives to a tile.
-  template <class Node, class Queue>
-  __device__ static void add_share(const Inputs& in, const Node& node, const Queue& queue,
-                                   int chunk, Messages& messages) {
-    constexpr int kStep = Hidden<T>::kBlocks;
-    const int warp = threadIdx.x / kWarp, steps = int(node.shape.hidden_blocks) / kStep;
-    const int begin = steps * warp / kTeamWarps, end = steps * (warp + 1) / kTeamWarps;
-    add_messages<T, kPairBlocks>(node, queue, reinterpret_cast<const uint4*>(in.workspace), chunk,
-                                 begin * kStep, end * kStep, messages);
+  // Leaves this warp's share of a block of the messages in shared memory, for two times 16 edges.
+  __device__ static void leave(int block, const float (&upper)[2][4], const float (&lower)[2][4]) {
+    UNROLL for (int at = 0; at < 4; ++at) {
+      const float (&four)[4] = (at / 2 ? lower : upper)[at % 2];
+      share(threadIdx.x / kWarp, block, at) = {four[0], four[1], four[2], four[3]};
+    }
   }
 
-  // Each warp leaves its share in shared memory. Then warp w adds up block w of them.
+  // Finds and leaves what this warp's hidden blocks give to a tile.
+  template <class Node, class Queue>
+  __device__ static void find_share(const Inputs& in, const Node& node, const Queue& queue,
+                                    int chunk) {
+    constexpr int kStep = Hidden<T>::kBlocks;
+    const int warp = threadIdx.x / kWarp, steps = int(node.shape.hidden_blocks) / kStep;
+    const int begin = steps * warp / kWarps, end = steps * (warp + 1) / kWarps;
+    float messages[2][kBlocks][2][4] = {};
+    add_messages<T, kPairBlocks>(node, queue, reinterpret_cast<const uint4*>(in.workspace), chunk,
+                                 begin * kStep, end * kStep, messages);
+    UNROLL for (int block = 0; block < kBlocks; ++block) {
+      leave(block, messages[0][block], messages[1][block]);
+    }
+  }
+
+  // Warp w adds up block w of the shares.
   template <bool kWinners, class Queue>
-  __device__ static void pool(const Messages& share, const Queue& queue,
-                              Maxima<1, kWinners>& maxima) {
-    const int warp = threadIdx.x / kWarp;
-    // [warp][block][rows and half][lane]
-    const auto part = [](int w, int block, int at) -> Quad& {
-      return ptx::shared_memory<Quad>()[((w * kBlocks + block) * 4 + at) * kWarp +
-                                        threadIdx.x % kWarp];
-    };
+  __device__ static void pool(const Queue& queue, Maxima<1, kWinners>& maxima) {
     __syncthreads();
-    UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
-      const float (&four)[4] = share[at / 2 % 2][at / 4][at % 2];
-      part(warp, at / 4, at % 4) = {four[0], four[1], four[2], four[3]};
+    if (const int warp = threadIdx.x / kWarp; warp < kBlocks) {
+      float sums[2][1][2][4] = {};
+      UNROLL for (int at = 0; at < 4 * kWarps; ++at) {
+        const Quad four = share(at / 4, warp, at % 4);
+        UNROLL for (int i = 0; i < 4; ++i) sums[at / 2 % 2][0][at % 2][i] += four.at[i];
+      }
+      maxima.meet(sums, queue);
     }
     __syncthreads();
-    if (warp >= kBlocks) return;
-    float sums[2][1][2][4] = {};
-    UNROLL for (int at = 0; at < 4 * kTeamWarps; ++at) {
-      const Quad four = part(at / 4, warp, at % 4);
-      UNROLL for (int i = 0; i < 4; ++i) sums[at / 2 % 2][0][at % 2][i] += four.at[i];
-    }
-    maxima.meet(sums, queue);
+  }
+
+  __device__ static Quad& share(int warp, int block, int rows_and_half) {
+    const int quad = (warp * kBlocks + block) * 4 + rows_and_half;
+    return ptx::shared_memory<Quad>()[quad * kWarp + threadIdx.x % kWarp];
   }
 
   // The shared memory after the warps' shares.
   template <class Scratch>
   __device__ static Scratch* scratch() {
-    return reinterpret_cast<Scratch*>(ptx::shared_memory<Quad>() +
-                                      kTeamWarps * kBlocks * 4 * kWarp);
+    return reinterpret_cast<Scratch*>(ptx::shared_memory<Quad>() + kWarps * kBlocks * 4 * kWarp);
   }
 };
 
 // Source is a `Direct`, or void where `project` has run.
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
           bool kWinners, class Source>
-__global__ void __launch_bounds__(kTeamWarps* kWarp)
+__global__ void __launch_bounds__(kTeamWarps<Source>* kWarp)
     pool_in_teams(const Tensors tensors, const Shape shape) {
-  using Work = Team<T, kBlocks, kPairBlocks>;
+  using Work = Team<T, kBlocks, kPairBlocks, kTeamWarps<Source>>;
   const int warp = threadIdx.x / kWarp;
   WarpScratch* const scratch = Work::template scratch<WarpScratch>();
   float* const row = pooled_row(tensors.in, shape, scratch[0], blockIdx.x);
@@ -75,13 +81,12 @@ __global__ void __launch_bounds__(kTeamWarps* kWarp)
     EdgeQueue<Mask> queue(scratch[warp].ring, mask, shape.mask_strides[2], shape.nodes);
     Maxima<1, kWinners> maxima;
     while (queue.next_tile([&](int j) { node.prefetch_pair(j); })) {
-      typename Work::Messages share = {};
       if constexpr (kSame<Source, void>) {
-        Work::add_share(tensors.in, node, queue, chunk, share);
+        Work::find_share(tensors.in, node, queue, chunk);
       } else {
-        Source::template add<T>(tensors.in, node, queue, share);
+        Source::template find<T, kBlocks>(tensors.in, node, queue, Work::leave);
       }
-      Work::pool(share, queue, maxima);
+      Work::pool(queue, maxima);
     }
     if (warp >= kBlocks) continue;
     maxima.finish(tensors, shape, blockIdx.x, (chunk * kBlocks + warp) * 16, queue.found_any(),
@@ -127,9 +132,9 @@ class SmallQueue {
 
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
           bool kWinners>
-__global__ void __launch_bounds__(kTeamWarps* kWarp)
+__global__ void __launch_bounds__(kTeamWarps<>* kWarp)
     pool_small_graphs(const Tensors tensors, const Shape shape) {
-  using Work = Team<T, kBlocks, kPairBlocks>;
+  using Work = Team<T, kBlocks, kPairBlocks, kTeamWarps<>>;
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, dim = shape.dim;
   float* const rows = Work::template scratch<float>();
   const u32 first = blockIdx.x * kTeamNodes, nodes = shape.nodes;
@@ -144,16 +149,15 @@ __global__ void __launch_bounds__(kTeamWarps* kWarp)
     SmallQueue queue(live);
     Maxima<1, kWinners> maxima;
     while (queue.next_tile()) {
-      typename Work::Messages share = {};
-      Work::add_share(tensors.in, node, queue, chunk, share);
-      Work::pool(share, queue, maxima);
+      Work::find_share(tensors.in, node, queue, chunk);
+      Work::pool(queue, maxima);
     }
     if (warp >= kBlocks) continue;
     maxima.template finish<4>(tensors, shape, index, (chunk * kBlocks + warp) * 16, live != 0,
                               rows + g * dim);
   }
   __syncthreads();
-  NO_UNROLL for (u32 at = first + warp; at < first + count; at += kTeamWarps) {
+  NO_UNROLL for (u32 at = first + warp; at < first + count; at += kTeamWarps<>) {
     normalize<3>(tensors, shape, rows + (at - first) * dim, at / nodes, at % nodes,
                  threadIdx.x % kWarp, kWarp);
   }
