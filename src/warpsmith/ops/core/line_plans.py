@@ -1,7 +1,14 @@
 """Chooses among the kernels of lines.cuh and staged.cuh."""
 
 from warpsmith.ops.core import staged
-from warpsmith.ops.core.lines import BLOCK, LARGEST_BLOCK, RESULT_BYTES, Lines, Tiling
+from warpsmith.ops.core.lines import (
+    BLOCK,
+    BLOCKS_PER_SM,
+    LARGEST_BLOCK,
+    RESULT_BYTES,
+    Lines,
+    Tiling,
+)
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import WARP, Plan, ceil_div, clamp, next_power_of_two
 
@@ -11,7 +18,6 @@ RESIDENT_PACKS = 16  # 64 registers of data, over all inputs.
 # A block's tiles are bounded to shorten the last wave, and a thread's chain of float additions.
 MOST_ROW_TILES = 8
 MOST_COLUMN_TILES = 64  # Each split of a column leaves a state for every line of the block.
-BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
 ELEMENT_COLUMNS = 128  # In a block, so that few of its sectors are shared with a neighbour.
 # Staging takes a few microseconds to get going, so registers are done sooner with small inputs.
 SMALL_BYTES_PER_SM = 8 << 10
@@ -48,8 +54,7 @@ def plan_apply(card: Card, lines: Lines) -> Plan:
 
 def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
     """Reads the inputs once if a line fits on chip, and twice if not."""
-    suits = _suits_registers(card, lines)
-    if not suits and (plan := staged.plan_in_a_block(card, lines)):
+    if not _suits_registers(card, lines) and (plan := staged.plan_in_a_block(card, lines)):
         return plan
     tiling = _resident_tiling(card, lines)
     # Element by element, registers keep up only on rows that need no large cluster.

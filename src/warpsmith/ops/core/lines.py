@@ -22,6 +22,7 @@ from warpsmith.runtime.plan import (
 
 BLOCK = 256
 LARGEST_BLOCK = 512
+BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
 SHORT_COLUMN = 16
 RESULT_BYTES = 16
 STATE_BYTES = 8

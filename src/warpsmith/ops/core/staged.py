@@ -3,7 +3,7 @@
 from bisect import bisect_left
 from dataclasses import replace
 
-from warpsmith.ops.core.lines import BLOCK, LARGEST_BLOCK, STATE_BYTES, Axis, Lines
+from warpsmith.ops.core.lines import BLOCK, BLOCKS_PER_SM, LARGEST_BLOCK, STATE_BYTES, Axis, Lines
 from warpsmith.ops.core.staged_tile import ALONG, INNER, LAYERS, StagedTile
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import (
@@ -25,7 +25,6 @@ LEAST_RUN_BYTES = 128
 WHOLE_ROW_BYTES = 4 << 10
 LONGEST_UNROLLED = 16
 MOST_TILES = 16  # Bounds a thread's chain of float additions.
-BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
 LARGE_BLOCKS_PER_SM = 2  # One computes while the other waits for memory.
 LEAST_CREWS = 16  # With fewer, the memory serves a narrow strip of the columns at a time.
 RESERVED_BYTES = 1 << 10  # Of shared memory, which the driver takes for each block.

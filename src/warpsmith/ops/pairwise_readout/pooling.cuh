@@ -118,8 +118,9 @@ __device__ void normalize(const Tensors& tensors, const Shape& shape, const floa
       float sum = 0.0f, squares = 0.0f;
       NO_UNROLL for (int d = lane; d < dim; d += kWarp) sum += row[d];
       mean = warp_reduce(sum) / dim;
-      NO_UNROLL for (int d = lane; d < dim; d += kWarp) squares +=
-          (row[d] - mean) * (row[d] - mean);
+      NO_UNROLL for (int d = lane; d < dim; d += kWarp) {
+        squares += (row[d] - mean) * (row[d] - mean);
+      }
       inverse_std = rsqrtf(fmaf(warp_reduce(squares), ptx::reciprocal(dim), shape.eps));
       has_moments = true;
     }
