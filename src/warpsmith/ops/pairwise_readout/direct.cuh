@@ -81,7 +81,7 @@ struct Direct {
       return load_quad<kPacked>(graph + j * shape.node.row_stride, first + 4 * t, dim,
                                 shape.node.column_stride);
     };
-    const auto unit_of = [&](int half) { return unit + g / 2 * 4 + 2 * half + g % 2; };
+    const auto unit_of = [&](int half) { return unit + Hidden<float>::column(0, half, g); };
     // Of w1's columns for node i, node j or the pair.
     const auto weights = [&](int half, int side, int first, int size) {
       const Weight* const row =

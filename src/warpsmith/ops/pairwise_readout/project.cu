@@ -66,7 +66,7 @@ __global__ void __launch_bounds__(kProjectWarps* kWarp, kPacked ? 3 : 2)
     starts[threadIdx.x] = node < all_nodes ? start : -1;
   } else if (const int row = threadIdx.x - kTileNodes; row < 2 * kTileUnits) {
     // In this order a lane's results are four neighbours.
-    const int h = first_unit + (row & 16) + row % 8 / 2 * 4 + row / 8 % 2 * 2 + row % 2;
+    const int h = first_unit + Hidden<float>::column(row / 16 % 2, row / 8 % 2, row % 8);
     const i64 start = h * shape.w1.row_stride + row / kTileUnits * dim * shape.w1.column_stride;
     starts[threadIdx.x] = h < hidden ? start : -1;
   }
