@@ -12,6 +12,7 @@
 
 #define __device__
 #define __global__
+#define __noinline__
 #define __launch_bounds__(...)
 #define __shared__ static thread_local
 
@@ -101,6 +102,9 @@ T max(T a, T b) {
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned bits) {
+  return (1ull * high << 32 | low) >> bits % 32;
+}
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 
@@ -192,9 +196,16 @@ inline void start_copy(void* shared, const void* global) {
   *emulator::aligned(static_cast<uint4*>(shared)) = __ldg(static_cast<const uint4*>(global));
 }
 inline void await_copies() {}
-inline void count_in(unsigned* counter) { __atomic_fetch_add(counter, 1, __ATOMIC_RELEASE); }
-inline void await_count(const unsigned* counter, unsigned count) {
-  while (__atomic_load_n(counter, __ATOMIC_ACQUIRE) < count) sched_yield();
+inline void publish(uint2* address, uint2 words) {
+  __atomic_store(address, &words, __ATOMIC_RELAXED);
+}
+// Gives way to the other threads of the block, and to the other blocks: the wait may be for them.
+inline uint2 poll(const uint2* address) {
+  ++emulator::block->progress;
+  swapcontext(&emulator::block->threads[emulator::block->running], &emulator::block->scheduler);
+  uint2 words;
+  __atomic_load(address, &words, __ATOMIC_RELAXED);
+  return words;
 }
 inline void add_four(float* address, const float (&values)[4]) {
   emulator::aligned(reinterpret_cast<uint4*>(address));

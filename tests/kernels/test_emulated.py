@@ -4,10 +4,11 @@ import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.core import line_plans, staged
+from warpsmith.ops.core import crews, line_plans
+from warpsmith.ops.l1_normalize import plan as l1_plan
 from warpsmith.ops.pairwise_readout.definition import along_winners
 from warpsmith.ops.pairwise_readout.function import winning_edges
-from warpsmith.runtime import portable
+from warpsmith.runtime import card, portable
 
 pytestmark = pytest.mark.usefixtures("emulated")
 
@@ -75,6 +76,7 @@ STAGED_LINES = [
     ((150, 701), 0, F32, same),
     ((1101, 301), 0, BF16, same),
     ((5, 13, 461), 1, F32, same),
+    ((9, 501, 17), 1, F16, same),
 ]
 
 
@@ -86,18 +88,40 @@ def test_staged_lines(operator, shape, dim, dtype, view, emulated, monkeypatch):
     assert "staged" in emulated
 
 
-@pytest.mark.parametrize(("shape", "dtype"), [((5, 45001), F32), ((19, 9001, 3), BF16)])
-def test_lines_that_crews_share(shape, dtype, emulated):
-    with portable():
-        check(ws.l1_normalize, torch.randn(shape).cumsum(0).to(dtype))
-    assert "staged_together" in emulated
+# The last field says whether crews take the backward pass too.
+CREW_LINES = [
+    ((7, 35001), 1, F32, same, True),
+    ((7, 70001), 1, F16, lambda x: x[:, 1:], True),
+    ((9, 30001), 1, F32, lambda x: x[:, 3:], True),
+    ((19, 9001, 3), 1, BF16, same, True),
+    ((5, 451, 131), 1, F16, same, False),
+    ((3, 171, 333), 1, F16, same, False),
+    ((301, 601), 0, F32, same, False),
+    ((301, 601), 0, BF16, lambda x: x[:, 1:], False),
+    ((3, 301, 640), 1, BF16, same, False),
+]
 
 
-def test_columns_that_crews_share(emulated, monkeypatch):
-    monkeypatch.setattr(staged, "LEAST_CREWS", 1)  # The emulated card has room for few.
+@pytest.mark.parametrize(("shape", "dim", "dtype", "view", "backward"), CREW_LINES)
+def test_lines_that_crews_share(shape, dim, dtype, view, backward, emulated, monkeypatch):
+    def crews_first(card, lines):
+        return crews.plan_in_crews(card, lines) or line_plans.plan_reduce_and_apply(card, lines)
+
+    four_sms = card.Card(arch=90, sms=4, shared_bytes=227 * 1024, hopper=True)
+    monkeypatch.setattr(card, "describe_card", lambda _index: four_sms)
+    monkeypatch.setattr(crews, "LEAST_WIDE_CREWS", 1)
+    monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", crews_first)
+    x = torch.randn(shape)
+    x *= 0.2 + torch.rand_like(x.narrow(dim, 0, 1))  # So that a line with another's sum shows.
+    check(lambda x: ws.l1_normalize(x, dim), view(x.to(dtype)))
+    assert "in_crews" in emulated
+    assert (emulated == {"clear_posts", "in_crews"}) == backward
+
+
+def test_crews_take_over_from_clusters(emulated):
     with portable():
-        check(lambda x: ws.l1_normalize(x, 0), torch.randn(341, 601))
-    assert "staged_together" in emulated
+        check(ws.l1_normalize, torch.randn(5, 45001).cumsum(0))
+    assert "in_crews" in emulated
 
 
 def test_a_long_row_without_clusters():
@@ -111,7 +135,9 @@ def test_l1_normalize_at_the_ends_of_the_range(scale):
     assert_close(ws.l1_normalize(x), ws.l1_normalize(x.double()), 1e-5)
 
 
-@pytest.mark.parametrize("shape", [(5, 3, 7, 2), (3, 999, 5), (11, 999, 2), (40, 3, 33)])
+@pytest.mark.parametrize(
+    "shape", [(5, 3, 7, 2), (3, 999, 5), (11, 999, 2), (40, 3, 33), (3, 301, 8), (13, 301, 12)]
+)
 def test_logsumexp_over_dimensions_that_lie_apart(shape):
     check(lambda x: ws.logsumexp(x, (0, 2), keepdim=True), torch.randn(shape))
 

@@ -46,6 +46,8 @@ STAGED_REDUCTIONS = [
     ((1031, 301), 0, F32, 0),
     ((7, 16, 8), 1, F16, 0),
     ((2, 30011, 3), 1, F32, 3),
+    ((3, 2003, 131), 1, BF16, 1),
+    ((9, 501, 17), 1, F16, 0),
 ]
 # The samples' shape, K, dtype, storage offset.
 SAMPLES = [
@@ -87,10 +89,12 @@ def reductions(function):
     if function is ws.logsumexp:
         yield partial(function, dim=(0, 2)), [randn(7, 9, 33, dtype=F32)]
         yield partial(function, dim=(0, 2)), [randn(3, 99, 5, dtype=BF16)]
+        yield partial(function, dim=(0, 2)), [randn(9, 99, 16, dtype=F16)]
     with patch.multiple(line_plans, SMALL_BYTES_PER_SM=0, CREW_ROUNDS=0):
         for shape, dim, dtype, offset in STAGED_REDUCTIONS:
             yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]
         yield partial(function, dim=1), [randn(99, 32, dtype=BF16)[:, 1:]]
+        yield partial(function, dim=1), [randn(3, 140002, dtype=BF16)[:, 1:]]
 
 
 def sampling():

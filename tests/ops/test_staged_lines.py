@@ -27,6 +27,7 @@ STAGED = [
     ((301, 256, 8), 1, contiguous),
     ((1001, 61, 37), 1, sliced),
     ((2, 300007, 3), 1, contiguous),
+    ((211, 1024, 17), 1, contiguous),
 ]
 # Over 120 MiB, in 16 bits too.
 CREWS = [
@@ -34,6 +35,10 @@ CREWS = [
     ((1031, 70001), 0, contiguous),
     ((503, 30011, 5), 1, misaligned),
     ((251, 300007), 1, sliced),
+    ((61, 8009, 131), 1, contiguous),
+    ((45, 2613, 561), 1, contiguous),
+    ((7001, 9001), 0, sliced),
+    ((8192, 8192), 0, contiguous),
 ]
 
 
@@ -46,9 +51,13 @@ def test_staged_lines(device, check, shape, dim, layout, dtype, monkeypatch):
 
 
 @on("cuda")
-@each_with_a_dtype("shape", [(2, 200003, 3), (13, 30011, 2), (4, 20011, 16), (7, 9001, 12)])
-def test_two_short_dimensions_that_lie_apart(device, shape, dtype):
-    check_logsumexp(randn(shape, dtype, device), (0, 2))
+@each("layout", [contiguous, misaligned])
+@each_with_a_dtype(
+    "shape",
+    [(2, 200003, 3), (13, 30011, 2), (4, 20011, 16), (7, 9001, 12), (15, 9001, 8), (3, 9001, 8)],
+)
+def test_two_short_dimensions_that_lie_apart(device, layout, shape, dtype):
+    check_logsumexp(layout(randn(shape, dtype, device)), (0, 2))
 
 
 @pytest.mark.xdist_group("crews")

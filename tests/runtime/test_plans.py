@@ -1,6 +1,7 @@
 """Launch plans as pure functions, and that the kernels they name build for every architecture."""
 
 import math
+import re
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from warpsmith.ops.logsumexp import plan as logsumexp
 from warpsmith.ops.pairwise_readout import plan as readout
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.nvrtc import compile_kernel
-from warpsmith.runtime.plan import View, contiguous_strides
+from warpsmith.runtime.plan import View, contiguous_strides, round_up
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 CARDS = [
@@ -78,14 +79,16 @@ def assert_launchable(card, plans):
         for launch in plan.launches:
             threads = math.prod(launch.threads)
             assert 0 < threads <= 512
-            assert threads % 32 == 0
+            # Staged columns add up without shuffles, so their last warp may be a partial one.
+            in_columns = re.match(r"(staged|in_crews)<\w+<.*?>, false", launch.kernel.name)
+            assert threads % 32 == 0 or in_columns
             assert 0 < launch.blocks < 2**31
             assert launch.shared_bytes <= card.shared_bytes
             assert 1 <= launch.cluster <= (8 if card.hopper else 1)
             assert launch.blocks % launch.cluster == 0
             if launch.together:  # The driver keeps 1 KiB for each block.
                 per_sm = math.ceil(launch.blocks / card.sms)
-                assert per_sm <= 2
+                assert per_sm * round_up(threads, 32) <= 512  # At 128 registers each.
                 assert per_sm * (launch.shared_bytes + 1024) <= card.shared_bytes + 1024
 
 

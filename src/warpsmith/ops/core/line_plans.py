@@ -1,6 +1,7 @@
-"""Chooses among the kernels of lines.cuh and staged.cuh."""
+"""Chooses among the kernels of lines.cuh, staged.cuh and crews.cuh."""
 
 from warpsmith.ops.core import staged
+from warpsmith.ops.core.crews import plan_in_crews
 from warpsmith.ops.core.lines import (
     BLOCK,
     BLOCKS_PER_SM,
@@ -60,7 +61,7 @@ def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
     # Element by element, registers keep up only on rows that need no large cluster.
     keeps_up = tiling and (lines.packed or (lines.rows and tiling.splits <= 2))
     large = lines.bytes > CREW_ROUNDS * card.sms * card.shared_bytes
-    if large and not keeps_up and (plan := staged.plan_together(card, lines)):
+    if large and not keeps_up and (plan := plan_in_crews(card, lines)):
         return plan
     if tiling:
         return Plan((lines.launch("resident", tiling, tiling.splits > 1, cluster=tiling.splits),))

@@ -52,6 +52,22 @@ __device__ void sum_columns(State (&states)[kLines], State* shared) {
   }
 }
 
+// Leaves the sums over threads that are `width` apart in the first of each. Neither that nor the
+// number of `members` need be a power of two, so no lane idles beside an odd number of columns.
+template <class State>
+__device__ State sum_tree(State state, State* shared, int member, int members, int width) {
+  static_assert(sizeof(State) <= kStateBytes, "Op::State is larger than plans allow");
+  State* const own = shared + block_thread();
+  NO_UNROLL for (int left = members; left > 1;) {
+    const int kept = (left + 1) >> 1;
+    if (member >= kept && member < left) *own = state;
+    __syncthreads();
+    if (member + kept < left) state = state + own[kept * width];
+    left = kept;
+  }
+  return state;
+}
+
 template <bool kForAll, class Tile, class State>
 __device__ void sum_members(State (&states)[Tile::kLines],
                             State* shared = ptx::shared_memory<State>()) {

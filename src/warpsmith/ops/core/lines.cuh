@@ -5,7 +5,8 @@
 //   merge      turns the partial states of a split line into its result
 //   apply      maps a line with what is known about it
 //
-// These hold their elements in registers. staged.cuh does the same jobs through shared memory.
+// These hold their elements in registers. staged.cuh does the same jobs through shared memory,
+// and crews.cuh does that of `resident` for longer lines.
 //
 // An operator `Op` gives the types T, Grad and Line, and what its kernels ask for:
 //
@@ -19,6 +20,7 @@
 #ifndef WARPSMITH_LINES_CUH
 #define WARPSMITH_LINES_CUH
 
+#include "crews.cuh"
 #include "line_sums.cuh"
 #include "staged.cuh"
 

@@ -92,26 +92,26 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Starts to copy 16 aligned bytes to shared memory.
+// Starts to copy 16 aligned bytes to shared memory. L2 fetches their whole line, of which the rest
+// is a neighbour's.
 __device__ inline void start_copy(void* shared, const void* global) {
-  asm volatile(
-      "cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(unsigned(__cvta_generic_to_shared(shared))),
-      "l"(global)
-      : "memory");
+  const unsigned to = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(global)
+               : "memory");
 }
 
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
-// A barrier among blocks that run at the same time. What one wrote before it counts itself in, the
-// others see once they have awaited the count.
-__device__ inline void count_in(unsigned* counter) {
-  asm volatile("red.release.gpu.global.add.u32 [%0], 1;" ::"l"(counter) : "memory");
+// Between blocks that run at the same time: `poll` sees both words of a `publish`, or neither.
+__device__ inline void publish(uint2* address, uint2 words) {
+  asm volatile("st.relaxed.gpu.global.b64 [%0], %1;" ::"l"(address),
+               "l"(__builtin_bit_cast(unsigned long long, words)));
 }
 
-__device__ inline void await_count(const unsigned* counter, unsigned count) {
-  for (unsigned seen = 0; seen < count;) {
-    asm volatile("ld.acquire.gpu.global.u32 %0, [%1];" : "=r"(seen) : "l"(counter) : "memory");
-  }
+__device__ inline uint2 poll(const uint2* address) {
+  unsigned long long words;
+  asm volatile("ld.relaxed.gpu.global.b64 %0, [%1];" : "=l"(words) : "l"(address));
+  return __builtin_bit_cast(uint2, words);
 }
 
 // Four atomic additions in one instruction: sm_90 and newer.

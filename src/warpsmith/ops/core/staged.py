@@ -1,21 +1,9 @@
-"""Launch plans for the kernels of staged.cuh. Each is None for lines that it can't serve."""
+"""Launch plans for the kernel of staged.cuh. Each is None for lines that it can't serve."""
 
-from bisect import bisect_left
-from dataclasses import replace
-
-from warpsmith.ops.core.lines import BLOCK, BLOCKS_PER_SM, LARGEST_BLOCK, STATE_BYTES, Axis, Lines
-from warpsmith.ops.core.staged_tile import ALONG, INNER, LAYERS, StagedTile
+from warpsmith.ops.core.lines import BLOCK, BLOCKS_PER_SM, LARGEST_BLOCK, Axis, Lines
+from warpsmith.ops.core.staged_tile import ALONG, INNER, LAYERS, StagedTile, tile_room
 from warpsmith.runtime.card import Card
-from warpsmith.runtime.plan import (
-    WARP,
-    Kernel,
-    Launch,
-    Plan,
-    ceil_div,
-    clamp,
-    instance,
-    next_power_of_two,
-)
+from warpsmith.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_two
 
 TILE_BYTES = 32 << 10
 LEAST_TILE_BYTES = 8 << 10
@@ -25,10 +13,6 @@ LEAST_RUN_BYTES = 128
 WHOLE_ROW_BYTES = 4 << 10
 LONGEST_UNROLLED = 16
 MOST_TILES = 16  # Bounds a thread's chain of float additions.
-LARGE_BLOCKS_PER_SM = 2  # One computes while the other waits for memory.
-LEAST_CREWS = 16  # With fewer, the memory serves a narrow strip of the columns at a time.
-RESERVED_BYTES = 1 << 10  # Of shared memory, which the driver takes for each block.
-COUNTER_BYTES = 128
 
 
 def plan_reduce(card: Card, lines: Lines, layers: Axis | None = None) -> Plan | None:
@@ -50,7 +34,7 @@ def plan_apply(card: Card, lines: Lines) -> Plan | None:
     row_bytes = inner * lines.itemsize
     if tile.counts[ALONG] > 1 and RUN_BYTES < row_bytes <= WHOLE_ROW_BYTES:
         whole = tile.resized(inner, TILE_BYTES // (len(tile.held_tensors) * row_bytes))
-        tile = whole if whole.bytes <= _room(card) else tile
+        tile = whole if whole.bytes <= tile_room(card) else tile
     return Plan((_launch(card, tile, reduces=False, applies=True),))
 
 
@@ -61,38 +45,8 @@ def plan_in_a_block(card: Card, lines: Lines) -> Plan | None:
     choices = [tile] if tile.counts[ALONG] == 1 else []
     for run_bytes in (2 * LEAST_RUN_BYTES, LEAST_RUN_BYTES):
         choices.append(tile.resized(run_bytes // lines.itemsize, lines.along.size))
-    tile = next((tile for tile in choices if tile.bytes <= _room(card)), None)
+    tile = next((tile for tile in choices if tile.bytes <= tile_room(card)), None)
     return Plan((_launch(card, tile, reduces=True, applies=True),)) if tile else None
-
-
-def plan_together(card: Card, lines: Lines) -> Plan | None:
-    """Reduces and applies, where a crew of blocks can hold whole lines."""
-    if not (line := StagedTile.of_one_line(lines)):
-        return None
-    length, width = lines.along.size, RUN_BYTES // lines.itemsize
-    strip, room = line.resized(width, 1), _room(card)
-
-    def tile_of(height: int) -> StagedTile:
-        return replace(strip, size=(strip.size[INNER], height, 1, 1))
-
-    heights = range(1, min(length, room) + 1)
-    height = bisect_left(heights, True, key=lambda height: tile_of(height).bytes > room)
-    if height < 2:
-        return None
-    blocks = LARGE_BLOCKS_PER_SM * card.sms
-    crews = min(blocks // ceil_div(length, height), strip.panels)
-    if crews < min(LEAST_CREWS, strip.counts[INNER]):
-        return None
-    tile = line.resized(width, ceil_div(length, blocks // crews))
-    if tile.bytes > room:
-        return None
-    blocks = crews * tile.counts[ALONG]
-    main = tile.launch("staged_together", blocks=blocks, block=LARGEST_BLOCK)
-    kernel = Kernel(lines.operator.source, instance("clear_counters", lines.operator.name))
-    clear = Launch(kernel, crews, (WARP, 1), main.shape)
-    _, _, slots = tile.threads(LARGEST_BLOCK)
-    workspace_bytes = crews * COUNTER_BYTES + 2 * blocks * slots * STATE_BYTES
-    return Plan((clear, replace(main, together=True)), workspace_bytes)
 
 
 def _streaming_tile(card: Card, lines: Lines, layers: Axis | None = None) -> StagedTile | None:
@@ -112,7 +66,7 @@ def _streaming_tile(card: Card, lines: Lines, layers: Axis | None = None) -> Sta
     else:
         width = RUN_BYTES // lines.itemsize
         tile = line.resized(width, elements // line.resized(width, 1).size[INNER])
-    return tile if tile.bytes <= _room(card) else None
+    return tile if tile.bytes <= tile_room(card) else None
 
 
 def _launch(card: Card, tile: StagedTile, reduces: bool, applies: bool, tiles: int = 1) -> Launch:
@@ -121,14 +75,8 @@ def _launch(card: Card, tile: StagedTile, reduces: bool, applies: bool, tiles: i
     many_waves = tile.panels > BLOCKS_PER_SM * card.sms
     small = whole_lines and many_waves and tile.bytes <= 1.25 * TILE_BYTES
     block = SMALL_BLOCK if small else BLOCK if tile.bytes <= 2 * TILE_BYTES else LARGEST_BLOCK
-    _, members, _ = tile.threads(block)
-    unrolled = whole_lines and members == 1 and tile.size[ALONG] <= LONGEST_UNROLLED
+    threads = tile.threads(block)
+    unrolled = whole_lines and threads.members == 1 and tile.size[ALONG] <= LONGEST_UNROLLED
     options = (tile.size[ALONG] * unrolled, tile.size[LAYERS] > 1, reduces, applies)
     blocks = tile.panels * ceil_div(tile.counts[ALONG], tiles)
-    return tile.launch("staged", *options, blocks=blocks, block=block, tiles=tiles)
-
-
-def _room(card: Card) -> int:
-    """The shared memory for the largest tile."""
-    share = (card.shared_bytes + RESERVED_BYTES) // LARGE_BLOCKS_PER_SM
-    return share - RESERVED_BYTES - LARGEST_BLOCK * STATE_BYTES
+    return tile.launch("staged", *options, blocks=blocks, threads=threads, tiles=tiles)

@@ -6,6 +6,7 @@
 #define WARPSMITH_STAGED_TILE_CUH
 
 #include "line_tile.cuh"
+#include "warp.cuh"
 
 // Inner and outer tell lines apart. A line covers its layers too, which only a reduction can have.
 enum : int { kInner, kAlong, kOuter, kLayers, kAxes };
@@ -35,12 +36,34 @@ struct StagedShape {
   // A sector that two blocks write costs the memory many times one that is written whole. So tiles
   // overlap by `overlap` lines, and each writes the sectors that start in the rest of it.
   i64 overlap;
+  Divisor members;
+  // Layered lines of whole packs would all start in a few banks. So each takes the words of a pack
+  // in its own order, by flipping some of these bits of their address.
+  i64 swizzle;
   Staging x, grad, out;  // out takes the place of x if they lie alike
   i64 states_start;      // in bytes of shared memory
   i64 lines;
   i64 splits;  // how many blocks share a line
   i64 tiles;   // how many tiles each of them takes
   Scalars scalars;
+};
+
+// The low bits of an address, counted in elements.
+template <class T>
+__device__ u32 elements_to(T* address) {
+  return u32(reinterpret_cast<unsigned long long>(address)) / sizeof(T);
+}
+
+// The sectors, of `size` elements, that start from `begin` up to `end` in each run.
+struct Sectors {
+  int size, begin, end;
+
+  // For the pack at `address`, which starts `at` elements into its run.
+  template <class T>
+  __device__ bool include(T* address, int at) const {
+    const int start = at - (elements_to(address) & max(size - 1, 0));
+    return start >= begin && start < end;
+  }
 };
 
 // T is Element, or that with const.
@@ -72,25 +95,18 @@ struct Runs {
     });
   }
 
-  // Starts every other cache line on its way to L2, which is about what that has room for.
-  __device__ void prefetch() const {
-    if (thread() % 16 == 0) each_pack([](T* from, Element*, int, int) { ptx::prefetch(from); });
-  }
-
-  // Writes the sectors, of `sector` elements, that start from `begin` up to `end` in each run.
-  __device__ void store(int sector, int begin, int end) const {
+  __device__ void store(Sectors sectors) const {
     each_pack([&](T* to, T* from, int at, int size) {
-      const int start = at - (elements_to(to) & max(sector - 1, 0));
       const uint4 pack = *reinterpret_cast<const uint4*>(from);
-      if (at >= 0 && size == kVector && start >= begin && start < end) {
+      if (at >= 0 && size == kVector && sectors.include(to, at)) {
         __stwb(reinterpret_cast<uint4*>(to), pack);
       }
     });
-    const bool heads = begin < 0, tails = end >= length;
+    const bool heads = sectors.begin < 0, tails = sectors.end >= length;
     const T* const results = ptx::shared_memory<T>();
     if (!(heads || tails) || (shared | length | int(staging.run_pitch)) % kVector == 0) return;
     // The rest of a ragged head or tail belongs to other tiles.
-    for (u32 i = thread(); i < count * 2 * kVector; i += threads()) {
+    for (u32 i = block_thread(); i < count * 2 * kVector; i += block_threads()) {
       const int run = i / (2 * kVector), first = shared + run * int(staging.run_pitch);
       const int head = -first & (kVector - 1), edge = i % (2 * kVector);
       const int at = edge < head ? edge : edge + (max(length - head, 0) & -kVector);
@@ -112,9 +128,9 @@ struct Runs {
                   ptx::shared_memory<Element>() + first + at, at};
     };
     if (period == 0) {
-      const int step = threads() * kVector;
+      const int step = block_threads() * kVector;
       NO_UNROLL for (int run = 0; run < count; ++run) {
-        auto [from, to, at] = start_of(run, thread());
+        auto [from, to, at] = start_of(run, block_thread());
         const auto visit_next = [&] {
           visit(from, to, at, kVector);
           at += step, from += step, to += step;
@@ -128,7 +144,7 @@ struct Runs {
       return;
     }
     const i64 step = period * staging.run_stride;
-    NO_UNROLL for (int i = thread(); i < period * packs; i += threads()) {
+    NO_UNROLL for (int i = block_thread(); i < period * packs; i += block_threads()) {
       int run = staging.packs.quotient(i);
       auto [from, to, at] = start_of(run, i - run * packs);
       if (at >= length) continue;
@@ -148,13 +164,6 @@ struct Runs {
     Element* shared;
     int at;
   };
-
-  __device__ static u32 elements_to(T* address) {
-    return u32(reinterpret_cast<unsigned long long>(address)) / sizeof(T);
-  }
-
-  __device__ static int thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
-  __device__ static int threads() { return blockDim.x * blockDim.y; }
 };
 
 // A line has exactly kLength elements in each layer and one member; or anything if kLength is 0.
@@ -192,16 +201,19 @@ class StagedTile {
             .line = box_.at.line + inner * across.line + outer * down.line};
   }
 
-  __device__ void load() const {
+  __device__ void start_loading() const {
     x_.start_loading(tensors_.x + shape_.x.span);
     if constexpr (Op::kReadsGrad) grad_.start_loading(tensors_.grad + shape_.grad.span);
+  }
+
+  __device__ void await_load() const {
     ptx::await_copies();
     __syncthreads();
   }
 
-  __device__ void prefetch() const {
-    x_.prefetch();
-    if constexpr (Op::kReadsGrad) grad_.prefetch();
+  __device__ void load() const {
+    start_loading();
+    await_load();
   }
 
   __device__ void add_to(typename Op::State& state, int line) const {
@@ -233,14 +245,18 @@ class StagedTile {
 
   __device__ void store() const {
     __syncthreads();
+    out_.store(own_sectors());
+  }
+
+ protected:
+  __device__ Sectors own_sectors() const {
     constexpr int kFar = 1 << 30;
     const int overlap = shape_.overlap;
     const bool first = !overlap || inner_ == 0,
                last = !overlap || inner_ + 1 == u32(shape_.boxes[kInner]);
-    out_.store(overlap, first ? -kFar : 0, last ? kFar : int(shape_.box[kInner]) - overlap);
+    return {overlap, first ? -kFar : 0, last ? kFar : int(shape_.box[kInner]) - overlap};
   }
 
- private:
   struct Box {
     Places at = {};
     int extent[kAxes];
@@ -258,10 +274,10 @@ class StagedTile {
 
   // Steps through a thread's elements of one line.
   struct Cursor {
-    u32 first, step;  // in bytes
+    u32 first, step, swizzle;  // in bytes
 
     __device__ T& at(int i) const {
-      return *reinterpret_cast<T*>(ptx::shared_memory<char>() + (first + i * step));
+      return *reinterpret_cast<T*>(ptx::shared_memory<char>() + (first + i * step ^ swizzle));
     }
     __device__ float operator[](int i) const { return to_float(at(i)); }
     __device__ void advance(int count) { first += count * step; }
@@ -285,7 +301,8 @@ class StagedTile {
     const auto pitch = [&](int axis) { return int(runs.staging.pitch[axis]); };
     const int first = runs.shared + inner * pitch(kInner) + outer * pitch(kOuter) +
                       layer * pitch(kLayers) + member() * pitch(kAlong);
-    return {u32(first * sizeof(T)), u32(members() * pitch(kAlong) * sizeof(T))};
+    return {u32(first * sizeof(T)), u32(members() * pitch(kAlong) * sizeof(T)),
+            kLayered ? line / 2 & u32(shape_.swizzle) : 0};
   }
 
   // Covers a thread's elements of a line with batches whose sizes the compiler knows.
@@ -294,7 +311,7 @@ class StagedTile {
     if constexpr (kLength) {
       batch(Count<kLength>{});
     } else {
-      int left = (box_.extent[kAlong] - member() + members() - 1) >> __popc(members() - 1);
+      int left = shape_.members.quotient(box_.extent[kAlong] - member() + members() - 1);
       NO_UNROLL for (; left >= 8; left -= 8) batch(Count<8>{});
       if (left & 4) batch(Count<4>{});
       if (left & 2) batch(Count<2>{});

@@ -5,7 +5,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from warpsmith.ops.core.lines import STATE_BYTES, Axis, Lines
+from warpsmith.ops.core.lines import LARGEST_BLOCK, STATE_BYTES, Axis, Lines
+from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import (
     WARP,
     Fields,
@@ -19,6 +20,15 @@ from warpsmith.runtime.plan import (
 )
 
 INNER, ALONG, OUTER, LAYERS = AXES = range(4)
+LARGE_BLOCKS_PER_SM = 2  # One computes while the other waits for memory.
+RESERVED_BYTES = 1 << 10  # Of shared memory, which the driver takes for each block.
+
+
+class Threads(NamedTuple):
+    rows: bool
+    """Whether a line's members are neighbours."""
+    members: int
+    slots: int
 
 
 class _Staging(NamedTuple):
@@ -39,6 +49,7 @@ class StagedTile:
     axes: tuple[Axis, ...]
     size: tuple[int, ...]
     overlap: int = 0
+    stages_out: bool = True
 
     @classmethod
     def of_one_line(cls, lines: Lines, layers: Axis | None = None) -> Self | None:
@@ -95,7 +106,7 @@ class StagedTile:
             and all(axis.x == axis.out for axis in self.axes if axis.size > 1)
             and self._stagings["x"] == self._stagings["out"]
         )
-        return [name for name in views if not (name == "out" and alike)]
+        return [name for name in views if not (name == "out" and (alike or not self.stages_out))]
 
     @cached_property
     def bytes(self) -> float:
@@ -104,16 +115,23 @@ class StagedTile:
         sizes = [staging.size if staging else math.inf for staging in stagings]
         return sum(sizes) * self.lines.itemsize
 
-    def threads(self, block: int) -> tuple[bool, int, int]:
-        """Whether a line's members are neighbours, how many they are, and the block's slots."""
+    def threads(self, block: int) -> Threads:
+        """About `block` of them."""
+        if self.size[INNER] > 1:
+            slots = ceil_div(self.held_lines, ceil_div(self.held_lines, block))
+            return Threads(False, block // slots, slots)
         slots = min(next_power_of_two(self.held_lines), block)
         members = block // slots
-        if self.size[INNER] > 1 or members < WARP:
-            return False, members, slots
+        if members < WARP:
+            return Threads(False, members, slots)
         # Rows take a warp each, or the whole block in turn.
-        return (True, WARP, block // WARP) if members == WARP else (True, block, 1)
+        return Threads(True, WARP, block // WARP) if members == WARP else Threads(True, block, 1)
 
-    def launch(self, kernel: str, *options: int, blocks: int, block: int, tiles: int = 1) -> Launch:
+    def launch(
+        self, kernel: str, *options: int, blocks: int, threads: Threads, tiles: int = 1
+    ) -> Launch:
+        rows, members, slots = threads
+        block = members * slots
         start, stagings = 0, []
         for name in ("x", "grad", "out"):
             staging = self._stagings.get(name) or _Staging()
@@ -124,14 +142,33 @@ class StagedTile:
         tile_bytes, splits = start * self.lines.itemsize, ceil_div(self.counts[ALONG], tiles)
         source, operator, *scalars = self.lines.operator
         box = (self.axes, self.size, self.counts, _divisor(self.size[INNER]), self.overlap)
-        rows, members, slots = self.threads(block)
         return Launch(
             Kernel(source, instance(kernel, operator, rows, *options)),
             blocks,
             threads=(members, slots) if rows else (slots, members),
-            shape=(*box, *stagings, tile_bytes, self.lines.count, splits, tiles, *scalars),
+            shape=(
+                *box,
+                _divisor(members),
+                self._swizzle,
+                *stagings,
+                tile_bytes,
+                self.lines.count,
+                splits,
+                tiles,
+                *scalars,
+            ),
             shared_bytes=tile_bytes + block * STATE_BYTES * (members > 1),
         )
+
+    @property
+    def _swizzle(self) -> int:
+        """The address bits of the words in a pack, if every pack lies within one line."""
+        axes = [axis for axis in self.axes if axis.size > 1]
+        whole = [axis.size if axis.x == 1 else axis.x for axis in axes]
+        dense = [a for a in AXES if self.axes[a].x == 1 and self.axes[a].size > 1]
+        uncut = dense == [LAYERS] or (dense == [ALONG] and self.counts[ALONG] == 1)
+        aligned = not self.lines.views["x"].misalignment
+        return 0b1100 * (uncut and aligned and not any(n % self.lines.vector for n in whole))
 
     @cached_property
     def _stagings(self) -> dict[str, _Staging | None]:
@@ -177,6 +214,12 @@ class StagedTile:
         period = max(block // packs // vector, 1) * vector * short
         cuts = tuple(int(a == cut) for a in AXES)
         return start, pitches, cuts, run_stride, run_pitch, _divisor(packs), period
+
+
+def tile_room(card: Card, blocks_per_sm: int = LARGE_BLOCKS_PER_SM) -> int:
+    """The shared memory for the largest tile."""
+    share = (card.shared_bytes + RESERVED_BYTES) // blocks_per_sm
+    return share - RESERVED_BYTES - LARGEST_BLOCK * STATE_BYTES
 
 
 def _divisor(value: int) -> Fields:

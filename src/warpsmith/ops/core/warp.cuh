@@ -7,6 +7,9 @@
 constexpr int kWarp = 32;
 constexpr u32 kAllLanes = 0xffffffffu;
 
+__device__ inline int block_thread() { return threadIdx.y * blockDim.x + threadIdx.x; }
+__device__ inline int block_threads() { return blockDim.x * blockDim.y; }
+
 struct Sum {
   template <class T>
   __device__ T operator()(T a, T b) const {
