@@ -14,6 +14,7 @@
 #define __global__
 #define __noinline__
 #define __launch_bounds__(...)
+#define __maxnreg__(...)
 #define __shared__ static thread_local
 
 struct alignas(8) uint2 {

@@ -32,9 +32,9 @@ __device__ State sum_line(State state, const StagedShape& shape) {
   return state;
 }
 
+// Under launch bounds the compiler aims at 32 registers, and pays with a tenth more instructions.
 template <class Op, bool kRows, int kLength, bool kLayered, bool kReduces, bool kApplies>
-__global__ void __launch_bounds__(512, 3)
-    staged(const LineTensors<Op> tensors, const StagedShape shape) {
+__global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const StagedShape shape) {
   using Tile = StagedTile<Op, kRows, kLength, kLayered>;
   // What a reduction read last is still in L2, so mapping starts there.
   const u32 block = kReduces ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
