@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 #include <ucontext.h>
 
 #define __device__
@@ -32,7 +33,7 @@ static Index blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int kStackBytes = 1 << 16, kGuardBytes = 256;
+constexpr int kStackBytes = 1 << 16, kGuardBytes = 256, kFenceBytes = 1 << 16;
 
 struct Barrier {
   int waiting, round;
@@ -337,11 +338,15 @@ inline void* run_rank(void* rank_as_pointer) {
   const unsigned rank = reinterpret_cast<size_t>(rank_as_pointer);
   anchors[rank] = &anchor;
   block = static_cast<Block*>(calloc(1, sizeof(Block)));
-  block->shared = static_cast<char*>(malloc(shared_bytes + kGuardBytes));
+  // Pages that can't be touched lie before it, since a card faults even on a read that goes unused.
+  const int mapped_bytes = kFenceBytes + shared_bytes + kGuardBytes;
+  void* const mapped = mmap(nullptr, mapped_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+  block->shared = static_cast<char*>(mapped) + kFenceBytes;
+  mprotect(block->shared, mapped_bytes - kFenceBytes, PROT_READ | PROT_WRITE);
   char* const stacks = static_cast<char*>(malloc(blockDim.x * blockDim.y * kStackBytes));
   for (blockIdx.x = rank; blockIdx.x < gridDim.x; blockIdx.x += cluster) run_block(stacks);
   free(stacks);
-  free(block->shared);
+  munmap(mapped, mapped_bytes);
   free(block);
   return nullptr;
 }

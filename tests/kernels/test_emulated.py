@@ -99,6 +99,7 @@ CREW_LINES = [
     ((301, 601), 0, F32, same, False),
     ((301, 601), 0, BF16, lambda x: x[:, 1:], False),
     ((3, 301, 640), 1, BF16, same, False),
+    ((301, 601), 0, F32, lambda x: x[:1].expand(x.shape), False),
 ]
 
 

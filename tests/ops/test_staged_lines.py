@@ -7,7 +7,17 @@ import warpsmith as ws
 from warpsmith.ops.core import line_plans
 
 from . import references
-from .cases import contiguous, each, each_with_a_dtype, misaligned, on, randn, sliced, stepped
+from .cases import (
+    contiguous,
+    each,
+    each_with_a_dtype,
+    expanded,
+    misaligned,
+    on,
+    randn,
+    sliced,
+    stepped,
+)
 from .checks import assert_accurate
 from .test_l1_normalize import check_l1
 from .test_logsumexp import check_logsumexp
@@ -39,6 +49,7 @@ CREWS = [
     ((45, 2613, 561), 1, contiguous),
     ((7001, 9001), 0, sliced),
     ((8192, 8192), 0, contiguous),
+    ((8009, 8191), 0, expanded),
 ]
 
 

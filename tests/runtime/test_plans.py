@@ -125,6 +125,15 @@ def test_a_row_too_long_for_the_card_is_read_twice():
     assert names == ["reduce", "merge", "apply"]
 
 
+@pytest.mark.parametrize(("length", "inner"), [(3, 2), (2, 3), (100, 2)])
+def test_tiny_slabs_get_no_crews(length, inner):
+    """A block would spend a whole round on each."""
+    out = view(12_000_000, length, inner, dtype=F16)
+    x = out._replace(strides=(5 * length * inner, inner, 1))
+    plan = plan_l1(HOPPER, x, None, out, -2, True, 0.0)
+    assert not any(launch.together for launch in plan.launches)
+
+
 def test_small_calls_take_few_launches():
     assert len(logsumexp_plans(HOPPER, view(4, 10, 32), -3)[0].launches) == 1
     assert len(sampling_plans(HOPPER, 1, 4096, 16, 3)[0].launches) == 1

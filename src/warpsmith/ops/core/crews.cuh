@@ -11,7 +11,7 @@
 struct CrewShape {
   StagedShape tile;
   i64 period;  // of a HeldTile
-  i64 share;   // how many of a panel's lines one block adds up
+  i64 quota;   // how many of a panel's lines one block adds up
 };
 
 // A state on its way to other blocks. Each word travels with the number of its round, so a reader
@@ -62,12 +62,12 @@ struct Board {
   // Thread i < count gets the sum of all blocks' states of line first + i. The whole block calls
   // it.
   __device__ State sum(int first, int count, State* shared) const {
-    const int member = block_thread() / count, members = min(block_threads() / count, splits);
+    const int reader = block_thread() / count, readers = min(block_threads() / count, splits);
     State total;
-    NO_UNROLL for (int row = member; member < members && row < splits; row += members) {
+    NO_UNROLL for (int row = reader; reader < readers && row < splits; row += readers) {
       total = total + await(row, first + block_thread() % count);
     }
-    return sum_tree(total, shared, member, members, count);
+    return sum_tree(total, shared, reader, readers, count);
   }
 };
 
@@ -76,7 +76,7 @@ __global__ void __launch_bounds__(512, 1)
     in_crews(const LineTensors<Op> tensors, const CrewShape shape) {
   using Tile = StagedTile<Op, kRows>;
   using State = typename Op::State;
-  const int splits = shape.tile.splits, slots = Tile::slots(), share = shape.share;
+  const int splits = shape.tile.splits, slots = Tile::slots(), quota = shape.quota;
   const u32 crews = gridDim.x / splits, crew = blockIdx.x % crews, split = blockIdx.x / crews;
   const u32 across = shape.tile.boxes[kInner], panels = across * u32(shape.tile.boxes[kOuter]);
   const auto tile_of = [&](u32 panel) {
@@ -100,14 +100,14 @@ __global__ void __launch_bounds__(512, 1)
     tile.hold();
     __syncthreads();
 
-    // A post takes as long as the loads in flight, so the next tile's loads cover each wait.
+    // A small crew's blocks each add up all lines. In a large one each adds up its quota, and posts
+    // the totals. A post queues behind the loads in flight, so half of them go before each wait.
     const bool more = panel + crews < panels;
-    const bool early = share == slots || thread >= block_threads() / 2;
+    const bool early = quota == slots || thread >= block_threads() / 2;
     if (more && early) tile_of(panel + crews).start_loading();
-    // Each block adds up all lines if they are few. If not, it does its share and posts the totals.
-    const int first = share == slots ? 0 : split * share, count = min(share, slots - first);
+    const int first = quota == slots ? 0 : split * quota, count = min(quota, slots - first);
     State total = count > 0 ? board.sum(first, count, shared) : State{};
-    if (share < slots) {
+    if (quota < slots) {
       if (thread < count) board.send(splits, first + thread, total);
       __syncthreads();
       if (more && !early) tile_of(panel + crews).start_loading();

@@ -12,11 +12,12 @@ from warpsmith.runtime.plan import Kernel, Launch, Plan, ceil_div, instance
 
 HELD_PACKS = 20  # 80 of a thread's 128 registers, over all inputs.
 POST_BYTES = 2 * STATE_BYTES
-LEAST_STRIP_BYTES = 256
-FEW_LINES = 32
-MANY_LINES = 128
+LEAST_STRIP_BYTES = 256  # The memory serves narrower strips at about half its rate.
+LEAST_PANEL_BYTES = 16 << 10  # A round takes microseconds, however little it moves.
+FEW_LINES = 32  # Light blocks can afford so many posts each.
+MANY_LINES = 128  # A wider slab counts as wide, like any strip.
 LEAST_WIDE_CREWS = 3  # With fewer, passing so many sums around costs what a second read does.
-LEAST_LIGHT_CREWS = 12
+LEAST_LIGHT_CREWS = 12  # With fewer, a sum waits for too many light blocks.
 
 
 class _Cut(NamedTuple):
@@ -31,11 +32,11 @@ class _Cut(NamedTuple):
 class _Crews(NamedTuple):
     cut: _Cut
     tile: StagedTile
-    number: int
+    how_many: int
 
     @property
     def rounds(self) -> int:
-        return ceil_div(self.tile.panels, self.number)
+        return ceil_div(self.tile.panels, self.how_many)
 
 
 def plan_in_crews(card: Card, lines: Lines) -> Plan | None:
@@ -45,7 +46,7 @@ def plan_in_crews(card: Card, lines: Lines) -> Plan | None:
     line = replace(line, stages_out=False)
     # Two light blocks on an SM take turns at the memory, but need twice as many posts.
     crews = _choose(card, line, BLOCK) if line.axes[INNER].size <= FEW_LINES else None
-    if not crews or crews.number < LEAST_LIGHT_CREWS:
+    if not crews or crews.how_many < LEAST_LIGHT_CREWS:
         crews = _choose(card, line, LARGEST_BLOCK)
     return _plan(crews) if crews else None
 
@@ -82,31 +83,31 @@ def _form(card: Card, line: StagedTile, block: int, cut: _Cut) -> _Crews | None:
         return replace(strip, size=(strip.size[INNER], height, 1, 1)).bytes > room
 
     height = bisect_left(range(1, min(length, cut.height) + 1), True, key=overflows)
-    if height < 2:
+    if height < 2 or strip.size[INNER] * length * line.lines.itemsize < LEAST_PANEL_BYTES:
         return None
     blocks = blocks_per_sm * card.sms
-    number = min(blocks // ceil_div(length, height), strip.panels)
+    how_many = min(blocks // ceil_div(length, height), strip.panels)
     wide = cut.period or cut.width > MANY_LINES
     # A second input halves a tile's rows and doubles its posts: wide ones are better read twice.
-    if not number or (wide and (number < LEAST_WIDE_CREWS or line.lines.inputs > 1)):
+    if not how_many or (wide and (how_many < LEAST_WIDE_CREWS or line.lines.inputs > 1)):
         return None
-    tile = line.resized(cut.width, ceil_div(length, blocks // number))
-    return _Crews(cut, tile, number) if tile.bytes <= room else None
+    tile = line.resized(cut.width, ceil_div(length, blocks // how_many))
+    return _Crews(cut, tile, how_many) if tile.bytes <= room else None
 
 
 def _plan(crews: _Crews) -> Plan:
-    (threads, _, _, period), tile, number = crews
+    (threads, _, _, period), tile, how_many = crews
     lines, splits = tile.lines, tile.counts[ALONG]
     packs = HELD_PACKS // lines.inputs
-    main = tile.launch("in_crews", packs, blocks=number * splits, threads=threads)
+    main = tile.launch("in_crews", packs, blocks=how_many * splits, threads=threads)
     # A thread awaits its posts one after another, so it should have few.
-    share = threads.slots if splits <= 2 * threads.members else ceil_div(threads.slots, splits)
+    quota = threads.slots if splits <= 2 * threads.members else ceil_div(threads.slots, splits)
     shared_bytes = int(tile.bytes) + threads.members * threads.slots * STATE_BYTES
     main = replace(
-        main, shape=(main.shape, period, share), shared_bytes=shared_bytes, together=True
+        main, shape=(main.shape, period, quota), shared_bytes=shared_bytes, together=True
     )
 
-    workspace_bytes = 2 * number * (splits + 1) * threads.slots * POST_BYTES
+    workspace_bytes = 2 * how_many * (splits + 1) * threads.slots * POST_BYTES
     words = workspace_bytes // 8
     kernel = Kernel(lines.operator.source, instance("clear_posts", lines.operator.name))
     clear = Launch(kernel, ceil_div(words, BLOCK), (BLOCK, 1), (words,))

@@ -1,8 +1,8 @@
 // A staged tile that moves on to registers, so that the next can load while it waits for its sums.
 //
-// The registers hold the packs of out. A thread's packs lie whole rows apart, so each place in them
-// belongs to one line. If the tile is one run in out, that takes a slot for exactly each line. If
-// it is a strip of runs, a thread takes one pack of runs `period` apart, which lie alike.
+// The registers hold the packs of out, and all of a thread's packs cross the same lines. If the
+// tile is one run in out, the block's stride must be a multiple of its width: so slots must equal
+// lines. If it is a strip of runs, a thread takes one pack of runs `period` apart, which lie alike.
 #ifndef WARPSMITH_HELD_TILE_CUH
 #define WARPSMITH_HELD_TILE_CUH
 
@@ -102,7 +102,7 @@ class HeldTile : public StagedTile<Op, kRows> {
     // This tensor lies otherwise than out between 16-byte boundaries.
     UNROLL for (int k = 0; k < kPacks; ++k) {
       const int low = pack + k * step;
-      if (k < held_) packs[k] = shifted(staged[k ? low : max(low, 0)], staged[low + 1], shift);
+      if (k < held_) packs[k] = shifted(staged[max(low, 0)], staged[low + 1], shift);
     }
   }
 

@@ -92,8 +92,8 @@ __device__ inline void prefetch(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Starts to copy 16 aligned bytes to shared memory. L2 fetches their whole line, of which the rest
-// is a neighbour's.
+// Starts to copy 16 aligned bytes to shared memory. L2 fetches the whole cache line, since a
+// neighbouring tile will want the rest.
 __device__ inline void start_copy(void* shared, const void* global) {
   const unsigned to = __cvta_generic_to_shared(shared);
   asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16;" ::"r"(to), "l"(global)
