@@ -22,7 +22,7 @@ MOST_COLUMN_TILES = 64  # Each split of a column leaves a state for every line o
 ELEMENT_COLUMNS = 128  # In a block, so that few of its sectors are shared with a neighbour.
 # Staging takes a few microseconds to get going, so registers are done sooner with small inputs.
 SMALL_BYTES_PER_SM = 8 << 10
-LONG_LINE = 64
+LONG_LINE_BYTES = 256
 LONG_RAGGED_PACKS = 192  # A shorter row leaves many of its threads' registers empty.
 LONG_COLUMN = 256
 CREW_ROUNDS = 4  # With fewer, crews lose more in starting than a second read from L2 costs.
@@ -74,7 +74,9 @@ def _suits_registers(card: Card, lines: Lines) -> bool:
     """Registers win where whole packs fill them, or where all is over in a moment anyway."""
     length, vector = lines.along.size, lines.vector
     # The better registers serve the lines, the longer they keep their head start.
-    reach = 40 if lines.rows and lines.packed else 12 if length >= LONG_LINE else 1
+    maps_words = "out" in lines.views and lines.itemsize == 4 and len(lines.across) == 1
+    fair = maps_words or length * lines.itemsize >= LONG_LINE_BYTES
+    reach = 40 if lines.rows and lines.packed else 12 if fair else 1
     if lines.bytes < reach * card.sms * SMALL_BYTES_PER_SM:
         return True
     if not lines.packed:

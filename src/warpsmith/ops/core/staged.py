@@ -7,6 +7,7 @@ from warpsmith.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_
 
 TILE_BYTES = 32 << 10
 LEAST_TILE_BYTES = 8 << 10
+MANY_TILES_PER_SM = 32
 SMALL_BLOCK = 128
 RUN_BYTES = 512  # The memory serves shorter runs more slowly.
 LEAST_RUN_BYTES = 128
@@ -55,7 +56,12 @@ def _streaming_tile(card: Card, lines: Lines, layers: Axis | None = None) -> Sta
         return None
     inner, length, _, depth = (axis.size for axis in line.axes)
     room = clamp(lines.bytes * depth // (4 * card.sms), LEAST_TILE_BYTES, TILE_BYTES)
-    elements = room // (len(line.held_tensors) * lines.itemsize * depth)
+    element_bytes = len(line.held_tensors) * lines.itemsize * depth
+    # With few waves the first and the last count. Half tiles shorten them, if they fill a block.
+    few_waves = lines.bytes * depth < MANY_TILES_PER_SM * card.sms * TILE_BYTES
+    if few_waves and SMALL_BLOCK * length * element_bytes <= TILE_BYTES // 2:
+        room = min(room, TILE_BYTES // 2)
+    elements = room // element_bytes
     fitting = elements // length
     # As many lines as fill the block's slots.
     count = fitting // SMALL_BLOCK * SMALL_BLOCK or next_power_of_two(fitting * 3 // 4)
@@ -73,7 +79,8 @@ def _launch(card: Card, tile: StagedTile, reduces: bool, applies: bool, tiles: i
     whole_lines = tile.counts[ALONG] == 1
     # A small block spreads a thread's set-up over more elements, but takes longer over its tile.
     many_waves = tile.panels > BLOCKS_PER_SM * card.sms
-    small = whole_lines and many_waves and tile.bytes <= 1.25 * TILE_BYTES
+    a_line_each = tile.held_lines == SMALL_BLOCK  # A larger block would have to add up its halves.
+    small = whole_lines and (many_waves or a_line_each) and tile.bytes <= 1.25 * TILE_BYTES
     block = SMALL_BLOCK if small else BLOCK if tile.bytes <= 2 * TILE_BYTES else LARGEST_BLOCK
     threads = tile.threads(block)
     unrolled = whole_lines and threads.members == 1 and tile.size[ALONG] <= LONGEST_UNROLLED
