@@ -28,6 +28,8 @@ def test_encodings_and_line_ends(tmp_path, data):
         f"Cut off:\n```\n{CODE}",
         f"A draft:\n```python\nclass ModelNew: pass\n```\nBetter:\n~~~py\n{CODE}~~~",
         f"```cpp\nint f();\n```\n```python\n{CODE}```\nUse:\n```python\nModelNew()\n```",
+        f"Here it is: ```python\n{CODE}```",
+        f"```python\n{CODE.rstrip()}```\nDone.",
         "1. Code:\n   ```python\n" + "".join(f"   {row}\n" for row in CODE.split("\n")) + "   ```",
     ],
 )
@@ -41,6 +43,24 @@ def test_earlier_blocks_are_kept_if_needed():
     blocks = ["N = 1", "print('unused')", "M = N", "class ModelNew:\n    size = M"]
     text = Source.from_text("".join(f"Then:\n```python\n{b}\n```\n" for b in blocks)).text
     assert [row for row in text.split("\n") if row][:3] == ["N = 1", "M = N", "class ModelNew:"]
+
+
+MODEL = "class ModelNew:\n    def forward(self, x):\n        return norm(x) / size"
+
+
+@pytest.mark.parametrize(
+    ("blocks", "dropped"),
+    [
+        ([MODEL, "def norm(x): return x"], None),
+        (["def norm(x): return x", f"def bench(norm): pass\n{MODEL}"], None),
+        (["def norm(x): return x", MODEL, "def norm(x): return -x"], 2),
+        ([MODEL, "size = 4"], 1),
+        ([MODEL, "def norm(x): return x\nprint(ModelNew())"], 1),
+    ],
+)
+def test_helpers_are_kept_and_examples_are_not(blocks, dropped):
+    text = Source.from_text("".join(f"Then:\n```python\n{b}\n```\n" for b in blocks)).text
+    assert [block in text for block in blocks] == [i != dropped for i in range(len(blocks))]
 
 
 def test_a_fence_in_a_docstring_is_not_the_code():

@@ -4,6 +4,7 @@ import ast
 import codecs
 import io
 import re
+import symtable
 import tokenize
 import warnings
 from collections.abc import Iterator
@@ -16,6 +17,7 @@ from warpsmith.compiler.diagnostics import CompileError, Diagnostic, shorten
 MAX_BYTES = 2_000_000
 
 _FENCE = re.compile(r"(?P<indent>[ \t]*)(?P<mark>`{3,}|~{3,})[ \t]*(?P<language>[\w+#-]*)[^`]*")
+_FENCE_AFTER_PROSE = re.compile(r"(?P<indent>)[^`]+(?P<mark>```)(?P<language>python3?|py)[ \t]*")
 _PYTHON = ("", "python", "python3", "py")
 _CODE = re.compile(r"^(class \w+.*:|def \w+\(|import \w|from [\w.]+ import )", re.MULTILINE)
 
@@ -105,38 +107,52 @@ class _Block:
     def text(self) -> str:
         return "\n".join(self.lines)
 
-    def names(self) -> tuple[set[str], set[str]]:
-        """The names that the block binds, and those that it uses without binding."""
-        bound: set[str] = set()
-        used: set[str] = set()
-        for node in ast.walk(_parse(self.text) or ast.Pass()):
-            if isinstance(node, ast.Name):
-                (used if isinstance(node.ctx, ast.Load) else bound).add(node.id)
-            elif isinstance(node, ast.ClassDef | ast.FunctionDef):
-                bound.add(node.name)
-            elif isinstance(node, ast.alias):
-                bound.add((node.asname or node.name).partition(".")[0])
-            elif isinstance(node, ast.arg):
-                bound.add(node.arg)
-        return bound, used - bound
+    @cached_property
+    def _scope(self) -> symtable.SymbolTable:
+        with warnings.catch_warnings(action="ignore"):
+            return symtable.symtable(self.text if _parse(self.text) else "", "", "exec")
+
+    @property
+    def binds(self) -> set[str]:
+        symbols = self._scope.get_symbols()
+        return {s.get_name() for s in symbols if s.is_assigned() or s.is_imported()}
+
+    @property
+    def defines(self) -> set[str]:
+        """Its functions and classes."""
+        return self.binds & {child.get_name() for child in self._scope.get_children()}
+
+    @property
+    def needs(self) -> set[str]:
+        """The global names that it uses without binding."""
+        scopes = [self._scope]
+        for scope in scopes:
+            scopes += scope.get_children()
+        symbols = (symbol for scope in scopes for symbol in scope.get_symbols())
+        return {s.get_name() for s in symbols if s.is_global() and s.is_referenced()} - self.binds
 
 
 def _blocks(lines: list[str]) -> Iterator[_Block]:
     """The fenced Python blocks. A fence that is never closed runs to the end."""
     rows = enumerate(lines)
     for index, line in rows:
-        if fence := _FENCE.fullmatch(line):
+        if fence := _FENCE.fullmatch(line) or _FENCE_AFTER_PROSE.fullmatch(line):
             body = []
             for _, row in rows:
                 if row.strip().startswith(fence["mark"]) and not row.strip(" \t`~"):
                     break
-                body.append(row.removeprefix(fence["indent"]))
+                code, mark, rest = row.removeprefix(fence["indent"]).partition("```")
+                # Models also close a fence at the end of the code's last line.
+                if mark == fence["mark"] and not rest.strip() and "#" not in code:
+                    body.append(code)
+                    break
+                body.append(code + mark + rest)
             if fence["language"].lower() in _PYTHON:
                 yield _Block(index + 1, body)
 
 
 def _unfence(text: str) -> str:
-    """Keeps a reply's last model, and the earlier blocks whose names it needs."""
+    """Keeps a reply's last model, and the other blocks whose names it needs."""
     lines = text.split("\n")
     blocks = list(_blocks(lines))
     for pattern in (r"^(class ModelNew\b|ModelNew\s*=)", r"^class Model\b"):
@@ -150,12 +166,17 @@ def _unfence(text: str) -> str:
             return text
         main = max(code, key=lambda block: len(block.text))
 
-    kept, missing = [main], main.names()[1]
-    for block in reversed(blocks[: blocks.index(main)]):
-        bound, used = block.names()
-        if bound & missing:
+    kept, missing, place = [main], main.needs, blocks.index(main)
+    earlier = blocks[:place]
+    known = main.binds.union(*(block.binds for block in earlier))
+    for block in blocks[place + 1 :]:  # A helper may follow, but so may an example of use.
+        if (block.defines & missing) - known and not block.needs & main.defines:
             kept.append(block)
-            missing = (missing - bound) | used
+            missing, known = missing | block.needs, known | block.binds
+    for block in reversed(earlier):
+        if block.binds & missing:
+            kept.append(block)
+            missing = (missing - block.binds) | block.needs
     code_lines = [""] * len(lines)
     for block in kept:
         code_lines[block.start : block.start + len(block.lines)] = block.lines
