@@ -326,3 +326,23 @@ def test_the_solution_gets_an_object_as_it_was_before_the_references_call(check)
     forward = "x + torch.rand(4, generator=stream)"
     inputs = "torch.rand(4), torch.Generator().manual_seed(1)"
     assert check(forward, forward, inputs, "x, stream").passed
+
+
+@pytest.mark.parametrize(
+    "inputs",
+    [
+        "torch.rand(16, 257, generator=own), 1.0",
+        "torch.from_numpy(numpy.random.default_rng().random((16, 257), 'float32')), 1.0",
+        "torch.rand(16, 257), 1 + numpy.random.default_rng().random()",
+    ],
+)
+@pytest.mark.parametrize(("magnitudes", "status"), [("x.abs()", "pass"), ("x", "fragile")])
+def test_inputs_that_ignore_the_seed_are_checked_as_closely(
+    judge, files, inputs, magnitudes, status
+):
+    top = "import numpy\nown = torch.Generator().manual_seed(0)"
+    problem = files.problem("a * x / x.abs().sum(1, True)", inputs, "x, a", top=top)
+    solution = files.solution(f"a * x / {magnitudes}.sum(1, True)", "x, a")
+    verdict = judge.check(problem, solution, Options(device="cpu", seed=1))
+    assert (verdict.status, verdict.tolerance) == (status, 1e-4)
+    assert any("--seed" in note for note in verdict.notes)

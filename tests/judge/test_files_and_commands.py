@@ -1,6 +1,7 @@
 """Files as people save them, and the two commands."""
 
 import contextlib
+import itertools
 import json
 import subprocess
 import sys
@@ -53,6 +54,33 @@ def test_each_file_gets_the_helper_beside_it(judge, files, tmp_path):
     (tmp_path / "mine" / "solution.py").write_text("from helper import ModelNew")
     problem = files.problem("x + STEP", top="from helper import STEP")
     assert judge.check(problem, tmp_path / "mine" / "solution.py", CPU).passed
+
+
+HELPERS = {
+    "helper.py": "from helper import STEP",
+    "helper/__init__.py": "from helper import STEP",
+    "helper/steps.py": "from helper import steps\nSTEP = steps.STEP",
+}
+
+
+@pytest.mark.parametrize(
+    ("theirs", "mine"), [*itertools.product(list(HELPERS)[:2], repeat=2), ("helper/steps.py",) * 2]
+)
+def test_a_helper_may_be_a_package(judge, files, tmp_path, theirs, mine):
+    for path, step in ((tmp_path / theirs, 1), (tmp_path / "mine" / mine, 2)):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"STEP = {step}")
+    problem = files.problem("x + STEP", top=HELPERS[theirs])
+    solution = files.solution("x + STEP", top=HELPERS[mine]).rename(tmp_path / "mine" / "s.py")
+    assert judge.check(problem, solution, CPU).status == "wrong"
+
+
+def test_a_linked_solution_finds_the_helper_beside_its_target(judge, files, tmp_path):
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine" / "helper.py").write_text(SOLUTION)
+    (tmp_path / "mine" / "solution.py").write_text("from helper import ModelNew")
+    (tmp_path / "link.py").symlink_to("mine/solution.py")
+    assert judge.check(files.problem("x + 1"), tmp_path / "link.py", CPU).passed
 
 
 def test_a_source_over_2_mb_is_refused(judge, files):

@@ -35,6 +35,17 @@ def test_a_reference_is_timed_once_for_all_its_solutions(judge, files):
     assert steps.count("timing the reference (eager)") == 1
 
 
+def test_a_reference_is_timed_again_when_its_helper_changes(judge, files, tmp_path):
+    pair, steps = (
+        (files.problem("x * STEP", top="from helper import STEP"), files.solution("x * STEP")),
+        [],
+    )
+    for step in (2, 30, 2):
+        (tmp_path / "helper.py").write_text(f"STEP = {step}")
+        assert judge.evaluate(*pair, Options(device="cpu"), steps.append).passed
+    assert steps.count("timing the reference (eager)") == 2
+
+
 def test_timed_jobs_of_two_judges_take_turns(judge, files, device, tmp_path):
     log = tmp_path / "calls"
     forward = f"""
@@ -201,6 +212,12 @@ def test_inputs_that_never_change_get_a_warning(judge, files, inputs, warned):
     verdict = judge.evaluate(problem, solution, Options(device="cpu", seed=1))
     assert verdict.passed
     assert any("cached answer" in warning.message for warning in verdict.warnings) == warned
+
+
+def test_fixed_inputs_whose_scale_does_not_matter_get_a_warning(judge, files):
+    problem = files.problem("x / x.sum()", "torch.linspace(0, 1, 500)")
+    verdict = judge.evaluate(problem, files.solution("x / x.sum()"), Options(device="cpu", seed=1))
+    assert any("cached answer" in warning.message for warning in verdict.warnings)
 
 
 def test_the_output_holds_only_what_the_solution_printed(judge, files):

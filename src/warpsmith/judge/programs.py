@@ -1,10 +1,12 @@
 """Runs a problem's or a solution's file, and sets up its model the same way in every process."""
 
+import contextlib
+import hashlib
 import linecache
 import random
 import sys
 import types
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -32,6 +34,8 @@ def execute(source: Source, name: str, inherited: Mapping[str, object] = {}) -> 
     sys.dont_write_bytecode = True  # The user's folder stays as it is.
     if source.path is not None:
         _look_beside(source.path.parent)
+        if source.path.is_symlink():
+            _look_beside(source.path.resolve().parent)
     # Triton and TorchScript read a function's source. An entry with no time never goes stale.
     lines = [f"{line}\n" for line in source.lines]
     linecache.cache[source.filename] = (len(source.text), None, lines, source.filename)
@@ -45,14 +49,38 @@ def _look_beside(folder: Path) -> None:
     earlier = [entry for entry in sys.path if entry in _folders]
     sys.path.insert(sys.path.index(earlier[0]) if earlier else len(sys.path), str(folder))
     # The problem's `helper` must not stand in for the solution's.
-    for name, module in list(sys.modules.items()):
-        home = Path(vars(module).get("__file__") or "").parent if earlier and module else None
-        if str(home) in earlier and (folder / f"{name}.py").is_file():
-            del sys.modules[name]
+    theirs = {_package(name) for name in _modules_from(earlier)}
+    rivals = {top for top in theirs if (folder / f"{top}.py").is_file() or (folder / top).is_dir()}
+    for name in [name for name in sys.modules if _package(name) in rivals]:
+        del sys.modules[name]
     _folders.add(str(folder))
 
 
 _folders: set[str] = set()
+
+
+def helpers_digest() -> str:
+    """Of the modules that this process has imported from beside its files."""
+    digest = hashlib.sha256()
+    for name, file in sorted(_modules_from(_folders).items()):
+        with contextlib.suppress(OSError):
+            digest.update(name.encode() + b"\0" + Path(file).read_bytes())
+    return digest.hexdigest()
+
+
+def _modules_from(folders: Collection[str]) -> dict[str, str]:
+    """The file of each module that was found through one of the folders."""
+    found = {}
+    for name, module in list(sys.modules.items()) if folders else ():
+        file = str(getattr(module, "__dict__", {}).get("__file__"))
+        stems = [Path(folder, *name.split(".")) for folder in folders]
+        if any(file.startswith((f"{stem}.", f"{stem}/__init__.")) for stem in stems):
+            found[name] = file
+    return found
+
+
+def _package(module: str) -> str:
+    return module.partition(".")[0]
 
 
 def seed_everything(seed: int) -> None:

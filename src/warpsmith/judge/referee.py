@@ -150,6 +150,11 @@ class Referee:
         reference = self._reference
         reference.place()
         reference.study(functools.partial(seed_for, self._seed, "study"))
+        if reference.ignores_seed:
+            self._notes.append(
+                "get_inputs() gives other values for the same seed, so --seed can't repeat this "
+                "run. Draw them from the default generators of PyTorch or NumPy."
+            )
         self._known |= {
             "input_bytes": reference.input_bytes,
             "output_bytes": reference.output_bytes,
@@ -181,11 +186,11 @@ class Referee:
             self._caller.say("timing the solution")
             measurement = self._measure(worker, trials, step)
             self._known["kernels"] = measurement.kernels
-            varies = reference.inputs_can_change or reference.draws_random or reference.keeps_state
+            varies = reference.answer_can_change or reference.draws_random or reference.keeps_state
             if self._options.strict and not varies:
                 self._warnings.append(
-                    "Every timed call had the same inputs, so a cached answer would go unseen. "
-                    "Draw them at random in get_inputs()."
+                    "Every timed call had the same answer, so a cached answer would go unseen. "
+                    "Draw the inputs at random in get_inputs()."
                 )
         elif self._options.require_kernel:
             self._known["kernels"] = timing.census(checks.timed_step(worker, trusted=False))[0]
@@ -208,7 +213,8 @@ class Referee:
         assert self._checks is not None
         options = self._options
         facts = [
-            *(JUDGE_VERSION, contestant, self._job.problem.text, self._reference.input_bytes),
+            *(JUDGE_VERSION, contestant, self._reference.input_bytes),
+            *(self._job.problem.text, programs.helpers_digest()),
             *(options.protocol, options.precision, options.tf32),
             *(self._known["device_name"], self._caller.card, _VERSIONS),
         ]

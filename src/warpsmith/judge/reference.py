@@ -55,6 +55,7 @@ class Reference:
         self._seed = seed
         self._draws_on_device = device.type == "cuda"
         self._before_call: Any = None
+        self._last_draw: dict[int, Inputs] = {}
         self.model: Any = None
         self.draws_random = False
         self.keeps_state = False
@@ -63,8 +64,10 @@ class Reference:
         """The inputs that it changes, by their place among the leaves."""
         self.fixed: set[int] = set()
         """The inputs that are the same for every seed."""
-        self.inputs_can_change = True
-        """False if no seed, and no rescaling of floats, gives the timed calls new inputs."""
+        self.answer_can_change = True
+        """False if no seed, and no rescaling of floats, gives the timed calls a new answer."""
+        self.ignores_seed = False
+        """Whether `get_inputs()` has a generator of its own, so that a draw can't be made again."""
         self.dtypes: set[torch.dtype] = set()
         self.input_bytes = self.output_bytes = self.weight_bytes = 0
         self.typical: dict[str, float] = {}
@@ -86,6 +89,15 @@ class Reference:
             programs.place(self.model, self._device, self._dtype)
 
     def draw(self, seed: int) -> Inputs:
+        """Fresh tensors, which hold the same values for as long as the seed stays the same."""
+        if not self.ignores_seed:
+            return self._draw_anywhere(seed)
+        if seed not in self._last_draw:
+            self._last_draw.clear()
+            self._last_draw[seed] = self._draw_anywhere(seed)
+        return copy.deepcopy(self._last_draw[seed])
+
+    def _draw_anywhere(self, seed: int) -> Inputs:
         """`get_inputs()`, made on the device unless it needs the CPU, as its own generator does."""
         with self._problem_code("fails in get_inputs"):
             if self._draws_on_device:
@@ -104,7 +116,7 @@ class Reference:
         inputs = self.draw(seeds(0))
         with self._problem_code("has an input that can't be sent to the solution's process"):
             pickle.dumps([leaf for leaf in tree_leaves(inputs) if not is_dense(leaf)])
-        given, versions = _samples(inputs), _versions(inputs)
+        given, numbers, versions = _samples(inputs), _numbers(inputs), _versions(inputs)
         self.dtypes = {leaf.dtype for leaf in filter(is_dense, tree_leaves(inputs))}
         self.input_bytes = _bytes(inputs)
         self.weight_bytes = _bytes(programs.weights(self.model))
@@ -126,14 +138,21 @@ class Reference:
         few = [path for path, t in tensors(leaves).items() if 0 < t.numel() < _FEW_ELEMENTS]
         del inputs, leaves, leaf
 
-        second = _samples(tensors(self._call(twin, self.draw(seeds(0)), seeds(0))))
-        self.keeps_state = not all(_same(first[i], second.get(i), 1e-5) for i in first)
+        inputs = self.draw(seeds(0))
+        repeats = _numbers(inputs) == numbers and _all_same(given, _samples(inputs), 0)
+        if not (repeats or self.ignores_seed):
+            del inputs, twin
+            self.ignores_seed = True
+            self.study(seeds)
+            return
+        second = _samples(tensors(self._call(twin, inputs, seeds(0))))
+        del inputs
+        self.keeps_state = not _all_same(first, second, 1e-5)
         others = _samples(self.draw(seeds(1)))
         self.fixed = {i for i in given if _same(given[i], others.get(i), 0)}
         if self.fixed == given.keys() and self.input_bytes <= LARGE_BYTES:
-            self.inputs_can_change = _differ(
-                self.draw(seeds(0)), variations.refresh(self.draw(seeds(1)), self.fixed, seeds(1))
-            )
+            by_seed = _differ(self.draw(seeds(0)), self.draw(seeds(1)))
+            self.answer_can_change = by_seed or self._minds_scale(twin, first, seeds(0))
         self._learn_scales(twin, few, seeds)
 
     def __call__(self, inputs: Inputs, seed: int) -> dict[str, Leaf]:
@@ -190,6 +209,14 @@ class Reference:
             synchronize(self._device)
         return leaves
 
+    def _minds_scale(self, twin: Any, answer: dict[int, torch.Tensor], seed: int) -> bool:
+        """Whether the answer changes with the scale of the inputs, as a normalised one does not."""
+        halved = variations.rescale(self.draw(seed), self.fixed, 0.5)
+        try:
+            return not _all_same(answer, _samples(tensors(self._call(twin, halved, seed))), 1e-3)
+        except Failure:
+            return True
+
     def _learn_scales(self, twin: Any, paths: list[str], seeds: Callable[[int], int]) -> None:
         """A sum of both signs can land near zero by chance; that is not its scale."""
         if not paths:
@@ -245,6 +272,10 @@ def _samples(nest: Any) -> dict[int, torch.Tensor]:
     return {i: sample(tensor) for i, tensor in _dense_leaves(nest).items()}
 
 
+def _numbers(nest: Any) -> list[str]:
+    return [repr(leaf) for leaf in tree_leaves(nest) if isinstance(leaf, int | float)]
+
+
 def _versions(nest: Any) -> dict[int, int]:
     return {i: tensor._version for i, tensor in _dense_leaves(nest).items()}
 
@@ -270,6 +301,12 @@ def _differ(first: Inputs, second: Inputs) -> bool:
 
     ones, others = tree_leaves(first), tree_leaves(second)
     return len(ones) != len(others) or not all(map(equal, ones, others))
+
+
+def _all_same(
+    first: dict[int, torch.Tensor], second: dict[int, torch.Tensor], tolerance: float
+) -> bool:
+    return all(_same(first[i], second.get(i), tolerance) for i in first)
 
 
 def _same(first: torch.Tensor, second: torch.Tensor | None, tolerance: float) -> bool:

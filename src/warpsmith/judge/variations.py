@@ -41,9 +41,10 @@ class Variation:
 
 def refresh(inputs: list[Any], targets: Collection[int], seed: int) -> list[Any]:
     """Changes inputs that are the same for every seed a little, so that no old answer fits."""
-    if not targets:
-        return inputs
-    factor = random.Random(seed).uniform(0.5, 1)
+    return rescale(inputs, targets, random.Random(seed).uniform(0.5, 1)) if targets else inputs
+
+
+def rescale(inputs: list[Any], targets: Collection[int], factor: float) -> list[Any]:
     variation = Variation("", _is_continuous, lambda piece: piece.mul_(factor))
     return variation.apply(inputs, set(variation.targets(inputs)) & set(targets))
 

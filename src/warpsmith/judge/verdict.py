@@ -8,7 +8,7 @@ from warpsmith.compiler.diagnostics import Diagnostic
 from warpsmith.compiler.verdict import FORMAT, Report
 from warpsmith.compiler.verdict import Status as Status
 
-JUDGE_VERSION = 3
+JUDGE_VERSION = 4
 """Raised whenever the same job could get another verdict or time, so stored results go stale."""
 
 
