@@ -70,9 +70,11 @@ def helpers_digest() -> str:
 
 def _modules_from(folders: Collection[str]) -> dict[str, str]:
     """The file of each module that was found through one of the folders."""
-    found = {}
-    for name, module in list(sys.modules.items()) if folders else ():
+    found, homes = {}, tuple(folders)
+    for name, module in list(sys.modules.items()):
         file = str(getattr(module, "__dict__", {}).get("__file__"))
+        if not file.startswith(homes):  # Nearly all, and each job comes here.
+            continue
         stems = [Path(folder, *name.split(".")) for folder in folders]
         if any(file.startswith((f"{stem}.", f"{stem}/__init__.")) for stem in stems):
             found[name] = file
