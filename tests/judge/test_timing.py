@@ -36,10 +36,8 @@ def test_a_reference_is_timed_once_for_all_its_solutions(judge, files):
 
 
 def test_a_reference_is_timed_again_when_its_helper_changes(judge, files, tmp_path):
-    pair, steps = (
-        (files.problem("x * STEP", top="from helper import STEP"), files.solution("x * STEP")),
-        [],
-    )
+    pair = files.problem("x * STEP", top="from helper import STEP"), files.solution("x * STEP")
+    steps = []
     for step in (2, 30, 2):
         (tmp_path / "helper.py").write_text(f"STEP = {step}")
         assert judge.evaluate(*pair, Options(device="cpu"), steps.append).passed
