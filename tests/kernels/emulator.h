@@ -32,10 +32,20 @@ static Index blockDim, gridDim;
 
 namespace emulator {
 
-constexpr int kStackBytes = 1 << 16, kGuardBytes = 256, kFenceBytes = 1 << 16;
+constexpr int kStackBytes = 1 << 16, kGuardBytes = 256, kFenceBytes = 1 << 16, kMostCopies = 32;
 
 struct Barrier {
   int waiting, round;
+};
+
+struct Copies {
+  struct {
+    uint4* to;
+    const uint4* from;
+    unsigned bytes;
+    int group;
+  } at[kMostCopies];
+  int started, landed, groups;
 };
 
 struct Block {
@@ -45,6 +55,7 @@ struct Block {
   long progress;
   Barrier all, warps[32], groups[8];
   bool votes[1024];
+  Copies copies[1024];
   unsigned posts[32][2][32][6];  // [warp][parity of the round][lane]
   char* shared;
 };
@@ -196,6 +207,32 @@ inline void start_copy(void* shared, const void* global) {
   *emulator::aligned(static_cast<uint4*>(shared)) = __ldg(static_cast<const uint4*>(global));
 }
 inline void await_copies() {}
+// These copies land as late as they may, so that a wait for too few shows.
+inline void start_short_copy(void* shared, const void* global, unsigned bytes) {
+  emulator::Copies& copies = emulator::block->copies[emulator::block->running];
+  if (copies.started - copies.landed == emulator::kMostCopies) emulator::fail("too many copies");
+  uint4* const to = emulator::aligned(static_cast<uint4*>(shared));
+  const uint4* const from = static_cast<const uint4*>(global);
+  copies.at[copies.started++ % emulator::kMostCopies] = {to, bytes ? emulator::aligned(from) : to,
+                                                         bytes, copies.groups};
+  memset(to, 0xff, 16);
+}
+inline void start_copy_if(bool inside, void* shared, const void* global, bool) {
+  start_short_copy(shared, global, 16 * inside);
+}
+inline void end_copy_group() { ++emulator::block->copies[emulator::block->running].groups; }
+template <int kLatest>
+void await_copy_groups() {
+  emulator::Copies& copies = emulator::block->copies[emulator::block->running];
+  for (; copies.landed < copies.started; ++copies.landed) {
+    const auto [to, from, bytes, group] = copies.at[copies.landed % emulator::kMostCopies];
+    if (group >= copies.groups - kLatest) return;
+    *to = {};
+    memcpy(to, from, bytes);
+  }
+}
+inline void admit_follower() {}
+inline void await_leader() {}
 inline void publish(uint2* address, uint2 words) {
   __atomic_store(address, &words, __ATOMIC_RELAXED);
 }
@@ -308,6 +345,7 @@ inline void run_block(char* stacks) {
     thread.uc_stack = {stacks + i * kStackBytes, 0, kStackBytes};
     thread.uc_link = &block->scheduler;
     block->finished[i] = false;
+    block->copies[i] = {};
     void (*start)() = [] {
       body();
       block->finished[block->running] = true;

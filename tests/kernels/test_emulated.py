@@ -1,10 +1,12 @@
 """Each kind of launch plan, forward and backward, against float64."""
 
+import math
+
 import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.core import crews, line_plans
+from warpsmith.ops.core import crews, line_plans, short_lines
 from warpsmith.ops.l1_normalize import plan as l1_plan
 from warpsmith.ops.pairwise_readout.definition import along_winners
 from warpsmith.ops.pairwise_readout.function import winning_edges
@@ -68,7 +70,7 @@ def test_lines(operator, shape, dim, dtype, view):
 
 
 STAGED_LINES = [
-    ((1100, 16), 1, BF16, same),
+    ((1100, 18), 1, BF16, same),
     ((101, 257), 1, F16, lambda x: x.view(-1)[1:-256].view(100, 257)),
     ((700, 32), 1, BF16, lambda x: x[:, 1:]),
     ((5, 4100), 1, F32, lambda x: x[:, 1:]),
@@ -84,39 +86,68 @@ STAGED_LINES = [
 @pytest.mark.parametrize("operator", [ws.l1_normalize, ws.logsumexp])
 def test_staged_lines(operator, shape, dim, dtype, view, emulated, monkeypatch):
     monkeypatch.setattr(line_plans, "SMALL_BYTES_PER_SM", 0)
+    monkeypatch.setattr(short_lines, "LEAST_BYTES_PER_SM", math.inf)
     check(lambda x: operator(x, dim), view(torch.randn(shape).to(dtype)))
     assert "staged" in emulated
 
 
-# The last field says whether crews take the backward pass too.
-CREW_LINES = [
-    ((7, 35001), 1, F32, same, True),
-    ((7, 70001), 1, F16, lambda x: x[:, 1:], True),
-    ((9, 30001), 1, F32, lambda x: x[:, 3:], True),
-    ((19, 9001, 3), 1, BF16, same, True),
-    ((5, 451, 131), 1, F16, same, False),
-    ((3, 171, 333), 1, F16, same, False),
-    ((301, 601), 0, F32, same, False),
-    ((301, 601), 0, BF16, lambda x: x[:, 1:], False),
-    ((3, 301, 640), 1, BF16, same, False),
-    ((301, 601), 0, F32, lambda x: x[:1].expand(x.shape), False),
+def off_by(elements):
+    return lambda x: torch.cat([x.new_zeros(elements), x.flatten()])[elements:].view(x.shape)
+
+
+SHORT_LINES = [
+    ((9001, 2), 1, F16, same),
+    ((9001, 2), 1, F16, off_by(1)),
+    ((5003, 3), 1, F32, same),
+    ((2003, 4), 1, F32, off_by(2)),
+    ((2003, 12), 1, BF16, same),
+    ((2003, 5), 1, F32, lambda x: x[:, 1:]),
+    ((2003, 6), 1, F32, lambda x: x[:, ::2]),
+    ((3, 7001), 0, BF16, same),
+    ((31, 301), 0, F32, same),
+    ((7, 9, 101), 1, F16, same),
+    ((301, 3, 5), 1, F32, same),
+    ((5, 6, 3, 67), 2, F32, lambda x: x[:, 1:, :, 2:]),
 ]
 
 
-@pytest.mark.parametrize(("shape", "dim", "dtype", "view", "backward"), CREW_LINES)
-def test_lines_that_crews_share(shape, dim, dtype, view, backward, emulated, monkeypatch):
-    def crews_first(card, lines):
-        return crews.plan_in_crews(card, lines) or line_plans.plan_reduce_and_apply(card, lines)
+@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), SHORT_LINES)
+@pytest.mark.parametrize("operator", [ws.l1_normalize, ws.logsumexp])
+def test_short_lines(operator, shape, dim, dtype, view, emulated):
+    # Away from zero, since the gradient of a line with a tiny sum would drown all others.
+    x = torch.randn(shape)
+    check(lambda x: operator(x, dim), view((x + x.sign()).to(dtype)))
+    assert "short_lines" in emulated
 
+
+CREW_LINES = [
+    ((7, 35001), 1, F32, same),
+    ((3, 400003), 1, F32, same),  # Some of it is read twice.
+    ((7, 70001), 1, F16, lambda x: x[:, 1:]),
+    ((17, 30002), 1, BF16, lambda x: x[:, 1:]),  # Every shift.
+    ((9, 30004), 1, F32, lambda x: x[:, 3:]),
+    ((19, 9001, 3), 1, BF16, off_by(5)),
+    ((5, 451, 131), 1, F16, same),
+    ((2, 171, 2001), 1, F16, same),
+    ((301, 2601), 0, F32, same),
+    ((3, 91, 4107), 1, BF16, same),
+    ((3, 301, 680), 1, BF16, lambda x: x[..., :640]),
+    ((3, 301, 608), 1, F32, lambda x: x[:1].expand(x.shape)),
+]
+
+
+@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), CREW_LINES)
+@pytest.mark.parametrize("with_quotas", [False, True])
+def test_lines_that_crews_share(shape, dim, dtype, view, with_quotas, emulated, monkeypatch):
     four_sms = card.Card(arch=90, sms=4, shared_bytes=227 * 1024, hopper=True)
     monkeypatch.setattr(card, "describe_card", lambda _index: four_sms)
-    monkeypatch.setattr(crews, "LEAST_WIDE_CREWS", 1)
-    monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", crews_first)
+    monkeypatch.setattr(crews, "SECOND_READ_LOSS", math.inf)
+    monkeypatch.setattr(crews, "POSTS_AT_ONCE", 0 if with_quotas else math.inf)
+    monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", crews.plan_in_crews)
     x = torch.randn(shape)
     x *= 0.2 + torch.rand_like(x.narrow(dim, 0, 1))  # So that a line with another's sum shows.
     check(lambda x: ws.l1_normalize(x, dim), view(x.to(dtype)))
-    assert "in_crews" in emulated
-    assert (emulated == {"clear_posts", "in_crews"}) == backward
+    assert emulated == {"clear_posts", "in_crews"}
 
 
 def test_crews_take_over_from_clusters(emulated):

@@ -10,6 +10,7 @@ of later versions; the runtime checks its own calls. Data is made on the CPU.
 """
 
 import contextlib
+import math
 import sys
 import time
 from functools import partial
@@ -18,7 +19,7 @@ from unittest.mock import patch
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.core import line_plans
+from warpsmith.ops.core import crews, line_plans, short_lines
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -48,7 +49,9 @@ STAGED_REDUCTIONS = [
     ((2, 30011, 3), 1, F32, 3),
     ((3, 2003, 131), 1, BF16, 1),
     ((9, 501, 17), 1, F16, 0),
+    ((1031, 4111), 0, F16, 0),
 ]
+SHORT_REDUCTIONS = [((999, 3), 1, F32, 1), ((301, 8), 1, BF16, 0), ((3, 7, 101), 1, F16, 1)]
 # The samples' shape, K, dtype, storage offset.
 SAMPLES = [
     ((1, 1), 1, F32, 0),
@@ -90,7 +93,13 @@ def reductions(function):
         yield partial(function, dim=(0, 2)), [randn(7, 9, 33, dtype=F32)]
         yield partial(function, dim=(0, 2)), [randn(3, 99, 5, dtype=BF16)]
         yield partial(function, dim=(0, 2)), [randn(9, 99, 16, dtype=F16)]
-    with patch.multiple(line_plans, SMALL_BYTES_PER_SM=0, CREW_ROUNDS=0):
+    with patch.object(short_lines, "LEAST_BYTES_PER_SM", 0):
+        for shape, dim, dtype, offset in SHORT_REDUCTIONS:
+            yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]
+    with (
+        patch.object(line_plans, "SMALL_BYTES_PER_SM", 0),
+        patch.object(crews, "SECOND_READ_LOSS", math.inf),
+    ):
         for shape, dim, dtype, offset in STAGED_REDUCTIONS:
             yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]
         yield partial(function, dim=1), [randn(99, 32, dtype=BF16)[:, 1:]]

@@ -80,7 +80,7 @@ def assert_launchable(card, plans):
             threads = math.prod(launch.threads)
             assert 0 < threads <= 512
             # Staged columns add up without shuffles, so their last warp may be a partial one.
-            in_columns = re.match(r"(staged|in_crews)<\w+<.*?>, false", launch.kernel.name)
+            in_columns = re.match(r"staged<\w+<.*?>, false", launch.kernel.name)
             assert threads % 32 == 0 or in_columns
             assert 0 < launch.blocks < 2**31
             assert launch.shared_bytes <= card.shared_bytes
@@ -120,9 +120,26 @@ def test_a_long_row_stays_in_a_cluster_where_there_are_any():
 
 
 def test_a_row_too_long_for_the_card_is_read_twice():
-    plan, _ = l1_plans(HOPPER, view(64, 2**24), -1)
+    plan, _ = l1_plans(HOPPER, view(16, 2**26), -1)
     names = [launch.kernel.name.partition("<")[0] for launch in plan.launches]
     assert names == ["reduce", "merge", "apply"]
+    assert [launch.follows for launch in plan.launches] == [False, True, True]
+
+
+@pytest.mark.parametrize("stride", [0, 8, 8184])
+def test_rows_that_overlap_get_no_crews(stride):
+    """A crew knows the last row by where the slab ends."""
+    out = view(8192, 8192)
+    assert plan_l1(HOPPER, out, None, out, -2, True, 0.0).launches[-1].together
+    plan = plan_l1(HOPPER, out._replace(strides=(stride, 1)), None, out, -2, True, 0.0)
+    assert not any(launch.together for launch in plan.launches)
+
+
+@pytest.mark.parametrize("length", [8563, 12289, 16389, 20001])
+def test_the_tiles_of_a_row_are_about_equally_full(length):
+    (launch,) = logsumexp_plans(HOPPER, view(9999, length), -1)[0].launches
+    _, splits, tiles, _ = launch.shape
+    assert 16 * launch.threads[0] * splits * tiles < 1.15 * length
 
 
 @pytest.mark.parametrize(("length", "inner"), [(3, 2), (2, 3), (100, 2)])
@@ -164,9 +181,10 @@ def test_changing_a_size_needs_few_kernels(plans, most):
 FAMILIES = {
     "packed rows": lambda card: l1_plans(card, view(9, 65535, dtype=BF16), -1),
     "long rows": lambda card: l1_plans(card, view(2, 2**22), -1),
+    "a thread for each line": lambda card: l1_plans(card, view(10**6, 3), -1),
     "short rows": lambda card: logsumexp_plans(card, view(99, 7, dtype=F16), -1),
     "crews": lambda card: l1_plans(card, view(999, 9001, 7), -2),
-    "staged rows": lambda card: l1_plans(card, view(10**6, 3, dtype=BF16), -1),
+    "staged rows": lambda card: l1_plans(card, view(10**6, 7, dtype=BF16), -1),
     "short columns": lambda card: logsumexp_plans(card, view(3, 9999), -2),
     "packed columns": lambda card: logsumexp_plans(card, view(9999, 64), -2),
     "odd columns": lambda card: l1_plans(card, view(3, 50, 7), -2),

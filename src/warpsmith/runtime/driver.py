@@ -71,18 +71,20 @@ class Launcher:
             ctypes.addressof(self._pointers), ctypes.addressof(shape)
         )
         config = _Config((launch.blocks, 1, 1), (*launch.threads, 1), launch.shared_bytes)
-        if attribute := _attribute(launch):
+        if attribute := _attribute(launch, card):
             config.attributes, config.attribute_count = ctypes.pointer(attribute), 1
         parameters.shape = shape  # type: ignore[attr-defined]  # Keeps it alive.
         return config, ctypes.byref(config), function, parameters
 
 
-def _attribute(launch: Launch) -> _Attribute | None:
+def _attribute(launch: Launch, card: Card) -> _Attribute | None:
     kinds = driver.CUlaunchAttributeID
     if launch.cluster > 1:
         return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), (launch.cluster, 1, 1))
     if launch.together:
         return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE), (1,))
+    if launch.follows and card.hopper:
+        return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), (1,))
     return None
 
 

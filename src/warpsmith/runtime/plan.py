@@ -59,6 +59,8 @@ class Launch:
     cluster: int = 1
     together: bool = False
     """Whether all blocks must run at once, because they wait for each other."""
+    follows: bool = False
+    """Whether it may start before the plan's previous launch ends: see `ptx::await_leader`."""
 
 
 @dataclass(frozen=True)

@@ -1,121 +1,130 @@
-// The kernel that reduces and maps lines too long for a block or a cluster, and reads them once.
+// The kernel that reduces and maps lines too long for a block or a cluster.
 //
-// A crew of `splits` blocks takes one panel of whole lines after another, a tile for each block
-// and a line for each slot. The blocks wait for each other's sums, so all must run at once.
+// A crew of blocks takes one panel of whole lines after another. The blocks wait for each other's
+// sums, so all must run at once. A thread's packs arrive in batches, through a queue in shared
+// memory. While the sums travel, the first batches are held in registers and the last stay in the
+// queue. Any between them are dropped, and read again while L2 still has most of them.
 #ifndef WARPSMITH_CREWS_CUH
 #define WARPSMITH_CREWS_CUH
 
-#include "held_tile.cuh"
-#include "staged.cuh"
+#include "crew_queue.cuh"
+#include "crew_sums.cuh"
 
-struct CrewShape {
-  StagedShape tile;
-  i64 period;  // of a HeldTile
-  i64 quota;   // how many of a panel's lines one block adds up
-};
+// The batches of a panel: first the held, then the dropped, and last those kept in the queue.
+template <int kHeld, int kSlots>
+struct Batches {
+  int count;
+  int kept = min(count - kHeld, kSlots), first_kept = count - kept, dropped = first_kept - kHeld;
 
-// A state on its way to other blocks. Each word travels with the number of its round, so a reader
-// knows it for new without a fence, which would have to wait for the last tile's stores.
-template <class State>
-struct Post {
-  static constexpr int kWords = sizeof(State) / 4;
-  uint2 stamped[kWords];
+  __device__ bool drop(int batch) const { return batch >= kHeld && batch < first_kept; }
 
-  __device__ void send(State state, u32 round) {
-    const auto words = __builtin_bit_cast(Words<State>, state);
-    UNROLL for (int i = 0; i < kWords; ++i) ptx::publish(stamped + i, {words.at[i], round});
+  // The queue takes all of them, then the dropped ones backwards, and then the next panel's.
+  template <class Queue, class Source>
+  __device__ void push(Queue& queue, int turn, const Source& own, const Source& next) const {
+    const int again = turn - count;
+    const bool onward = again >= dropped, repeats = again >= 0 && !onward;
+    const int batch = onward ? again - dropped : repeats ? first_kept - 1 - again : turn;
+    queue.push(onward ? next : own, batch, !repeats && drop(batch));
   }
 
-  __device__ State await(u32 round) const {
-    Words<State> words;
-    for (bool stale = true; stale;) {
-      stale = false;
-      UNROLL for (int i = 0; i < kWords; ++i) {
-        const uint2 seen = ptx::poll(stamped + i);
-        words.at[i] = seen.x, stale |= seen.y != round;
-      }
-    }
-    return __builtin_bit_cast(State, words);
-  }
+  // Which batch leaves the queue k-th, once the sums are in.
+  __device__ int leaving(int k) const { return k < kept ? first_kept + k : count - 1 - k; }
 };
 
-// Rounds count from 1, so these zeros are no round's posts.
-template <class Op>
-__global__ void clear_posts(const LineTensors<Op> tensors, const i64 count) {
-  const i64 word = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  if (word < count) reinterpret_cast<uint2*>(tensors.workspace)[word] = {};
+template <class T>
+__device__ __noinline__ void store_part(Pack<T> pack, T* to, int begin, int end) {
+  UNROLL for (int i = 0; i < Pack<T>::kSize; ++i) {
+    if (i >= begin && i < end) to[i] = from_float<T>(pack[i]);
+  }
 }
 
-// The posts of one crew in one round: a row from each block, and a last row for the totals.
-template <class State>
-struct Board {
-  Post<State>* posts;
-  int splits, slots;
-  u32 round;
-
-  __device__ void send(int row, int line, State state) const {
-    posts[row * slots + line].send(state, round);
+// Maps a pack, and writes it from `begin` up to `end`, which may lie anywhere. Don't clamp that to
+// the pack: ptxas 13.0 miscompiles a test of the clamped number for equality.
+template <class Op, class T>
+__device__ void write(const StepPacks<Op>& packs, const typename Op::Factor* factors, T* to,
+                      int begin, int end) {
+  const auto results =
+      Pack<T>::of([&](int i) { return Op::apply(factors[i], packs.x[i], packs.grad_at(i)); });
+  if (begin == 0 && end >= Pack<T>::kSize) {
+    results.store_streaming(to);
+  } else if (begin < end) {
+    store_part(results, to, begin, end);
   }
+}
 
-  __device__ State await(int row, int line) const { return posts[row * slots + line].await(round); }
-
-  // Thread i < count gets the sum of all blocks' states of line first + i. The whole block calls
-  // it.
-  __device__ State sum(int first, int count, State* shared) const {
-    const int reader = block_thread() / count, readers = min(block_threads() / count, splits);
-    State total;
-    NO_UNROLL for (int row = reader; reader < readers && row < splits; row += readers) {
-      total = total + await(row, first + block_thread() % count);
-    }
-    return sum_tree(total, shared, reader, readers, count);
-  }
-};
-
-template <class Op, bool kRows, int kPacks>
-__global__ void __launch_bounds__(512, 1)
+template <class Op, int kHeld, int kSlots, bool kShifted>
+__global__ void __launch_bounds__(kCrewThreads, 1)
     in_crews(const LineTensors<Op> tensors, const CrewShape shape) {
-  using Tile = StagedTile<Op, kRows>;
+  using T = typename Op::T;
   using State = typename Op::State;
-  const int splits = shape.tile.splits, slots = Tile::slots(), quota = shape.quota;
-  const u32 crews = gridDim.x / splits, crew = blockIdx.x % crews, split = blockIdx.x / crews;
-  const u32 across = shape.tile.boxes[kInner], panels = across * u32(shape.tile.boxes[kOuter]);
-  const auto tile_of = [&](u32 panel) {
-    return Tile(tensors, shape.tile, panel % across, split, panel / across);
-  };
-  State* const shared = staged_states<State>(shape.tile);
-  const int thread = block_thread();
+  using Queue = CrewQueue<Op, kSlots, kShifted>;
+  constexpr int kVector = Pack<T>::kSize, kSteps = Queue::kSteps;
+  const u32 crews = gridDim.x / u32(shape.splits);
+  const u32 crew = blockIdx.x % crews, split = blockIdx.x / crews;
+  const Batches<kHeld, kSlots> batches = {int(shape.batches)};
 
-  tile_of(crew).start_loading();
-  NO_UNROLL for (u32 panel = crew, round = 1; panel < panels; panel += crews, ++round) {
-    HeldTile<Op, kRows, kPacks> tile(tile_of(panel), shape.period);
-    // Rounds take turns with two boards: a block is never two rounds ahead of another.
-    auto* const posts = reinterpret_cast<Post<State>*>(tensors.workspace);
-    const Board<State> board = {posts + (2 * crew + round % 2) * (splits + 1) * slots, splits,
-                                slots, round};
-    tile.await_load();
-    State own;
-    if (Tile::slot() < tile.lines()) tile.add_to(own, Tile::slot());
-    own = sum_line<false, Tile>(own, shape.tile);
-    if (Tile::member() == 0) board.send(split, Tile::slot(), own);
-    tile.hold();
-    __syncthreads();
+  Queue queue(shape);
+  auto next = Queue::source(tensors, CrewShare<T>(shape, crew, split));
+  NO_UNROLL for (int turn = 0; turn < kSlots; ++turn) queue.push(next, turn, batches.drop(turn));
 
-    // A small crew's blocks each add up all lines. In a large one each adds up its quota, and posts
-    // the totals. A post queues behind the loads in flight, so half of them go before each wait.
-    const bool more = panel + crews < panels;
-    const bool early = quota == slots || thread >= block_threads() / 2;
-    if (more && early) tile_of(panel + crews).start_loading();
-    const int first = quota == slots ? 0 : split * quota, count = min(quota, slots - first);
-    State total = count > 0 ? board.sum(first, count, shared) : State{};
-    if (quota < slots) {
-      if (thread < count) board.send(splits, first + thread, total);
-      __syncthreads();
-      if (more && !early) tile_of(panel + crews).start_loading();
-      if (thread < slots) total = board.await(splits, thread);
+  NO_UNROLL for (u32 panel = crew, round = 1; panel < u32(shape.panels); panel += crews, ++round) {
+    const auto source = next;
+    next = Queue::source(tensors, CrewShare<T>(shape, panel + crews, split));
+    int turn = kSlots;
+    const auto refill = [&] { batches.push(queue, turn++, source, next); };
+
+    State states[kVector];
+    const auto add = [&](StepPacks<Op>(&steps)[kSteps], int head, int passed) {
+      queue.await();
+      UNROLL for (int step = 0; step < kSteps; ++step) {
+        steps[step] = queue.read(source, step, passed);
+      }
+      if (head > 0) steps[0].clear_first(head);
+      UNROLL for (int i = 0; i < kVector; ++i) {
+        Op::template add<kSteps>(
+            states[i], [&](int step) { return steps[step].x[i]; },
+            [&](int step) { return steps[step].grad_at(i); });
+      }
+    };
+    StepPacks<Op> held[kHeld][kSteps];
+    UNROLL for (int batch = 0; batch < kHeld; ++batch) {
+      add(held[batch], batch ? 0 : source.x.head - source.x.shift, 0);
+      UNROLL for (auto& step : held[batch]) step.keep_packed();
+      refill();
     }
-    if (thread < slots) shared[thread] = total;
+    NO_UNROLL for (int batch = kHeld; batch < batches.count; ++batch) {
+      StepPacks<Op> steps[kSteps];
+      add(steps, 0, max(batch - batches.first_kept, 0));
+      batches.drop(batch) ? refill() : queue.pass();
+    }
+
+    const CrewShare<T> share(shape, panel, split);
+    const CrewSums<State, T> sums(shape, queue.end(), tensors.workspace, crew, round);
+    sums.send(states, share, split);
+    const Trail<T> out = share.writes(tensors.out);
+    int line = share.line();
+    sums.receive(split);
+    typename Op::Factor factors[kVector];
+    UNROLL for (int i = 0; i < kVector; ++i) {
+      factors[i] = Op::result(sums.state(line), shape.scalars);
+      line = line + 1 < int(shape.lines) ? line + 1 : 0;
+    }
     __syncthreads();
-    tile.store(shared);
+
+    // The queue goes first, since each batch that leaves it starts a load.
+    NO_UNROLL for (int k = 0; k < batches.count - kHeld; ++k) {
+      const int first = batches.leaving(k) * kSteps;
+      T* to = out.first + first * shape.step.out;
+      queue.await();
+      UNROLL for (int step = 0; step < kSteps; ++step, to += shape.step.out) {
+        write(queue.read(source, step), factors, to, 0, out.left(first + step));
+      }
+      refill();
+    }
+    T* to = out.first;
+    UNROLL for (int step = 0; step < kHeld * kSteps; ++step, to += shape.step.out) {
+      write(held[step / kSteps][step % kSteps], factors, to, step ? 0 : out.head, out.left(step));
+    }
   }
 }
 

@@ -1,114 +1,187 @@
 """Launch plans for the kernel of crews.cuh."""
 
-from bisect import bisect_left
-from collections.abc import Iterator
-from dataclasses import replace
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
-from warpsmith.ops.core.lines import BLOCK, LARGEST_BLOCK, STATE_BYTES, Lines
-from warpsmith.ops.core.staged_tile import ALONG, INNER, StagedTile, Threads, tile_room
+from warpsmith.ops.core.lines import BLOCK, Axis, Lines
 from warpsmith.runtime.card import Card
-from warpsmith.runtime.plan import Kernel, Launch, Plan, ceil_div, instance
+from warpsmith.runtime.plan import (
+    VECTOR_BYTES,
+    WARP,
+    Fields,
+    Kernel,
+    Launch,
+    Plan,
+    ceil_div,
+    instance,
+    round_up,
+)
 
-HELD_PACKS = 20  # 80 of a thread's 128 registers, over all inputs.
-POST_BYTES = 2 * STATE_BYTES
-LEAST_STRIP_BYTES = 256  # The memory serves narrower strips at about half its rate.
-LEAST_PANEL_BYTES = 16 << 10  # A round takes microseconds, however little it moves.
-FEW_LINES = 32  # Light blocks can afford so many posts each.
-MANY_LINES = 128  # A wider slab counts as wide, like any strip.
-LEAST_WIDE_CREWS = 3  # With fewer, passing so many sums around costs what a second read does.
-LEAST_LIGHT_CREWS = 12  # With fewer, a sum waits for too many light blocks.
+THREADS = 512
+BATCH_PACKS = 4  # For each thread, over all inputs.
+BATCH_BYTES = THREADS * BATCH_PACKS * VECTOR_BYTES
+POSTS_AT_ONCE = 4 * THREADS  # That a block can await.
+STRIP_BYTES = (512, 1024, 2048)
+SECOND_READ_LOSS = 0.26  # See `_loss`: beyond this, two passes are faster.
 
 
 class _Cut(NamedTuple):
-    """How a block holds its tile: see held_tile.cuh."""
+    """How a crew covers a slab: see crew_share.cuh."""
 
-    threads: Threads
-    width: int
-    height: int
-    period: int = 0
+    strips: int
+    own: int
+    overlap: int
+    lines: int
+    runs: int
+    run_packs: int
+    splits: int
+    stride: int
+    """From step to step: in elements for a whole slab, and in rows for a strip."""
+    steps: int
 
 
-class _Crews(NamedTuple):
-    cut: _Cut
-    tile: StagedTile
-    how_many: int
+@dataclass(frozen=True)
+class _Slabs:
+    """Lines as the columns of some matrices, and what a block can hold of them."""
 
-    @property
-    def rounds(self) -> int:
-        return ceil_div(self.tile.panels, self.how_many)
+    card: Card
+    lines: Lines
+    inner: Axis
+    outer: Axis
+
+    @cached_property
+    def dense(self) -> bool:
+        return all(getattr(self.lines.along, name) == self.inner.size for name in self.lines.views)
+
+    @cached_property
+    def shifted(self) -> bool:
+        """Whether an input lies otherwise than out between 16-byte boundaries."""
+        axes, vector = (self.lines.along, self.outer), self.lines.vector
+        return any(
+            view.misalignment or any((getattr(axis, name) - axis.out) % vector for axis in axes)
+            for name, view in self.lines.views.items()
+        )
+
+    @cached_property
+    def held(self) -> int:
+        """Batches in registers: as many as leave the kernel without spills."""
+        return 6 - self.lines.inputs - (self.shifted or self.lines.itemsize < 4)
+
+    @cached_property
+    def sums_bytes(self) -> int:
+        """A state for each thread, and one for each element of its pack, with gaps."""
+        return (THREADS + THREADS * self.lines.vector * 33 // 32) * 4 * self.lines.inputs
+
+    @cached_property
+    def slots(self) -> int:
+        """Batches in shared memory."""
+        return (self.card.shared_bytes - self.sums_bytes) // BATCH_BYTES
+
+    def panels(self, cut: _Cut) -> int:
+        return cut.strips * self.outer.size
+
+    def crews(self, cut: _Cut) -> int:
+        return min(self.card.sms // cut.splits, self.panels(cut))
 
 
 def plan_in_crews(card: Card, lines: Lines) -> Plan | None:
-    """Reduces and applies. None unless the lines are dense, and the card can hold them whole."""
-    if not (line := StagedTile.of_one_line(lines)):
-        return None
-    line = replace(line, stages_out=False)
-    # Two light blocks on an SM take turns at the memory, but need twice as many posts.
-    crews = _choose(card, line, BLOCK) if line.axes[INNER].size <= FEW_LINES else None
-    if not crews or crews.how_many < LEAST_LIGHT_CREWS:
-        crews = _choose(card, line, LARGEST_BLOCK)
-    return _plan(crews) if crews else None
-
-
-def _choose(card: Card, line: StagedTile, block: int) -> _Crews | None:
-    """The fewest rounds: the cut that leaves the least of the registers empty."""
-    choices = (_form(card, line, block, cut) for cut in _cuts(line, block))
-    return min(filter(None, choices), key=lambda crews: crews.rounds, default=None)
-
-
-def _cuts(line: StagedTile, block: int) -> Iterator[_Cut]:
-    """Whole slabs first, then ever narrower strips."""
-    lines, (inner, along, *_) = line.lines, line.axes
-    packs, vector = HELD_PACKS // lines.inputs, lines.vector
-    if inner.size > 1 and any(getattr(inner, name) != 1 for name in lines.views):
-        return
-    if inner.size <= block and all(getattr(along, name) == inner.size for name in lines.views):
-        threads = Threads(inner.size == 1, block // inner.size, inner.size)
-        whole_packs = packs * threads.members * threads.slots - 1  # One is for a ragged start.
-        yield _Cut(threads, inner.size, whole_packs * vector // inner.size)
-    for members in range(1, block * lines.itemsize // LEAST_STRIP_BYTES + 1):
-        slots, period = block // members, members * vector
-        width = (slots // vector - 1) // 2 * 2 * vector  # Likewise, and in whole sectors.
-        if width < inner.size:
-            yield _Cut(Threads(False, members, slots), width, packs * period, period)
-
-
-def _form(card: Card, line: StagedTile, block: int, cut: _Cut) -> _Crews | None:
-    """As many crews as can run at once."""
-    blocks_per_sm, length = LARGEST_BLOCK // block, line.axes[ALONG].size
-    strip, room = line.resized(cut.width, 1), tile_room(card, blocks_per_sm)
-
-    def overflows(height: int) -> bool:
-        return replace(strip, size=(strip.size[INNER], height, 1, 1)).bytes > room
-
-    height = bisect_left(range(1, min(length, cut.height) + 1), True, key=overflows)
-    if height < 2 or strip.size[INNER] * length * line.lines.itemsize < LEAST_PANEL_BYTES:
-        return None
-    blocks = blocks_per_sm * card.sms
-    how_many = min(blocks // ceil_div(length, height), strip.panels)
-    wide = cut.period or cut.width > MANY_LINES
-    # A second input halves a tile's rows and doubles its posts: wide ones are better read twice.
-    if not how_many or (wide and (how_many < LEAST_WIDE_CREWS or line.lines.inputs > 1)):
-        return None
-    tile = line.resized(cut.width, ceil_div(length, blocks // how_many))
-    return _Crews(cut, tile, how_many) if tile.bytes <= room else None
-
-
-def _plan(crews: _Crews) -> Plan:
-    (threads, _, _, period), tile, how_many = crews
-    lines, splits = tile.lines, tile.counts[ALONG]
-    packs = HELD_PACKS // lines.inputs
-    main = tile.launch("in_crews", packs, blocks=how_many * splits, threads=threads)
-    # A thread awaits its posts one after another, so it should have few.
-    quota = threads.slots if splits <= 2 * threads.members else ceil_div(threads.slots, splits)
-    shared_bytes = int(tile.bytes) + threads.members * threads.slots * STATE_BYTES
-    main = replace(
-        main, shape=(main.shape, period, quota), shared_bytes=shared_bytes, together=True
+    """Reduces and applies. None if the lines lie otherwise, or are better read twice."""
+    inner, outer, *rest = [Axis(1)] * lines.rows + [*lines.across, Axis(1)]
+    slabs = _Slabs(card, lines, inner, outer)
+    are_matrices = all(
+        (lines.rows or getattr(inner, name) == 1) and getattr(lines.along, name) >= inner.size
+        for name in lines.views
     )
+    if len(rest) > 1 or not are_matrices or lines.views["out"].misalignment or slabs.slots < 2:
+        return None
+    cut = min(_cuts(slabs), key=lambda cut: _loss(slabs, cut), default=None)
+    return _plan(slabs, cut) if cut and _loss(slabs, cut) < SECOND_READ_LOSS else None
 
-    workspace_bytes = 2 * how_many * (splits + 1) * threads.slots * POST_BYTES
-    words = workspace_bytes // 8
-    kernel = Kernel(lines.operator.source, instance("clear_posts", lines.operator.name))
+
+def _cuts(slabs: _Slabs) -> Iterator[_Cut]:
+    sms = slabs.card.sms
+    for splits in sorted({sms // crews for crews in range(1, sms + 1)}):
+        strips = (_strip(slabs, splits, run_bytes) for run_bytes in STRIP_BYTES)
+        yield from filter(None, (_whole(slabs, splits), *strips))
+
+
+def _whole(slabs: _Slabs, splits: int) -> _Cut | None:
+    vector, columns = slabs.lines.vector, slabs.inner.size
+    runs, own, cache_line = THREADS // WARP, (WARP - 2 * slabs.shifted) * vector, 8 * vector
+    if not slabs.dense or columns > runs * own:
+        return None
+    # A step covers whole rows, and whole cache lines if that leaves few threads idle.
+    most, unit = splits * runs * own, math.lcm(columns, cache_line)
+    unit = unit if 16 * unit <= most else math.lcm(columns, 2 * vector)
+    if not (stride := most // unit * unit):
+        return None
+    ragged = slabs.outer.out % cache_line != 0
+    steps = ceil_div(slabs.lines.along.size * columns + cache_line * ragged, stride)
+    return _Cut(1, own, 0, columns, runs, WARP, splits, stride, steps)
+
+
+def _strip(slabs: _Slabs, splits: int, run_bytes: int) -> _Cut | None:
+    along, vector, columns = slabs.lines.along, slabs.lines.vector, slabs.inner.size
+    sector = 2 * vector
+    overlap = sector * any(size % sector for size in (columns, along.out, slabs.outer.out))
+    # A ragged run takes a sector for the overlap, and one for starting anywhere in a sector.
+    widest = run_bytes // slabs.lines.itemsize - 2 * overlap
+    if widest >= columns or slabs.shifted or (overlap and not slabs.dense):
+        return None
+    strips = ceil_div(columns, widest)
+    own = round_up(ceil_div(columns, strips), sector)
+    run_packs = (own + 2 * overlap) // vector
+    runs, period = THREADS // run_packs, sector // math.gcd(along.out, sector)
+    if not (rows := splits * runs // period * period):
+        return None
+    splits, steps = ceil_div(rows, runs), ceil_div(along.size + (overlap > 0), rows)
+    return _Cut(strips, own, overlap, own + overlap, runs, run_packs, splits, rows, steps)
+
+
+def _loss(slabs: _Slabs, cut: _Cut) -> float:
+    """The time lost against a copy, as a share of it. The weights are a fit on an H100."""
+    packs, crews, panels = cut.steps * slabs.lines.inputs, slabs.crews(cut), slabs.panels(cut)
+    on_chip = (slabs.held + slabs.slots) * BATCH_PACKS
+    if packs > on_chip * (3 if cut.strips == 1 else 2):  # L2 would have lost what was dropped.
+        return math.inf
+    dropped = max(packs - on_chip, 0)
+    empty = max(max(slabs.held, slabs.slots) * BATCH_PACKS - packs, 0)
+    posts = cut.lines * slabs.lines.inputs / THREADS
+    wait = 5 / crews  # While one crew waits for its sums, the others keep the memory busy.
+    idle = ceil_div(panels, crews) * slabs.card.sms / (panels * cut.splits) - 1
+    in_a_round = 0.2 * (dropped + empty) + 0.7 * posts + wait
+    return in_a_round / packs + 1.6 * cut.overlap / cut.own + 0.15 * idle
+
+
+def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
+    lines, along, columns = slabs.lines, slabs.lines.along, slabs.inner.size
+
+    def places(of: Callable[[str], int]) -> Fields:
+        return tuple(of(name) if name in lines.views else 0 for name in Axis._fields[1:])
+
+    whole, crews = cut.strips == 1, slabs.crews(cut)
+    batches = max(ceil_div(cut.steps * lines.inputs, BATCH_PACKS), slabs.held, slabs.slots)
+    alone = cut.splits * cut.lines <= POSTS_AT_ONCE
+    source, operator, *scalars = lines.operator
+    shape = (
+        places(lambda name: getattr(slabs.outer, name)),
+        places(lambda name: cut.own if whole else getattr(along, name)),
+        places(lambda name: cut.stride * (1 if whole else getattr(along, name))),
+        places(lambda name: (along.size - 1) * getattr(along, name) + columns),
+        (columns, cut.strips, slabs.panels(cut)),
+        (cut.own, cut.overlap, cut.runs, cut.run_packs, cut.lines, cut.splits),
+        cut.lines if alone else ceil_div(cut.lines, cut.splits),
+        batches,
+        tuple(scalars),
+    )
+    kernel = Kernel(source, instance("in_crews", operator, slabs.held, slabs.slots, slabs.shifted))
+    shared_bytes = slabs.slots * BATCH_BYTES + slabs.sums_bytes
+    main = Launch(kernel, crews * cut.splits, (THREADS, 1), shape, shared_bytes, together=True)
+
+    words = 2 * crews * (cut.splits + 1) * cut.lines * lines.inputs
+    kernel = Kernel(source, instance("clear_posts", operator))
     clear = Launch(kernel, ceil_div(words, BLOCK), (BLOCK, 1), (words,))
-    return Plan((clear, main), workspace_bytes)
+    return Plan((clear, main), workspace_bytes=8 * words)

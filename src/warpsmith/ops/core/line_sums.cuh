@@ -52,8 +52,9 @@ __device__ void sum_columns(State (&states)[kLines], State* shared) {
   }
 }
 
-// Leaves the sums over threads that are `width` apart in the first of each. Neither that nor the
-// number of `members` need be a power of two, so no lane idles beside an odd number of columns.
+// Leaves the sums over threads that are `width` apart in the first of each. It takes more barriers
+// than `sum_columns`, but any width and any number of `members`, so no lane idles beside odd
+// columns.
 template <class State>
 __device__ State sum_tree(State state, State* shared, int member, int members, int width) {
   static_assert(sizeof(State) <= kStateBytes, "Op::State is larger than plans allow");
@@ -69,9 +70,9 @@ __device__ State sum_tree(State state, State* shared, int member, int members, i
 }
 
 template <bool kForAll, class Tile, class State>
-__device__ void sum_members(State (&states)[Tile::kLines],
-                            State* shared = ptx::shared_memory<State>()) {
+__device__ void sum_members(State (&states)[Tile::kLines]) {
   static_assert(sizeof(State) <= kStateBytes, "Op::State is larger than plans allow");
+  State* const shared = ptx::shared_memory<State>();
   if constexpr (Tile::kRows) {
     states[0] = sum_row(states[0], shared);
   } else {

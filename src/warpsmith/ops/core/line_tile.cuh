@@ -13,12 +13,16 @@ enum Walk {
   kRowElements,     // any strides
   kColumnPacks,     // 16 bytes of neighbouring columns at a time
   kColumnElements,  // any strides
-  kColumnSpread,    // any strides; four short columns far apart, to have enough loads in flight
 };
 
 // Strides or offsets, in elements, for each tensor. `line` has one element for each line.
 struct Places {
   i64 x, grad, out, line;
+
+  __device__ Places moved(const Places& stride, i64 steps) const {
+    return {x + steps * stride.x, grad + steps * stride.grad, out + steps * stride.out,
+            line + steps * stride.line};
+  }
 };
 
 struct Axis {
@@ -34,12 +38,7 @@ template <int kRank>
 struct LineShape {
   Axis along;
   Axis across[kRank];  // the axes that tell lines apart, densest first
-  // From one of a thread's lines to its next. In kColumnSpread, across[spread_axis] covers the
-  // first quarter of an axis whose whole size is spread.size.
-  Axis spread;
-  i64 spread_axis;
   i64 lines;
-  i64 slots;   // lines that are a thread's first, or lie in a pack
   i64 splits;  // how many blocks share a line
   i64 tiles;   // how many tiles each of them takes
   Scalars scalars;
@@ -60,12 +59,12 @@ class LineTile {
   using T = typename Op::T;
   static constexpr bool kPacked = kWalk == kRowPacks || kWalk == kColumnPacks;
   static constexpr int kVector = Pack<T>::kSize;
-  // A unit is one step along the line: a pack, or an element of each of the thread's lines.
-  static constexpr int kUnits = kPacked || kWalk == kColumnSpread ? kPacks : 4 * kPacks;
+  // A unit is one step along the line: a pack, or an element.
+  static constexpr int kUnits = kPacked ? kPacks : 4 * kPacks;
 
  public:
   static constexpr bool kRows = kWalk == kRowPacks || kWalk == kRowElements;
-  static constexpr int kLines = kWalk == kColumnPacks ? kVector : kWalk == kColumnSpread ? 4 : 1;
+  static constexpr int kLines = kWalk == kColumnPacks ? kVector : 1;
 
   const int member = kRows ? threadIdx.x : threadIdx.y;
   const int members = kRows ? blockDim.x : blockDim.y;
@@ -73,36 +72,29 @@ class LineTile {
   const int slots = kRows ? blockDim.y : blockDim.x;
   u32 split = 0;
   bool live;
-  int live_lines = kLines;
   Places at = {};  // of the first element of the thread's first line
 
   // Blocks count along the densest axis first.
   template <int kRank>
   __device__ LineTile(const LineTensors<Op>& tensors, const LineShape<kRank>& shape, u32 block)
-      : tensors_(tensors), along_(shape.along), spread_(shape.spread.stride) {
+      : tensors_(tensors), along_(shape.along) {
     u32 group = block;
     if (const u32 splits = shape.splits; splits > 1) {
       const u32 groups = gridDim.x / splits;
       split = kRows ? block % splits : block / groups;
       group = kRows ? block / splits : block % groups;
     }
-    unsigned long long rest = (i64(group) * slots + slot) * (kPacked ? kLines : 1);
-    live = rest < shape.slots;
+    unsigned long long rest = (i64(group) * slots + slot) * kLines;
+    live = rest < shape.lines;
     UNROLL for (int a = 0; a < kRank; ++a) {
       const auto& [size, stride] = shape.across[a];
       const i64 index = a + 1 < kRank ? rest % size : rest;
       if (a + 1 < kRank) rest /= size;
-      if (kWalk == kColumnSpread && a == shape.spread_axis) {
-        UNROLL for (int line = 1; line < kLines; ++line) {
-          live_lines -= index + line * size >= shape.spread.size;
-        }
-      }
-      at = {at.x + index * stride.x, at.grad + index * stride.grad, at.out + index * stride.out,
-            at.line + index * stride.line};
+      at = at.moved(stride, index);
     }
     units_ = live ? along_.size : 0;
     if constexpr (kWalk == kRowPacks) {
-      const int past_boundary = reinterpret_cast<i64>(tensors.x + at.x) / sizeof(T) % kVector;
+      const int past_boundary = elements_to(tensors.x + at.x) % kVector;
       head_ = (kVector - past_boundary) % kVector;
       units_ = live ? (along_.size - head_) / kVector : 0;
       edge_ = member < head_ ? member : member + units_ * kVector;
@@ -113,9 +105,8 @@ class LineTile {
     first_ = tile * kUnits * members + member;
     left_ = max(min(units_ - first_, i64(kUnits) * members), i64(0));
     has_edge_ = kWalk == kRowPacks && live && tile == 0 && edge_ < along_.size;
-    x_ = read(tensors_.x + at.x, along_.stride.x, spread_.x, Op::kPadding);
-    if constexpr (Op::kReadsGrad)
-      grad_ = read(tensors_.grad + at.grad, along_.stride.grad, spread_.grad, 0.0f);
+    x_ = read(tensors_.x + at.x, along_.stride.x, Op::kPadding);
+    if constexpr (Op::kReadsGrad) grad_ = read(tensors_.grad + at.grad, along_.stride.grad, 0.0f);
   }
 
   __device__ void add_to(typename Op::State (&states)[kLines]) const {
@@ -127,13 +118,10 @@ class LineTile {
     }
   }
 
-  // Without this the compiler keeps 16-bit data unpacked across the reduction, and spills.
   __device__ void keep_packed() {
-    if constexpr (kPacked && sizeof(T) == 2) {
-      UNROLL for (int i = 0; i < 4 * kPacks; ++i) {
-        ptx::forget_origin(x_.packs[i / 4].words[i % 4]);
-        if constexpr (Op::kReadsGrad) ptx::forget_origin(grad_.packs[i / 4].words[i % 4]);
-      }
+    UNROLL for (int i = 0; i < kPacks; ++i) {
+      x_.packs[i].keep_packed();
+      if constexpr (Op::kReadsGrad) grad_.packs[i].keep_packed();
     }
   }
 
@@ -151,10 +139,7 @@ class LineTile {
         const Held pack = Held::of([&](int i) { return result(u * kVector + i); });
         kStreaming ? pack.store_streaming(unit) : pack.store(unit);
       } else {
-        UNROLL for (int line = 0; line < kLines; ++line) {
-          if (line < live_lines)
-            unit[line * spread_.out] = from_float<T>(result(u * kLines + line));
-        }
+        *unit = from_float<T>(result(u));
       }
     }
     if (has_edge_) start[edge_] = from_float<T>(result(kPacks * Held::kSize));
@@ -174,7 +159,7 @@ class LineTile {
 
   __device__ static i64 unit_stride(i64 stride) { return kWalk == kRowPacks ? kVector : stride; }
 
-  __device__ Values read(const T* start, i64 stride, i64 spread, float padding) const {
+  __device__ Values read(const T* start, i64 stride, float padding) const {
     Values values;
     const i64 step = unit_stride(stride);
     const T* unit = start + head_ + first_ * step;
@@ -184,12 +169,9 @@ class LineTile {
         values.packs[u] = Held::filled(padding);
         if (inside) values.packs[u] = Held::load(unit);
       } else {
-        UNROLL for (int line = 0; line < kLines; ++line) {
-          T element = from_float<T>(padding);
-          if (inside && line < live_lines) element = unit[line * spread];
-          const int i = u * kLines + line;
-          values.packs[i / 4].words[i % 4] = __float_as_uint(to_float(element));
-        }
+        T element = from_float<T>(padding);
+        if (inside) element = *unit;
+        values.packs[u / 4].words[u % 4] = __float_as_uint(to_float(element));
       }
     }
     T edge = from_float<T>(padding);
@@ -200,7 +182,6 @@ class LineTile {
 
   const LineTensors<Op>& tensors_;
   const Axis& along_;
-  const Places& spread_;
   i64 units_;     // in the whole line
   int head_ = 0;  // elements before the row's first 16-byte boundary
   i64 edge_ = 0;  // the element of the head or tail that falls to this thread, if below the size

@@ -5,8 +5,8 @@
 //   merge      turns the partial states of a split line into its result
 //   apply      maps a line with what is known about it
 //
-// These hold their elements in registers. staged.cuh does the same jobs through shared memory,
-// and crews.cuh does that of `resident` for longer lines.
+// These hold their elements in registers. staged.cuh does the same jobs through shared memory, and
+// short_lines.cuh with a thread for each line. crews.cuh does that of `resident` for longer lines.
 //
 // An operator `Op` gives the types T, Grad and Line, and what its kernels ask for:
 //
@@ -22,6 +22,7 @@
 
 #include "crews.cuh"
 #include "line_sums.cuh"
+#include "short_lines.cuh"
 #include "staged.cuh"
 
 // Leaves the sum of one state for each block of the cluster in every thread.
@@ -63,6 +64,7 @@ template <class Op, Walk kWalk, int kPacks, int kRank>
 __global__ void __launch_bounds__(512)
     reduce(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
   using Tile = LineTile<Op, kWalk, kPacks>;
+  ptx::admit_follower();
   Tile tile(tensors, shape, blockIdx.x);
   typename Op::State states[Tile::kLines];
   NO_UNROLL for (int step = 0; step < int(shape.tiles); ++step) {
@@ -72,11 +74,11 @@ __global__ void __launch_bounds__(512)
   sum_members<false, Tile>(states);
   if (tile.member > 0 || !tile.live) return;
 
-  const i64 stride = shape.spread.stride.line;
+  const i64 stride = shape.across[0].stride.line;
   if (shape.splits > 1) {
     auto* const partials = partial_states(tensors, shape.lines) + tile.split * shape.lines;
     UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-      if (line < tile.live_lines) partials[tile.at.line + line * stride] = states[line];
+      partials[tile.at.line + line * stride] = states[line];
     }
     return;
   }
@@ -93,7 +95,7 @@ __global__ void __launch_bounds__(512)
     *reinterpret_cast<Results*>(first) = results;
   } else {
     UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-      if (line < tile.live_lines) first[line * stride] = results.of[line];
+      first[line * stride] = results.of[line];
     }
   }
 }
@@ -110,6 +112,8 @@ __global__ void merge(const LineTensors<Op> tensors, const MergeShape shape) {
   static_assert(sizeof(Total) <= kTotalBytes, "Op::Total is larger than plans allow");
   const i64 line = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const auto* const partials = partial_states(tensors, shape.lines) + line;
+  ptx::admit_follower();
+  ptx::await_leader();
   Total total[1];
   if (line < shape.lines) {
     _Pragma("unroll 4") for (i64 split = threadIdx.y; split < shape.splits; split += blockDim.y) {
@@ -130,12 +134,12 @@ __global__ void __launch_bounds__(512)
   Tile tile(tensors, shape, gridDim.x - 1 - blockIdx.x);
   if (!tile.live) return;
   tile.load(tile.split);
-  typename Op::Factor factors[Tile::kLines] = {};
-  const Places& stride = shape.spread.stride;
+  ptx::await_leader();
+  typename Op::Factor factors[Tile::kLines];
+  const Places& stride = shape.across[0].stride;
   UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-    if (line < tile.live_lines)
-      factors[line] =
-          Op::factor(tensors, tile.at.line + line * stride.line, tile.at.grad + line * stride.grad);
+    factors[line] =
+        Op::factor(tensors, tile.at.line + line * stride.line, tile.at.grad + line * stride.grad);
   }
   tile.template store<false>(factors);
 }

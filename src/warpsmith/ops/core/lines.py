@@ -23,7 +23,6 @@ from warpsmith.runtime.plan import (
 BLOCK = 256
 LARGEST_BLOCK = 512
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
-SHORT_COLUMN = 16
 RESULT_BYTES = 16
 STATE_BYTES = 8
 TOTAL_BYTES = 16
@@ -110,6 +109,10 @@ class Lines:
         return 1 + ("grad" in self.views)
 
     @property
+    def maps(self) -> bool:
+        return "out" in self.views
+
+    @property
     def count(self) -> int:
         return math.prod(axis.size for axis in self.across)
 
@@ -122,19 +125,11 @@ class Lines:
         return self.count * self.along.size * self.itemsize
 
     @property
-    def spread(self) -> bool:
-        """Whether a thread takes four columns, since one would leave too few loads in flight."""
-        short = 0 < self.along.size <= SHORT_COLUMN
-        return short and not self.rows and not self.packed and self._longest.size >= 4 * WARP
-
-    @property
     def lines_in_slot(self) -> int:
-        return 4 if self.spread else self.vector if self.packed and not self.rows else 1
+        return self.vector if self.packed and not self.rows else 1
 
     @property
     def slots(self) -> int:
-        if self.spread:
-            return self.count // self._longest.size * ceil_div(self._longest.size, 4)
         return self.count // self.lines_in_slot
 
     @property
@@ -144,10 +139,6 @@ class Lines:
         if self.lines_in_slot > 1:
             return size
         return max(size // self.vector, 1) if self.packed else ceil_div(size, 4)
-
-    @property
-    def _longest(self) -> Axis:
-        return max(self.across, key=lambda axis: axis.size)
 
     def tiling(self, packs: int, most_members: int, block: int = BLOCK) -> Tiling:
         """A block for each tile of up to `most_members` threads with up to `packs` packs each."""
@@ -165,17 +156,10 @@ class Lines:
         return Tiling(packs, members, slots, ceil_div(self.packs, members * packs))
 
     def launch(self, kernel: str, tiling: Tiling, *extra: bool, cluster: int = 1) -> Launch:
-        manner = "Packs" if self.packed else "Spread" if self.spread else "Elements"
-        walk = f"k{'Row' if self.rows else 'Column'}{manner}"
+        walk = f"k{'Row' if self.rows else 'Column'}{'Packs' if self.packed else 'Elements'}"
         rank = next_power_of_two(len(self.across))
         across = [*self.across, *[Axis(1)] * (rank - len(self.across))]
-        spread, spread_axis, firsts = across[0], across.index(self._longest), self.count
-        if self.spread:
-            size, *strides = self._longest
-            quarter = ceil_div(size, 4)
-            spread, firsts = Axis(size, *(quarter * stride for stride in strides)), self.slots
-            across[spread_axis] = Axis(quarter, *strides)
-        geometry = (self.along, tuple(across), spread, spread_axis, self.count, firsts)
+        geometry = (self.along, tuple(across), self.count)
         source, name, weight, eps = self.operator
         threads = (tiling.members, tiling.slots) if self.rows else (tiling.slots, tiling.members)
         warps = tiling.members * tiling.slots // WARP
@@ -204,5 +188,6 @@ class Lines:
             threads=(width, height),
             shape=(self.count, splits, (weight, eps)),
             shared_bytes=width * height * TOTAL_BYTES,
+            follows=True,
         )
         return Plan((reduce, merge), self.count * (RESULT_BYTES + splits * STATE_BYTES))

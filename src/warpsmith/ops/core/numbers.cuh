@@ -107,6 +107,13 @@ struct alignas(N * sizeof(T)) Pack {
     __stcs(reinterpret_cast<uint4*>(first), uint4{words[0], words[1], words[2], words[3]});
   }
 
+  // Without this the compiler keeps 16-bit data unpacked across a reduction, and spills.
+  __device__ void keep_packed() {
+    if constexpr (sizeof(T) == 2) {
+      UNROLL for (u32& word : words) ptx::forget_origin(word);
+    }
+  }
+
   __device__ float operator[](int i) const {
     if constexpr (kSame<T, float>) {
       return __uint_as_float(words[i]);
@@ -117,6 +124,12 @@ struct alignas(N * sizeof(T)) Pack {
     }
   }
 };
+
+// The low bits of an address, counted in elements.
+template <class T>
+__device__ u32 elements_to(T* address) {
+  return u32(reinterpret_cast<unsigned long long>(address)) / sizeof(T);
+}
 
 // A vector or matrix whose type is known only at run time. Small operands are read this way, so
 // they need neither a copy nor a kernel variant. See operand.py.

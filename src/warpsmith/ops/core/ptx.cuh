@@ -100,7 +100,48 @@ __device__ inline void start_copy(void* shared, const void* global) {
                : "memory");
 }
 
+// The same, but zeros unless `inside`. L2 lets go of these bytes first, unless they are to `stay`.
+__device__ inline void start_copy_if(bool inside, void* shared, const void* global, bool stay) {
+  unsigned long long normal, first;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(normal));
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(first));
+  const unsigned to = __cvta_generic_to_shared(shared);
+  asm volatile(
+      "{ .reg .pred outside; setp.eq.u32 outside, %2, 0;\n"
+      "cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, outside, %3; }" ::"r"(to),
+      "l"(global), "r"(unsigned(inside)), "l"(stay ? normal : first)
+      : "memory");
+}
+
+// The first `bytes` of the 16, and zeros for the rest.
+__device__ inline void start_short_copy(void* shared, const void* global, unsigned bytes) {
+  const unsigned to = __cvta_generic_to_shared(shared);
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(bytes)
+               : "memory");
+}
+
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// The first closes a group of copies, which may be empty. The second waits for all but the latest.
+__device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int kLatest>
+__device__ void await_copy_groups() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kLatest) : "memory");
+}
+
+// From sm_90 on, a launch that `follows` may start once every block of the launch before it has
+// called the first of these, or ended. The second waits for that launch's end, and its results.
+__device__ inline void admit_follower() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+__device__ inline void await_leader() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
 
 // Between blocks that run at the same time: `poll` sees both words of a `publish`, or neither.
 __device__ inline void publish(uint2* address, uint2 words) {

@@ -43,11 +43,13 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
   u32 along = split * u32(shape.tiles);
 
   typename Op::State state;
+  if constexpr (!kApplies && !kLength) ptx::admit_follower();
   if constexpr (!kApplies && !kLength) {  // With several tiles, each slot has one line at most.
     const u32 last = min(along + u32(shape.tiles), u32(shape.boxes[kAlong])) - 1;
     NO_UNROLL for (; along < last; ++along) {
       const Tile tile(tensors, shape, inner, along, outer);
-      tile.load();
+      tile.start_loading();
+      tile.await_load();
       if (Tile::slot() < tile.lines()) tile.add_to(state, Tile::slot());
       __syncthreads();
     }
@@ -62,8 +64,10 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
     }
     return factor;
   };
+  tile.start_loading();
+  if constexpr (!kReduces) ptx::await_leader();
   auto next_factor = factor_of(Tile::slot());  // It arrives with the tile.
-  tile.load();
+  tile.await_load();
   const int end = tile.lines() + (kLength ? 0 : Tile::slot());  // All threads take part in sums.
   _Pragma("unroll (kLength ? 2 : 1)") for (int line = Tile::slot(); line < end;
                                            line += Tile::slots()) {

@@ -48,12 +48,6 @@ struct StagedShape {
   Scalars scalars;
 };
 
-// The low bits of an address, counted in elements.
-template <class T>
-__device__ u32 elements_to(T* address) {
-  return u32(reinterpret_cast<unsigned long long>(address)) / sizeof(T);
-}
-
 // The sectors, of `size` elements, that start from `begin` up to `end` in each run.
 struct Sectors {
   int size, begin, end;
@@ -173,7 +167,6 @@ class StagedTile {
 
  public:
   static constexpr bool kRows = kMembersFirst;
-  static constexpr int kLines = 1;
 
   __device__ static int member() { return kLength ? 0 : kRows ? threadIdx.x : threadIdx.y; }
   __device__ static int members() { return kLength ? 1 : kRows ? blockDim.x : blockDim.y; }
@@ -211,11 +204,6 @@ class StagedTile {
     __syncthreads();
   }
 
-  __device__ void load() const {
-    start_loading();
-    await_load();
-  }
-
   __device__ void add_to(typename Op::State& state, int line) const {
     int layer = 0;
     NO_UNROLL do {
@@ -248,7 +236,7 @@ class StagedTile {
     out_.store(own_sectors());
   }
 
- protected:
+ private:
   __device__ Sectors own_sectors() const {
     constexpr int kFar = 1 << 30;
     const int overlap = shape_.overlap;
@@ -266,8 +254,7 @@ class StagedTile {
         const auto& [size, stride] = shape.axes[a];
         const i64 first = i64(index[a]) * u32(shape.box[a] - (a == kInner ? shape.overlap : 0));
         extent[a] = min(shape.box[a], size - first);
-        at = {at.x + first * stride.x, at.grad + first * stride.grad, at.out + first * stride.out,
-              at.line + first * stride.line};
+        at = at.moved(stride, first);
       }
     }
   };

@@ -49,7 +49,6 @@ class StagedTile:
     axes: tuple[Axis, ...]
     size: tuple[int, ...]
     overlap: int = 0
-    stages_out: bool = True
 
     @classmethod
     def of_one_line(cls, lines: Lines, layers: Axis | None = None) -> Self | None:
@@ -106,7 +105,7 @@ class StagedTile:
             and all(axis.x == axis.out for axis in self.axes if axis.size > 1)
             and self._stagings["x"] == self._stagings["out"]
         )
-        return [name for name in views if not (name == "out" and (alike or not self.stages_out))]
+        return [name for name in views if not (name == "out" and alike)]
 
     @cached_property
     def bytes(self) -> float:
@@ -216,9 +215,9 @@ class StagedTile:
         return start, pitches, cuts, run_stride, run_pitch, _divisor(packs), period
 
 
-def tile_room(card: Card, blocks_per_sm: int = LARGE_BLOCKS_PER_SM) -> int:
+def tile_room(card: Card) -> int:
     """The shared memory for the largest tile."""
-    share = (card.shared_bytes + RESERVED_BYTES) // blocks_per_sm
+    share = (card.shared_bytes + RESERVED_BYTES) // LARGE_BLOCKS_PER_SM
     return share - RESERVED_BYTES - LARGEST_BLOCK * STATE_BYTES
 
 

@@ -1,10 +1,12 @@
-"""The reductions on inputs that go through shared memory or need crews of blocks."""
+"""The reductions on inputs that take a thread for each line, shared memory, or crews of blocks."""
+
+import math
 
 import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.core import line_plans
+from warpsmith.ops.core import line_plans, short_lines
 
 from . import references
 from .cases import (
@@ -22,8 +24,22 @@ from .checks import assert_accurate
 from .test_l1_normalize import check_l1
 from .test_logsumexp import check_logsumexp
 
+SHORT = [
+    ((1000003, 2), 1, contiguous),
+    ((500009, 2), 1, misaligned),
+    ((500009, 3), 1, contiguous),
+    ((300007, 4), 1, sliced),
+    ((100003, 12), 1, contiguous),
+    ((50021, 24), 1, contiguous),
+    ((100003, 6), 1, stepped),
+    ((3, 500009), 0, contiguous),
+    ((31, 20011), 0, sliced),
+    ((5, 100003), 0, expanded),
+    ((301, 7, 333), 1, contiguous),
+    ((50021, 3, 5), 1, contiguous),
+]
 STAGED = [
-    ((70001, 16), 1, contiguous),
+    ((70001, 18), 1, contiguous),
     ((5003, 257), 1, misaligned),
     ((30011, 31), 1, sliced),
     ((101, 8191), 1, sliced),
@@ -50,7 +66,18 @@ CREWS = [
     ((7001, 9001), 0, sliced),
     ((8192, 8192), 0, contiguous),
     ((8009, 8191), 0, expanded),
+    ((4, 2**24 + 5), 1, sliced),
+    ((3, 22469, 1198), 1, contiguous),
+    ((32771, 2001), 0, contiguous),
+    ((65536, 1024), 0, contiguous),
 ]
+
+
+@on("cuda")
+@each("check", [check_l1, check_logsumexp])
+@each_with_a_dtype("shape, dim, layout", SHORT)
+def test_short_lines(device, check, shape, dim, layout, dtype):
+    check(layout(randn(shape, dtype, device)), dim)
 
 
 @on("cuda", "portable")
@@ -58,6 +85,7 @@ CREWS = [
 @each_with_a_dtype("shape, dim, layout", STAGED)
 def test_staged_lines(device, check, shape, dim, layout, dtype, monkeypatch):
     monkeypatch.setattr(line_plans, "SMALL_BYTES_PER_SM", 0)  # The plans of larger inputs.
+    monkeypatch.setattr(short_lines, "LEAST_BYTES_PER_SM", math.inf)
     check(layout(randn(shape, dtype, device)), dim)
 
 
@@ -100,3 +128,24 @@ def test_crews_on_two_streams_and_in_a_graph(device):
     torch.cuda.synchronize()
     assert_accurate(replayed, references.l1_normalize(x.double(), 1))
     assert_accurate(called, references.l1_normalize(y.double(), 1))
+
+
+@on("cuda")
+@each("shape", [(2**20,), (3001, 301)])
+def test_launches_that_overlap_see_what_came_before(device, shape):
+    """`apply` loads x before the sums are in, but must not before x itself is written."""
+    sources = [randn(shape, torch.float32, device) * scale for scale in (1, 9, 1, 0.1)]
+    x = torch.empty_like(sources[0])
+    graph = torch.cuda.CUDAGraph()
+    ws.l1_normalize(x, 0)
+    with torch.cuda.graph(graph):
+        replayed = ws.l1_normalize(ws.l1_normalize(x, 0).add_(1), 0)
+    results = []
+    for source in sources:
+        x.copy_(source)
+        graph.replay()
+        results.append((replayed.clone(), ws.l1_normalize(ws.l1_normalize(x, 0).add_(1), 0)))
+    for source, pair in zip(sources, results, strict=True):
+        expected = references.l1_normalize(references.l1_normalize(source.double(), 0) + 1, 0)
+        for result in pair:
+            assert_accurate(result, expected)

@@ -1,0 +1,72 @@
+"""Launch plans for the kernel of short_lines.cuh."""
+
+import math
+
+from warpsmith.ops.core.lines import Lines
+from warpsmith.runtime.card import Card
+from warpsmith.runtime.plan import WARP, Fields, Kernel, Launch, Plan, ceil_div, clamp, instance
+
+THREADS = 256
+LONGEST = 32
+MOST_LINES = 4
+LEAST_BLOCKS_PER_SM = 3
+# Each length has its own kernel. With less data the host is the slower, and that would not pay.
+LEAST_BYTES_PER_SM = 4 << 10
+# With more, the steadier flow of staging makes up for its slow start.
+MOST_MAPPED_BYTES_PER_SM = 240 << 10
+MOST_REDUCED_BYTES_PER_SM = 720 << 10
+
+
+def plan_short_lines(card: Card, lines: Lines, reduces: bool) -> Plan | None:
+    """Applies if there is an `out`. None where another kernel is faster."""
+    width = _piece_width(lines)
+    if not (_fits_a_thread(lines, width) and _suits_the_size(card, lines, width, reduces)):
+        return None
+    # Enough lines to have a pack in flight, or two where no store follows.
+    wanted = lines.vector * (1 if lines.maps else 2) // lines.along.size
+    available = lines.count // (LEAST_BLOCKS_PER_SM * card.sms * THREADS)
+    each = 1 << clamp(min(wanted, available), 1, MOST_LINES).bit_length() - 1
+    source, name, *scalars = lines.operator
+    options = (lines.along.size // width, width, each, len(lines.across), reduces, lines.maps)
+    kernel = Kernel(source, instance("short_lines", name, *options))
+    shape: Fields = (lines.count, tuple(scalars), lines.along, *lines.across)
+    return Plan((Launch(kernel, ceil_div(lines.count, each * THREADS), (THREADS, 1), shape),))
+
+
+def _piece_width(lines: Lines) -> int:
+    """How many neighbouring elements of a line one instruction can move, in every tensor."""
+    width = math.gcd(lines.along.size, lines.vector)
+    for name, view in lines.views.items():
+        if getattr(lines.along, name) != 1:
+            return 1
+        strides = (getattr(axis, name) for axis in lines.across)
+        width = math.gcd(width, view.misalignment // lines.itemsize, *strides)
+    return width
+
+
+def _fits_a_thread(lines: Lines, width: int) -> bool:
+    length, line_bytes = lines.along.size, lines.along.size * lines.itemsize
+    if length == 0 or lines.count >= 2**31:
+        return False
+    if not lines.rows and lines.across[0].size >= WARP:
+        return length <= LONGEST
+    # A warp's accesses are scattered. L1 gathers loads, but each store goes to L2 on its own.
+    if not lines.maps:
+        clashes = width == 1 and length > 8 and lines.across[0].x % (2 * lines.vector) == 0
+        return line_bytes < 128 if width == lines.vector else line_bytes <= 64 and not clashes
+    return length // width <= lines.itemsize + 1 and line_bytes <= 24
+
+
+def _suits_the_size(card: Card, lines: Lines, width: int, reduces: bool) -> bool:
+    length, words = lines.along.size, lines.itemsize == 4
+    if lines.bytes < card.sms * LEAST_BYTES_PER_SM:
+        return False
+    if lines.packed and not lines.rows and length <= 4 and not words:  # Packs take 8 columns.
+        return False
+    # These keep up at any size.
+    if width > 1 or (length <= 4 and (words or not reduces)):
+        return True
+    if words and not lines.maps and length <= 16 and len(lines.across) == 1:
+        return True
+    most = MOST_MAPPED_BYTES_PER_SM if lines.maps else MOST_REDUCED_BYTES_PER_SM
+    return lines.bytes <= card.sms * most
