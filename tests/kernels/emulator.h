@@ -40,9 +40,7 @@ struct Barrier {
 
 struct Copies {
   struct {
-    uint4* to;
-    const uint4* from;
-    unsigned bytes;
+    uint4 words, *to;
     int group;
   } at[kMostCopies];
   int started, landed, groups;
@@ -208,27 +206,22 @@ inline void start_copy(void* shared, const void* global) {
 }
 inline void await_copies() {}
 // These copies land as late as they may, so that a wait for too few shows.
-inline void start_short_copy(void* shared, const void* global, unsigned bytes) {
+inline void start_copy_if(bool inside, void* shared, const void* global, bool) {
   emulator::Copies& copies = emulator::block->copies[emulator::block->running];
   if (copies.started - copies.landed == emulator::kMostCopies) emulator::fail("too many copies");
+  const uint4 words = inside ? __ldg(static_cast<const uint4*>(global)) : uint4{};
   uint4* const to = emulator::aligned(static_cast<uint4*>(shared));
-  const uint4* const from = static_cast<const uint4*>(global);
-  copies.at[copies.started++ % emulator::kMostCopies] = {to, bytes ? emulator::aligned(from) : to,
-                                                         bytes, copies.groups};
-  memset(to, 0xff, 16);
-}
-inline void start_copy_if(bool inside, void* shared, const void* global, bool) {
-  start_short_copy(shared, global, 16 * inside);
+  copies.at[copies.started++ % emulator::kMostCopies] = {words, to, copies.groups};
+  memset(to, 0xff, sizeof(*to));
 }
 inline void end_copy_group() { ++emulator::block->copies[emulator::block->running].groups; }
 template <int kLatest>
 void await_copy_groups() {
   emulator::Copies& copies = emulator::block->copies[emulator::block->running];
   for (; copies.landed < copies.started; ++copies.landed) {
-    const auto [to, from, bytes, group] = copies.at[copies.landed % emulator::kMostCopies];
+    const auto [words, to, group] = copies.at[copies.landed % emulator::kMostCopies];
     if (group >= copies.groups - kLatest) return;
-    *to = {};
-    memcpy(to, from, bytes);
+    *to = words;
   }
 }
 inline void admit_follower() {}

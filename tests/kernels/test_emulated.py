@@ -1,6 +1,8 @@
 """Each kind of launch plan, forward and backward, against float64."""
 
+import ctypes
 import math
+import mmap
 
 import pytest
 import torch
@@ -11,6 +13,7 @@ from warpsmith.ops.l1_normalize import plan as l1_plan
 from warpsmith.ops.pairwise_readout.definition import along_winners
 from warpsmith.ops.pairwise_readout.function import winning_edges
 from warpsmith.runtime import card, portable
+from warpsmith.runtime.program import planned
 
 pytestmark = pytest.mark.usefixtures("emulated")
 
@@ -130,24 +133,76 @@ CREW_LINES = [
     ((5, 451, 131), 1, F16, same),
     ((2, 171, 2001), 1, F16, same),
     ((301, 2601), 0, F32, same),
+    ((112, 2601), 0, F32, same),  # The rows fill their steps, and the overlap needs one more.
+    ((3, 32767), 1, F32, same),  # Likewise a ragged start.
     ((3, 91, 4107), 1, BF16, same),
     ((3, 301, 680), 1, BF16, lambda x: x[..., :640]),
     ((3, 301, 608), 1, F32, lambda x: x[:1].expand(x.shape)),
 ]
 
 
-@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), CREW_LINES)
-@pytest.mark.parametrize("with_quotas", [False, True])
-def test_lines_that_crews_share(shape, dim, dtype, view, with_quotas, emulated, monkeypatch):
+@pytest.fixture
+def in_crews(emulated, monkeypatch):
     four_sms = card.Card(arch=90, sms=4, shared_bytes=227 * 1024, hopper=True)
     monkeypatch.setattr(card, "describe_card", lambda _index: four_sms)
     monkeypatch.setattr(crews, "SECOND_READ_LOSS", math.inf)
-    monkeypatch.setattr(crews, "POSTS_AT_ONCE", 0 if with_quotas else math.inf)
     monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", crews.plan_in_crews)
+
+
+@pytest.mark.usefixtures("in_crews")
+@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), CREW_LINES)
+@pytest.mark.parametrize("with_quotas", [False, True])
+def test_lines_that_crews_share(shape, dim, dtype, view, with_quotas, emulated, monkeypatch):
+    monkeypatch.setattr(crews, "POSTS_AT_ONCE", 0 if with_quotas else math.inf)
     x = torch.randn(shape)
     x *= 0.2 + torch.rand_like(x.narrow(dim, 0, 1))  # So that a line with another's sum shows.
     check(lambda x: ws.l1_normalize(x, dim), view(x.to(dtype)))
     assert emulated == {"clear_posts", "in_crews"}
+
+
+@pytest.mark.usefixtures("in_crews")
+@pytest.mark.parametrize("shape", [(3, 9001, 3), (3, 91, 2603)])
+def test_nan_stays_in_its_slab(shape):
+    x, grad = torch.randn(shape), torch.randn(shape)
+    x[1] = grad[1] = torch.nan
+    out = ws.l1_normalize(x.requires_grad_(), 1)
+    for result in (out, *torch.autograd.grad(out, x, grad)):
+        assert result[::2].isfinite().all()
+
+
+def fenced(values, at_the_end):
+    """A copy right beside a page that can't be read."""
+    page = mmap.PAGESIZE
+    room = math.ceil(values.nbytes / page) * page
+    memory = torch.frombuffer(mmap.mmap(-1, room + 2 * page), dtype=torch.uint8)
+    for fence in (0, page + room):
+        assert ctypes.CDLL(None).mprotect(ctypes.c_void_p(memory.data_ptr() + fence), page, 0) == 0
+    start = page + (room - values.nbytes) * at_the_end
+    return memory[start : start + values.nbytes].view(values.dtype).view(values.shape).copy_(values)
+
+
+@pytest.mark.usefixtures("in_crews")
+@pytest.mark.parametrize(("shape", "at_the_end"), [((91, 2603), False), ((9001, 3), True)])
+def test_crews_read_only_their_input(shape, at_the_end):
+    check(lambda x: ws.l1_normalize(x, 0), fenced(torch.randn(shape), at_the_end))
+
+
+def test_short_lines_read_only_their_input(emulated):
+    check(lambda x: ws.logsumexp(x, 1), fenced(torch.randn(5003, 3), at_the_end=True))
+    assert "short_lines" in emulated
+
+
+@pytest.mark.usefixtures("in_crews")
+def test_crews_ignore_the_posts_of_an_earlier_call(monkeypatch):
+    """PyTorch hands out the same workspace again, with every post stamped."""
+    first, second = (torch.randn(1, 400003) * scale for scale in (1, 9))
+    out = torch.empty_like(first)
+    program = planned(l1_plan.plan_l1)((first, None, out), -1, True, 0.0)
+    workspace = torch.zeros(program.plan.workspace_bytes, dtype=torch.uint8)
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: workspace)
+    for x in (first, second):
+        program(x, None, out)
+        assert_close(out, x.double() / x.double().abs().mean(), 1e-5)
 
 
 def test_crews_take_over_from_clusters(emulated):

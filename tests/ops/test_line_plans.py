@@ -7,10 +7,15 @@ import torch
 
 import warpsmith as ws
 from warpsmith.ops.core import line_plans, short_lines
+from warpsmith.ops.l1_normalize.plan import plan_l1
+from warpsmith.ops.logsumexp.plan import plan_forward
+from warpsmith.runtime.card import Card
+from warpsmith.runtime.plan import View
 
 from . import references
 from .cases import (
     contiguous,
+    cropped,
     each,
     each_with_a_dtype,
     expanded,
@@ -55,7 +60,6 @@ STAGED = [
     ((2, 300007, 3), 1, contiguous),
     ((211, 1024, 17), 1, contiguous),
 ]
-# Over 120 MiB, in 16 bits too.
 CREWS = [
     ((61, 2**20 + 2**19 + 1), 1, contiguous),
     ((1031, 70001), 0, contiguous),
@@ -63,14 +67,36 @@ CREWS = [
     ((251, 300007), 1, sliced),
     ((61, 8009, 131), 1, contiguous),
     ((45, 2613, 561), 1, contiguous),
-    ((7001, 9001), 0, sliced),
+    ((7001, 9008), 0, cropped),
     ((8192, 8192), 0, contiguous),
-    ((8009, 8191), 0, expanded),
+    ((9, 3001, 2401), 1, expanded),
     ((4, 2**24 + 5), 1, sliced),
     ((3, 22469, 1198), 1, contiguous),
     ((32771, 2001), 0, contiguous),
     ((65536, 1024), 0, contiguous),
 ]
+
+
+def kernels_on_an_h100(shape, dim, layout, dtype):
+    """Of the forward passes."""
+    tensor = layout(torch.empty(shape, dtype=dtype, device="meta"))
+    x, out = (
+        View(t.shape, t.stride(), dtype, t.device, t.storage_offset() * dtype.itemsize % 16)
+        for t in (tensor, torch.empty_like(tensor))
+    )
+    h100, dim = Card(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True), dim - len(shape)
+    plans = plan_l1(h100, x, None, out, dim, True, 0.0), plan_forward(h100, x, (dim,), False, dtype)
+    return {launch.kernel.name.partition("<")[0] for plan in plans for launch in plan.launches}
+
+
+@each_with_a_dtype("shape, dim, layout", SHORT)
+def test_the_short_cases_take_their_kernel(shape, dim, layout, dtype):
+    assert "short_lines" in kernels_on_an_h100(shape, dim, layout, dtype)
+
+
+@each_with_a_dtype("shape, dim, layout", CREWS)
+def test_the_cases_of_crews_take_their_kernel(shape, dim, layout, dtype):
+    assert "in_crews" in kernels_on_an_h100(shape, dim, layout, dtype)
 
 
 @on("cuda")
@@ -131,9 +157,9 @@ def test_crews_on_two_streams_and_in_a_graph(device):
 
 
 @on("cuda")
-@each("shape", [(2**20,), (3001, 301)])
+@each("shape", [(2**20,), (3001, 301), (20001, 33)])
 def test_launches_that_overlap_see_what_came_before(device, shape):
-    """`apply` loads x before the sums are in, but must not before x itself is written."""
+    """`apply` may load x before the sums are in, but must not before x itself is written."""
     sources = [randn(shape, torch.float32, device) * scale for scale in (1, 9, 1, 0.1)]
     x = torch.empty_like(sources[0])
     graph = torch.cuda.CUDAGraph()

@@ -60,7 +60,8 @@ class Launch:
     together: bool = False
     """Whether all blocks must run at once, because they wait for each other."""
     follows: bool = False
-    """Whether it may start before the plan's previous launch ends: see `ptx::await_leader`."""
+    """Whether it may start before the plan's previous launch ends: see `ptx::await_leader`.
+    It does not in a cluster, or together."""
 
 
 @dataclass(frozen=True)

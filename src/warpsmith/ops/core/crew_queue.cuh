@@ -14,23 +14,17 @@ struct StepPacks {
 
   __device__ float grad_at(int i) const { return Op::kReadsGrad ? grad[i] : 0.0f; }
 
-  __device__ void clear_first(int count) {
-    x = Packed::of([&](int i) { return i < count ? 0.0f : x[i]; });
-    grad = Packed::of([&](int i) { return i < count ? 0.0f : grad_at(i); });
-  }
-
   __device__ void keep_packed() {
     x.keep_packed();
     if constexpr (Op::kReadsGrad) grad.keep_packed();
   }
 };
 
-// It holds kSlots batches of kSteps steps, and is always full: a push replaces the oldest batch.
+// It holds kQueued batches of kSteps steps, and is always full: a push replaces the oldest batch.
 // If kShifted, an input may lie otherwise than out between sector boundaries. A warp then loads a
 // sector more than it writes, and each lane finds its pack among the next lanes'.
-template <class Op, int kSlots, bool kShifted>
+template <class Op, int kQueued, bool kShifted>
 class CrewQueue {
-  static_assert(Op::kPadding == 0.0f, "copies fill a short pack with zeros");
   using T = typename Op::T;
   static constexpr int kVector = Pack<T>::kSize, kPacks = 4;
 
@@ -56,7 +50,7 @@ class CrewQueue {
 
   // Where other shared memory may start.
   __device__ static void* end() {
-    return ptx::shared_memory<Pack<T>>() + kSlots * kPacks * kCrewThreads;
+    return ptx::shared_memory<Pack<T>>() + kQueued * kPacks * kCrewThreads;
   }
 
   __device__ explicit CrewQueue(const CrewShape& shape) : step_(shape.step) {}
@@ -64,15 +58,15 @@ class CrewQueue {
   // L2 favours what will be `read_again`.
   __device__ void push(const Source source, int batch, bool read_again) {
     if constexpr (kShifted) __syncwarp();
-    copy(source.x, step_.x, batch, 0, read_again);
-    if constexpr (Op::kReadsGrad) copy(source.grad, step_.grad, batch, kSteps, read_again);
+    copy<true>(source.x, batch, read_again);
+    if constexpr (Op::kReadsGrad) copy<false>(source.grad, batch, read_again);
     ptx::end_copy_group();
-    oldest_ = oldest_ + 1 < kSlots ? oldest_ + 1 : 0;
+    oldest_ = oldest_ + 1 < kQueued ? oldest_ + 1 : 0;
   }
 
   // Waits for one more batch than the last call did, given a `push` or a `pass` between the two.
   __device__ void await() const {
-    ptx::await_copy_groups<kSlots - 1>();
+    ptx::await_copy_groups<kQueued - 1>();
     if constexpr (kShifted) __syncwarp();
   }
 
@@ -80,35 +74,45 @@ class CrewQueue {
 
   // A step of the oldest batch but so many `passed` ones.
   __device__ StepPacks<Op> read(const Source& source, int step, int passed = 0) const {
-    const int slot = oldest_ + passed - (oldest_ + passed < kSlots ? 0 : kSlots);
-    return {read(place(slot, step), source.x.shift),
-            Op::kReadsGrad ? read(place(slot, kSteps + step), source.grad.shift) : Pack<T>{}};
+    const int batch = oldest_ + passed - (oldest_ + passed < kQueued ? 0 : kQueued);
+    return {read(place(batch, step), source.x.shift),
+            Op::kReadsGrad ? read(place(batch, kSteps + step), source.grad.shift) : Pack<T>{}};
   }
 
  private:
-  __device__ static Pack<T>* place(int slot, int pack) {
-    return ptx::shared_memory<Pack<T>>() + (slot * kPacks + pack) * kCrewThreads + threadIdx.x;
+  __device__ static Pack<T>* place(int batch, int pack) {
+    return ptx::shared_memory<Pack<T>>() + (batch * kPacks + pack) * kCrewThreads + threadIdx.x;
   }
 
-  __device__ void copy(const Input& input, i64 stride, int batch, int pack, bool stay) const {
+  // Starts a batch's copies from x or from grad, with padding for what lies outside the slab.
+  template <bool kIsX>
+  __device__ void copy(const Input& input, int batch, bool stay) const {
+    constexpr float kPadding = kIsX ? Op::kPadding : 0.0f;
+    const i64 stride = kIsX ? step_.x : step_.grad;
     const T* from = input.first + batch * kSteps * stride;
-    Pack<T>* to = place(oldest_, pack);
-    int left = input.left(batch * kSteps);
-    const bool outside = batch == 0 && input.head >= kVector;
-    if (!outside && (left % kVector == 0 || left > kSteps * kVector)) {
+    Pack<T>* to = place(oldest_, kIsX ? 0 : kSteps);
+    int begin = batch == 0 ? input.head : 0, end = input.left(batch * kSteps);
+    if (begin == 0 && (end >= kSteps * kVector || (kPadding == 0.0f && end % kVector == 0))) {
       UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCrewThreads) {
-        ptx::start_copy_if(left > step * kVector, to, from, stay);
+        ptx::start_copy_if(end > step * kVector, to, from, stay);
       }
       return;
     }
     NO_UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCrewThreads) {
-      const int size = outside && step == 0 ? 0 : max(min(left - step * kVector, kVector), 0);
-      ptx::start_short_copy(to, from, size * sizeof(T));
+      if (begin == 0 && end >= kVector) {
+        ptx::start_copy_if(true, to, from, stay);
+      } else {
+        *to = Pack<T>::filled(kPadding);
+        NO_UNROLL for (int i = begin; i < end && i < kVector; ++i) reinterpret_cast<T*>(to)[i] =
+            from[i];
+      }
+      begin = 0, end -= kVector;
     }
   }
 
   __device__ static Pack<T> read(const Pack<T>* own, int shift) {
     if constexpr (!kShifted) return *own;
+    // A warp's last two lanes write nothing. They step back, so as to read only the warp's packs.
     const int bytes = shift * sizeof(T), spare = max(int(threadIdx.x % kWarp) - (kWarp - 3), 0);
     const uint2* const pairs = reinterpret_cast<const uint2*>(own - spare) + (bytes >> 3);
     const uint2 a = pairs[0], b = pairs[1], c = pairs[2];

@@ -15,13 +15,12 @@
 
 constexpr int kCrewThreads = 512;
 
-// All is counted in elements.
 struct CrewShape {
-  Places slab, run, step;  // strides
+  Places slab, run, step;  // strides, in elements
   Places span;             // of a slab
   i64 columns, strips, panels;
-  i64 own, overlap;     // in a run
-  i64 runs, run_packs;  // of a block
+  i64 own, overlap;     // elements of a run
+  i64 runs, run_packs;  // runs in a block, and packs in each: an even number
   i64 lines;            // of a panel, with the overlap
   i64 splits;           // how many blocks share a panel
   i64 quota;            // how many of its lines one of them adds up
@@ -63,7 +62,8 @@ class CrewShare {
 
     const i64 to_step = shape.step.out - row_ * shape.run.out;
     own_ = min(shape.own, whole ? to_step : shape.columns - first);
-    if (to_step <= 0 || run >= shape.runs || panel >= shape.panels) own_ = -kCacheLine;
+    const bool idle = to_step <= 0 || run >= shape.runs || panel >= shape.panels;
+    if (idle) own_ = -kCacheLine;  // Before any of its packs, so it reads and writes none.
     const u32 block_start = split * shape.runs * shape.own + start + kCacheLine * shape.lines;
     first_line = whole ? block_start % u32(shape.lines) : 0;
   }

@@ -71,16 +71,16 @@ class CrewSums {
   // up all lines. In a large one each adds up its quota, and posts the totals.
   __device__ void receive(int split) const {
     const int quota = shape_.quota;
-    const bool alone = quota == lines();
-    const int first = alone ? 0 : split * quota;
+    const bool adds_all = quota == lines();
+    const int first = adds_all ? 0 : split * quota;
     const auto posted = [&](int row, int column, bool& stale) {
       return post(row, first + column).read(round_, stale);
     };
     sum_down(splits(), min(quota, lines() - first), posted, [&](int column, State sum) {
-      if (alone) state(column) = sum;
-      if (!alone) post(splits(), first + column).send(sum, round_);
+      if (adds_all) state(column) = sum;
+      if (!adds_all) post(splits(), first + column).send(sum, round_);
     });
-    if (!alone) {
+    if (!adds_all) {
       __syncthreads();  // Idle threads would crowd out the posts with their polls.
       await_each(
           threadIdx.x, lines(), kCrewThreads,

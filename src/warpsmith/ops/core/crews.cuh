@@ -11,10 +11,10 @@
 #include "crew_sums.cuh"
 
 // The batches of a panel: first the held, then the dropped, and last those kept in the queue.
-template <int kHeld, int kSlots>
+template <int kHeld, int kQueued>
 struct Batches {
   int count;
-  int kept = min(count - kHeld, kSlots), first_kept = count - kept, dropped = first_kept - kHeld;
+  int kept = min(count - kHeld, kQueued), first_kept = count - kept, dropped = first_kept - kHeld;
 
   __device__ bool drop(int batch) const { return batch >= kHeld && batch < first_kept; }
 
@@ -52,34 +52,33 @@ __device__ void write(const StepPacks<Op>& packs, const typename Op::Factor* fac
   }
 }
 
-template <class Op, int kHeld, int kSlots, bool kShifted>
+template <class Op, int kHeld, int kQueued, bool kShifted>
 __global__ void __launch_bounds__(kCrewThreads, 1)
     in_crews(const LineTensors<Op> tensors, const CrewShape shape) {
   using T = typename Op::T;
   using State = typename Op::State;
-  using Queue = CrewQueue<Op, kSlots, kShifted>;
+  using Queue = CrewQueue<Op, kQueued, kShifted>;
   constexpr int kVector = Pack<T>::kSize, kSteps = Queue::kSteps;
   const u32 crews = gridDim.x / u32(shape.splits);
   const u32 crew = blockIdx.x % crews, split = blockIdx.x / crews;
-  const Batches<kHeld, kSlots> batches = {int(shape.batches)};
+  const Batches<kHeld, kQueued> batches = {int(shape.batches)};
 
   Queue queue(shape);
   auto next = Queue::source(tensors, CrewShare<T>(shape, crew, split));
-  NO_UNROLL for (int turn = 0; turn < kSlots; ++turn) queue.push(next, turn, batches.drop(turn));
+  NO_UNROLL for (int turn = 0; turn < kQueued; ++turn) queue.push(next, turn, batches.drop(turn));
 
   NO_UNROLL for (u32 panel = crew, round = 1; panel < u32(shape.panels); panel += crews, ++round) {
     const auto source = next;
     next = Queue::source(tensors, CrewShare<T>(shape, panel + crews, split));
-    int turn = kSlots;
+    int turn = kQueued;
     const auto refill = [&] { batches.push(queue, turn++, source, next); };
 
     State states[kVector];
-    const auto add = [&](StepPacks<Op>(&steps)[kSteps], int head, int passed) {
+    const auto add = [&](StepPacks<Op>(&steps)[kSteps], int passed) {
       queue.await();
       UNROLL for (int step = 0; step < kSteps; ++step) {
         steps[step] = queue.read(source, step, passed);
       }
-      if (head > 0) steps[0].clear_first(head);
       UNROLL for (int i = 0; i < kVector; ++i) {
         Op::template add<kSteps>(
             states[i], [&](int step) { return steps[step].x[i]; },
@@ -88,13 +87,13 @@ __global__ void __launch_bounds__(kCrewThreads, 1)
     };
     StepPacks<Op> held[kHeld][kSteps];
     UNROLL for (int batch = 0; batch < kHeld; ++batch) {
-      add(held[batch], batch ? 0 : source.x.head - source.x.shift, 0);
+      add(held[batch], 0);
       UNROLL for (auto& step : held[batch]) step.keep_packed();
       refill();
     }
     NO_UNROLL for (int batch = kHeld; batch < batches.count; ++batch) {
       StepPacks<Op> steps[kSteps];
-      add(steps, 0, max(batch - batches.first_kept, 0));
+      add(steps, max(batch - batches.first_kept, 0));
       batches.drop(batch) ? refill() : queue.pass();
     }
 

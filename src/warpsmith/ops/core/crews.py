@@ -12,17 +12,16 @@ from warpsmith.runtime.plan import (
     VECTOR_BYTES,
     WARP,
     Fields,
-    Kernel,
     Launch,
     Plan,
     ceil_div,
-    instance,
     round_up,
 )
 
 THREADS = 512
 BATCH_PACKS = 4  # For each thread, over all inputs.
 BATCH_BYTES = THREADS * BATCH_PACKS * VECTOR_BYTES
+MOST_HELD_BATCHES = 5
 POSTS_AT_ONCE = 4 * THREADS  # That a block can await.
 STRIP_BYTES = (512, 1024, 2048)
 SECOND_READ_LOSS = 0.26  # See `_loss`: beyond this, two passes are faster.
@@ -67,16 +66,17 @@ class _Slabs:
 
     @cached_property
     def held(self) -> int:
-        """Batches in registers: as many as leave the kernel without spills."""
-        return 6 - self.lines.inputs - (self.shifted or self.lines.itemsize < 4)
+        """Batches in registers: any more would make the kernel spill."""
+        busy = self.shifted or self.lines.itemsize < 4
+        return MOST_HELD_BATCHES - (1 if busy else 0) - (self.lines.inputs - 1)
 
     @cached_property
     def sums_bytes(self) -> int:
         """A state for each thread, and one for each element of its pack, with gaps."""
-        return (THREADS + THREADS * self.lines.vector * 33 // 32) * 4 * self.lines.inputs
+        return (THREADS + THREADS * self.lines.vector * 33 // 32) * self.lines.operator.state_bytes
 
     @cached_property
-    def slots(self) -> int:
+    def queued(self) -> int:
         """Batches in shared memory."""
         return (self.card.shared_bytes - self.sums_bytes) // BATCH_BYTES
 
@@ -95,7 +95,7 @@ def plan_in_crews(card: Card, lines: Lines) -> Plan | None:
         (lines.rows or getattr(inner, name) == 1) and getattr(lines.along, name) >= inner.size
         for name in lines.views
     )
-    if len(rest) > 1 or not are_matrices or lines.views["out"].misalignment or slabs.slots < 2:
+    if len(rest) > 1 or not are_matrices or lines.views["out"].misalignment or slabs.queued < 2:
         return None
     cut = min(_cuts(slabs), key=lambda cut: _loss(slabs, cut), default=None)
     return _plan(slabs, cut) if cut and _loss(slabs, cut) < SECOND_READ_LOSS else None
@@ -144,11 +144,11 @@ def _strip(slabs: _Slabs, splits: int, run_bytes: int) -> _Cut | None:
 def _loss(slabs: _Slabs, cut: _Cut) -> float:
     """The time lost against a copy, as a share of it. The weights are a fit on an H100."""
     packs, crews, panels = cut.steps * slabs.lines.inputs, slabs.crews(cut), slabs.panels(cut)
-    on_chip = (slabs.held + slabs.slots) * BATCH_PACKS
+    on_chip = (slabs.held + slabs.queued) * BATCH_PACKS
     if packs > on_chip * (3 if cut.strips == 1 else 2):  # L2 would have lost what was dropped.
         return math.inf
     dropped = max(packs - on_chip, 0)
-    empty = max(max(slabs.held, slabs.slots) * BATCH_PACKS - packs, 0)
+    empty = max(max(slabs.held, slabs.queued) * BATCH_PACKS - packs, 0)
     posts = cut.lines * slabs.lines.inputs / THREADS
     wait = 5 / crews  # While one crew waits for its sums, the others keep the memory busy.
     idle = ceil_div(panels, crews) * slabs.card.sms / (panels * cut.splits) - 1
@@ -163,9 +163,8 @@ def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
         return tuple(of(name) if name in lines.views else 0 for name in Axis._fields[1:])
 
     whole, crews = cut.strips == 1, slabs.crews(cut)
-    batches = max(ceil_div(cut.steps * lines.inputs, BATCH_PACKS), slabs.held, slabs.slots)
-    alone = cut.splits * cut.lines <= POSTS_AT_ONCE
-    source, operator, *scalars = lines.operator
+    batches = max(ceil_div(cut.steps * lines.inputs, BATCH_PACKS), slabs.held, slabs.queued)
+    few_posts = cut.splits * cut.lines <= POSTS_AT_ONCE
     shape = (
         places(lambda name: getattr(slabs.outer, name)),
         places(lambda name: cut.own if whole else getattr(along, name)),
@@ -173,15 +172,16 @@ def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
         places(lambda name: (along.size - 1) * getattr(along, name) + columns),
         (columns, cut.strips, slabs.panels(cut)),
         (cut.own, cut.overlap, cut.runs, cut.run_packs, cut.lines, cut.splits),
-        cut.lines if alone else ceil_div(cut.lines, cut.splits),
+        cut.lines if few_posts else ceil_div(cut.lines, cut.splits),
         batches,
-        tuple(scalars),
+        lines.operator.scalars,
     )
-    kernel = Kernel(source, instance("in_crews", operator, slabs.held, slabs.slots, slabs.shifted))
-    shared_bytes = slabs.slots * BATCH_BYTES + slabs.sums_bytes
+    kernel = lines.operator.kernel("in_crews", slabs.held, slabs.queued, slabs.shifted)
+    shared_bytes = slabs.queued * BATCH_BYTES + slabs.sums_bytes
     main = Launch(kernel, crews * cut.splits, (THREADS, 1), shape, shared_bytes, together=True)
 
-    words = 2 * crews * (cut.splits + 1) * cut.lines * lines.inputs
-    kernel = Kernel(source, instance("clear_posts", operator))
-    clear = Launch(kernel, ceil_div(words, BLOCK), (BLOCK, 1), (words,))
-    return Plan((clear, main), workspace_bytes=8 * words)
+    # Two boards for each crew. Each word of a state is posted with one for its round.
+    posted_words = 2 * crews * (cut.splits + 1) * cut.lines * lines.operator.state_bytes // 4
+    kernel = lines.operator.kernel("clear_posts")
+    clear = Launch(kernel, ceil_div(posted_words, BLOCK), (BLOCK, 1), (posted_words,))
+    return Plan((clear, main), workspace_bytes=8 * posted_words)

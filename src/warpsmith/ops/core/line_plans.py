@@ -35,7 +35,7 @@ FAR_ROW_BYTES = 8 << 10  # Between rows so far apart, the memory serves short ru
 
 def plan_reduce(card: Card, lines: Lines) -> Plan:
     """Leaves each line's result."""
-    if plan := plan_short_lines(card, lines, reduces=True):
+    if plan := plan_short_lines(card, lines, reduces=True, applies=False):
         return plan
     if not _suits_registers(card, lines) and (plan := staged.plan_reduce(card, lines)):
         return plan
@@ -52,7 +52,7 @@ def plan_reduce(card: Card, lines: Lines) -> Plan:
 
 def plan_apply(card: Card, lines: Lines) -> Plan:
     """Maps each element, given its line's factor."""
-    if plan := plan_short_lines(card, lines, reduces=False):
+    if plan := plan_short_lines(card, lines, reduces=False, applies=True):
         return plan
     if not _suits_registers(card, lines) and (plan := staged.plan_apply(card, lines)):
         return plan
@@ -64,7 +64,7 @@ def plan_apply(card: Card, lines: Lines) -> Plan:
 
 def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
     """Reads the inputs once if a line fits on chip, and twice if not."""
-    if plan := plan_short_lines(card, lines, reduces=True):
+    if plan := plan_short_lines(card, lines, reduces=True, applies=True):
         return plan
     tiling = _resident_tiling(card, lines)
     in_registers = tiling and (_suits_registers(card, lines) or _clashes_in_staging(lines))
@@ -92,16 +92,17 @@ def _suits_registers(card: Card, lines: Lines) -> bool:
 
 def _rows_suit_registers(card: Card, lines: Lines) -> bool:
     if not lines.packed:
-        maps_words = lines.maps and lines.itemsize == 4 and len(lines.across) == 1
-        fair = maps_words or lines.along.size * lines.itemsize >= LONG_LINE_BYTES
+        maps_floats = lines.maps and lines.itemsize == 4 and len(lines.across) == 1
+        fair = maps_floats or lines.along.size * lines.itemsize >= LONG_LINE_BYTES
         return _is_small(card, lines, 12 if fair else 2)
     if lines.maps:
         return not lines.ragged or lines.packs >= LONG_RAGGED_PACKS or _is_small(card, lines, 40)
     # With no stores to wait for, arithmetic sets the pace, and empty registers cost their share.
-    tiling, words = _streaming_tiling(lines), lines.itemsize == 4
-    full = lines.packs >= (0.85 if words else 0.93) * tiling.packs * tiling.members
+    tiling, float32 = _streaming_tiling(lines), lines.itemsize == 4
+    least_fill = 0.85 if float32 or tiling.members > BLOCK // 2 else 0.93
+    full = lines.packs >= least_fill * tiling.packs * tiling.members
     busy = tiling.packs == STREAMING_PACKS or not lines.ragged
-    suits = full and busy and (words or tiling.members <= BLOCK)
+    suits = full and busy and (float32 or tiling.members <= BLOCK)
     reach = 64 if tiling.members >= WARP else 20
     return suits or tiling.splits > 1 or _is_small(card, lines, reach)
 
@@ -109,7 +110,7 @@ def _rows_suit_registers(card: Card, lines: Lines) -> bool:
 def _columns_suit_registers(card: Card, lines: Lines) -> bool:
     length, narrow = lines.along.size, lines.across[0].size < 4 * lines.vector
     scatters = narrow and lines.maps and len(lines.across) > 1
-    if _is_small(card, lines, 2 if scatters else 20 if lines.packed else 12):
+    if _is_small(card, lines, 1.5 if scatters else 20 if lines.packed else 12):
         return True
     if not lines.packed:
         return False
@@ -153,8 +154,8 @@ def _streaming_tiling(lines: Lines) -> Tiling:
     slots = min(next_power_of_two(lines.slots), WARP if lines.packed else ELEMENT_COLUMNS)
     # A block that spans several slabs takes short runs from each. Long columns can fill it alone.
     in_a_slab = next_power_of_two(lines.across[0].size // lines.lines_in_slot)
-    alone = min(BLOCK // in_a_slab, next_power_of_two(lines.along.size // 32))
-    return lines.tiling(STREAMING_PACKS, max(BLOCK // slots, alone))
+    filling = min(BLOCK // in_a_slab, next_power_of_two(lines.along.size // 32))
+    return lines.tiling(STREAMING_PACKS, max(BLOCK // slots, filling))
 
 
 def _resident_tiling(card: Card, lines: Lines) -> Tiling | None:

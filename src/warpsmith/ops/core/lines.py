@@ -9,6 +9,7 @@ from typing import NamedTuple
 from warpsmith.runtime.plan import (
     VECTOR_BYTES,
     WARP,
+    Fields,
     Kernel,
     Launch,
     Plan,
@@ -45,6 +46,15 @@ class Operator(NamedTuple):
     name: str
     weight: float = 1.0
     eps: float = 0.0
+    state_bytes: int = STATE_BYTES
+    """At least the size of its `State`. Crews hold more of a line if it is smaller."""
+
+    def kernel(self, template: str, *options: str | int) -> Kernel:
+        return Kernel(self.source, instance(template, self.name, *options))
+
+    @property
+    def scalars(self) -> Fields:
+        return self.weight, self.eps
 
 
 class Tiling(NamedTuple):
@@ -160,15 +170,14 @@ class Lines:
         rank = next_power_of_two(len(self.across))
         across = [*self.across, *[Axis(1)] * (rank - len(self.across))]
         geometry = (self.along, tuple(across), self.count)
-        source, name, weight, eps = self.operator
         threads = (tiling.members, tiling.slots) if self.rows else (tiling.slots, tiling.members)
         warps = tiling.members * tiling.slots // WARP
         states = warps if self.rows else warps * min(tiling.slots, WARP) * self.lines_in_slot
         return Launch(
-            Kernel(source, instance(kernel, name, walk, tiling.packs, rank, *extra)),
+            self.operator.kernel(kernel, walk, tiling.packs, rank, *extra),
             blocks=ceil_div(self.slots, tiling.slots) * tiling.splits,
             threads=threads,
-            shape=(geometry, tiling.splits, tiling.tiles, (weight, eps)),
+            shape=(geometry, tiling.splits, tiling.tiles, self.operator.scalars),
             shared_bytes=states * STATE_BYTES * (kernel != "apply" and tiling.members > 1),
             cluster=cluster,
         )
@@ -181,12 +190,11 @@ class Lines:
         # Neighbouring lines share sectors, unless that would leave a few blocks with long loops.
         width = min(lines, max(BLOCK // wanted_height, clamp(lines // 128, 1, 8)))
         height = clamp(wanted_height, ceil_div(WARP, width), BLOCK // width)
-        source, name, weight, eps = self.operator
         merge = Launch(
-            Kernel(source, instance("merge", name)),
+            self.operator.kernel("merge"),
             blocks=ceil_div(self.count, width),
             threads=(width, height),
-            shape=(self.count, splits, (weight, eps)),
+            shape=(self.count, splits, self.operator.scalars),
             shared_bytes=width * height * TOTAL_BYTES,
             follows=True,
         )

@@ -113,13 +113,6 @@ __device__ inline void start_copy_if(bool inside, void* shared, const void* glob
       : "memory");
 }
 
-// The first `bytes` of the 16, and zeros for the rest.
-__device__ inline void start_short_copy(void* shared, const void* global, unsigned bytes) {
-  const unsigned to = __cvta_generic_to_shared(shared);
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(global), "r"(bytes)
-               : "memory");
-}
-
 __device__ inline void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // The first closes a group of copies, which may be empty. The second waits for all but the latest.
@@ -131,6 +124,7 @@ __device__ void await_copy_groups() {
 
 // From sm_90 on, a launch that `follows` may start once every block of the launch before it has
 // called the first of these, or ended. The second waits for that launch's end, and its results.
+// Read those with plain loads: the compiler moves an __ldg across the wait, either way.
 __device__ inline void admit_follower() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");

@@ -39,7 +39,6 @@ __global__ void __launch_bounds__(kShortThreads)
   };
   const u32 first = blockIdx.x * (kShortThreads * kLines) + threadIdx.x, lines = shape.lines;
 
-  if constexpr (!kReduces) ptx::await_leader();
   Places at[kLines];
   Piece x[kLines][kPieces], grad[kLines][kPieces];
   typename Op::Factor factors[kLines];

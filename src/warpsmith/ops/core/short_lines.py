@@ -4,11 +4,11 @@ import math
 
 from warpsmith.ops.core.lines import Lines
 from warpsmith.runtime.card import Card
-from warpsmith.runtime.plan import WARP, Fields, Kernel, Launch, Plan, ceil_div, clamp, instance
+from warpsmith.runtime.plan import WARP, Fields, Launch, Plan, ceil_div
 
 THREADS = 256
 LONGEST = 32
-MOST_LINES = 4
+LINES_IN_A_THREAD = (1, 2, 4)
 LEAST_BLOCKS_PER_SM = 3
 # Each length has its own kernel. With less data the host is the slower, and that would not pay.
 LEAST_BYTES_PER_SM = 4 << 10
@@ -17,19 +17,18 @@ MOST_MAPPED_BYTES_PER_SM = 240 << 10
 MOST_REDUCED_BYTES_PER_SM = 720 << 10
 
 
-def plan_short_lines(card: Card, lines: Lines, reduces: bool) -> Plan | None:
-    """Applies if there is an `out`. None where another kernel is faster."""
+def plan_short_lines(card: Card, lines: Lines, *, reduces: bool, applies: bool) -> Plan | None:
+    """None where another kernel is faster."""
     width = _piece_width(lines)
     if not (_fits_a_thread(lines, width) and _suits_the_size(card, lines, width, reduces)):
         return None
     # Enough lines to have a pack in flight, or two where no store follows.
     wanted = lines.vector * (1 if lines.maps else 2) // lines.along.size
     available = lines.count // (LEAST_BLOCKS_PER_SM * card.sms * THREADS)
-    each = 1 << clamp(min(wanted, available), 1, MOST_LINES).bit_length() - 1
-    source, name, *scalars = lines.operator
-    options = (lines.along.size // width, width, each, len(lines.across), reduces, lines.maps)
-    kernel = Kernel(source, instance("short_lines", name, *options))
-    shape: Fields = (lines.count, tuple(scalars), lines.along, *lines.across)
+    each = max(count for count in LINES_IN_A_THREAD if count <= max(min(wanted, available), 1))
+    options = (lines.along.size // width, width, each, len(lines.across), reduces, applies)
+    kernel = lines.operator.kernel("short_lines", *options)
+    shape: Fields = (lines.count, lines.operator.scalars, lines.along, *lines.across)
     return Plan((Launch(kernel, ceil_div(lines.count, each * THREADS), (THREADS, 1), shape),))
 
 
@@ -58,15 +57,15 @@ def _fits_a_thread(lines: Lines, width: int) -> bool:
 
 
 def _suits_the_size(card: Card, lines: Lines, width: int, reduces: bool) -> bool:
-    length, words = lines.along.size, lines.itemsize == 4
+    length, float32 = lines.along.size, lines.itemsize == 4
     if lines.bytes < card.sms * LEAST_BYTES_PER_SM:
         return False
-    if lines.packed and not lines.rows and length <= 4 and not words:  # Packs take 8 columns.
+    if lines.packed and not lines.rows and length <= 4 and not float32:  # Packs take 8 columns.
         return False
     # These keep up at any size.
-    if width > 1 or (length <= 4 and (words or not reduces)):
+    if width > 1 or (length <= 4 and (float32 or not reduces)):
         return True
-    if words and not lines.maps and length <= 16 and len(lines.across) == 1:
+    if float32 and not lines.maps and length <= 16 and len(lines.across) == 1:
         return True
     most = MOST_MAPPED_BYTES_PER_SM if lines.maps else MOST_REDUCED_BYTES_PER_SM
     return lines.bytes <= card.sms * most

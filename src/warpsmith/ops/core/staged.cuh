@@ -43,8 +43,8 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
   u32 along = split * u32(shape.tiles);
 
   typename Op::State state;
-  if constexpr (!kApplies && !kLength) ptx::admit_follower();
   if constexpr (!kApplies && !kLength) {  // With several tiles, each slot has one line at most.
+    ptx::admit_follower();
     const u32 last = min(along + u32(shape.tiles), u32(shape.boxes[kAlong])) - 1;
     NO_UNROLL for (; along < last; ++along) {
       const Tile tile(tensors, shape, inner, along, outer);

@@ -10,11 +10,9 @@ from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import (
     WARP,
     Fields,
-    Kernel,
     Launch,
     ceil_div,
     clamp,
-    instance,
     next_power_of_two,
     round_up,
 )
@@ -139,10 +137,9 @@ class StagedTile:
             stagings.append((span, *self._fields(staging, start * held, block)))
             start += staging.size * held
         tile_bytes, splits = start * self.lines.itemsize, ceil_div(self.counts[ALONG], tiles)
-        source, operator, *scalars = self.lines.operator
         box = (self.axes, self.size, self.counts, _divisor(self.size[INNER]), self.overlap)
         return Launch(
-            Kernel(source, instance(kernel, operator, rows, *options)),
+            self.lines.operator.kernel(kernel, rows, *options),
             blocks,
             threads=(members, slots) if rows else (slots, members),
             shape=(
@@ -154,7 +151,7 @@ class StagedTile:
                 self.lines.count,
                 splits,
                 tiles,
-                *scalars,
+                self.lines.operator.scalars,
             ),
             shared_bytes=tile_bytes + block * STATE_BYTES * (members > 1),
         )

@@ -24,6 +24,7 @@ def plan_l1(
     numbering = contiguous_strides(tuple(axis.size for axis in reversed(across)))[::-1]
     across = [axis._replace(line=stride) for axis, stride in zip(across, numbering, strict=True)]
     name = instance("L1", x.dtype, grad is not None)
-    operator = Operator(_SOURCE, name, weight=1 / along.size if mean else 1.0, eps=eps)
+    weight = 1 / along.size if mean else 1.0
+    operator = Operator(_SOURCE, name, weight, eps, state_bytes=8 if grad else 4)
     views = {"x": x, "out": out} | ({"grad": grad} if grad else {})
     return plan_reduce_and_apply(card, Lines.cut(operator, along, across, **views))
