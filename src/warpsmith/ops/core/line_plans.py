@@ -63,7 +63,7 @@ def plan_apply(card: Card, lines: Lines) -> Plan:
 
 
 def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
-    """Reads the inputs once if a line fits on chip, and twice if not."""
+    """Reads the inputs once if a line fits on chip, and some or all of them twice if not."""
     if plan := plan_short_lines(card, lines, reduces=True, applies=True):
         return plan
     tiling = _resident_tiling(card, lines)
