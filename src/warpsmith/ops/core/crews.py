@@ -89,13 +89,15 @@ class _Slabs:
 
 def plan_in_crews(card: Card, lines: Lines) -> Plan | None:
     """Reduces and applies. None if the lines lie otherwise, or are better read twice."""
-    inner, outer, *rest = [Axis(1)] * lines.rows + [*lines.across, Axis(1)]
+    if not (axes := lines.inner_and_outer):
+        return None
+    inner, outer = axes
     slabs = _Slabs(card, lines, inner, outer)
     are_matrices = all(
         (lines.rows or getattr(inner, name) == 1) and getattr(lines.along, name) >= inner.size
         for name in lines.views
     )
-    if len(rest) > 1 or not are_matrices or lines.views["out"].misalignment or slabs.queued < 2:
+    if not are_matrices or lines.views["out"].misalignment or slabs.queued < 2:
         return None
     cut = min(_cuts(slabs), key=lambda cut: _loss(slabs, cut), default=None)
     return _plan(slabs, cut) if cut and _loss(slabs, cut) < SECOND_READ_LOSS else None

@@ -127,6 +127,12 @@ class Lines:
         return math.prod(axis.size for axis in self.across)
 
     @property
+    def inner_and_outer(self) -> tuple[Axis, Axis] | None:
+        """The axis across a slab's columns, and that from slab to slab. None if it takes more."""
+        inner, outer, *rest = [Axis(1)] * self.rows + [*self.across, Axis(1)]
+        return None if len(rest) > 1 else (inner, outer)
+
+    @property
     def itemsize(self) -> int:
         return VECTOR_BYTES // self.vector
 

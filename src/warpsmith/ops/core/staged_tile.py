@@ -52,9 +52,9 @@ class StagedTile:
     def of_one_line(cls, lines: Lines, layers: Axis | None = None) -> Self | None:
         """None if the lines are empty, or if it takes more axes to tell them apart."""
         layers = layers or Axis(1)
-        inner, outer, *rest = [Axis(1)] * lines.rows + [*lines.across, Axis(1)]
-        if len(rest) > 1 or lines.along.size == 0:
+        if not (axes := lines.inner_and_outer) or lines.along.size == 0:
             return None
+        inner, outer = axes
         if 0 < layers.x < inner.x and outer.size == 1:
             inner, outer = outer, inner
         return cls(
