@@ -57,6 +57,9 @@ def test_list():
         (["--device", "cuda:99"], "GPU" if torch.cuda.is_available() else "--device cpu"),
         (["--plot", "chart.txt"], ".png"),
         (["--out", "."], "name a file"),
+        (["--out", "both.png", "--plot", "./both.png"], "its own file"),
+        (["--list", "--out", "names.json"], "leave it out"),
+        (["--quick", "-k", "32768x65535"], "differ with --quick"),
         (["--out", f"{__file__}/run.json"], "writable"),
     ],
 )

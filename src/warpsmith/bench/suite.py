@@ -45,7 +45,10 @@ def select(selection: Selection) -> list[Workload]:
     ]
     if not workloads:
         patterns = " or ".join(map(repr, selection.only))
-        raise SelectionError(f"no workload's name matches {patterns}: --list shows the names")
+        quick = ", which differ with --quick and on a CPU" if selection.quick else ""
+        raise SelectionError(
+            f"no workload's name matches {patterns}: --list shows the names{quick}"
+        )
     if selection.quick:
         return [replace(workload, targets=()) for workload in workloads]
     if selection.portable:

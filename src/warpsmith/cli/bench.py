@@ -69,6 +69,8 @@ def bench(
         workloads = suite.select(run.fitted_to(selection, choose_device(device)))
     except (DeviceError, suite.SelectionError) as error:
         raise typer.BadParameter(str(error)) from None
+    if list_names and (out or plot):
+        raise typer.BadParameter("--list runs nothing: leave it out to get --out or --plot")
     if list_names:
         names = [workload.case.name for workload in workloads]
         print(json.dumps({"format": 1, "workloads": names}) if as_json else "\n".join(names))
@@ -78,6 +80,8 @@ def bench(
 
         if plot.suffix.lower() not in chart.FORMATS:
             raise typer.BadParameter(f"--plot needs a file ending in {', '.join(chart.FORMATS)}")
+        if out and out.resolve() == plot.resolve():
+            raise typer.BadParameter("the chart would replace the JSON: give --out its own file")
     for path in filter(None, (plot, out)):
         _require_writable(path)
 

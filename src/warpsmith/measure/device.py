@@ -7,6 +7,8 @@ from importlib import metadata
 
 import torch
 
+from warpsmith import __version__
+
 
 class DeviceError(ValueError):
     """The name is not a device's."""
@@ -78,7 +80,7 @@ def driver_version() -> str | None:
 def software_versions() -> dict[str, str | None]:
     """The versions that a measurement depends on; None for what is not installed."""
     return {
-        "warpsmith": _installed_version("warpsmith"),
+        "warpsmith": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
