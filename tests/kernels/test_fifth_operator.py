@@ -7,15 +7,17 @@ import torch
 
 from warpsmith.ops.core.line_plans import plan_reduce_and_apply
 from warpsmith.ops.core.lines import Axis, Lines, Operator
-from warpsmith.runtime.plan import instance
+from warpsmith.runtime.card import Card
+from warpsmith.runtime.nvrtc import KernelBuildError, compile_kernel
+from warpsmith.runtime.plan import View, instance
 from warpsmith.runtime.program import planned
 
 
-def plan_softmax(card, x, out):
+def plan_softmax(card, x, out, state_bytes=8):
     """Along the middle of three dimensions."""
-    numbering = (x.shape[2], 0, 1)
-    outer, along, inner = map(Axis, x.shape, x.strides, (0, 0, 0), out.strides, numbering)
-    operator = Operator(Path(__file__).with_name("softmax.cu"), instance("Softmax", x.dtype))
+    outer, along, inner = map(Axis, x.shape, x.strides, (0, 0, 0), out.strides)
+    source = Path(__file__).with_name("softmax.cu")
+    operator = Operator(source, instance("Softmax", x.dtype), state_bytes=state_bytes)
     return plan_reduce_and_apply(card, Lines.cut(operator, along, [outer, inner], x=x, out=out))
 
 
@@ -24,11 +26,12 @@ def plan_softmax(card, x, out):
     [
         ((3001, 3, 1), torch.float32, "short_lines"),
         ((5, 133, 1), torch.float32, "resident"),
+        ((2, 40001, 1), torch.float32, "resident"),  # In a cluster.
         ((301, 61, 7), torch.float32, "staged"),
         ((3, 20011, 3), torch.float32, "in_crews"),
         ((2, 40009, 3), torch.bfloat16, "in_crews"),
         ((1, 1001, 2101), torch.float32, "in_crews"),
-        ((1, 800001, 1), torch.float32, "apply"),
+        ((2, 800001, 1), torch.float32, "apply"),
     ],
 )
 def test_softmax(shape, dtype, kernel, emulated):
@@ -39,3 +42,11 @@ def test_softmax(shape, dtype, kernel, emulated):
     assert kernel in emulated
     tolerance = 1e-4 if dtype == torch.float32 else 1e-2
     torch.testing.assert_close(out.double(), x.double().softmax(1), rtol=tolerance, atol=0)
+
+
+def test_a_state_that_outgrows_its_room_does_not_build():
+    h100 = Card(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True)
+    x = View((64, 1 << 20, 1), (1 << 20, 1, 1), torch.float32, torch.device("meta"), 0)
+    crews = plan_softmax(h100, x, x, state_bytes=4).launches[-1]
+    with pytest.raises(KernelBuildError, match="state_bytes"):
+        compile_kernel(crews.kernel, h100.arch)

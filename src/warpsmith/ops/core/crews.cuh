@@ -52,12 +52,13 @@ __device__ void write(const StepPacks<Op>& packs, const typename Op::Factor* fac
   }
 }
 
-template <class Op, int kHeld, int kQueued, bool kShifted>
+template <class Op, int kHeld, int kQueued, bool kShifted, int kStateRoom>
 __global__ void __launch_bounds__(kCrewThreads, 1)
     in_crews(const LineTensors<Op> tensors, const CrewShape shape) {
   using T = typename Op::T;
   using State = typename Op::State;
   using Queue = CrewQueue<Op, kQueued, kShifted>;
+  static_assert(sizeof(State) <= kStateRoom, "Op::State is larger than the plan's state_bytes");
   constexpr int kVector = Pack<T>::kSize, kSteps = Queue::kSteps;
   const u32 crews = gridDim.x / u32(shape.splits);
   const u32 crew = blockIdx.x % crews, split = blockIdx.x / crews;

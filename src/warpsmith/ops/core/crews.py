@@ -22,6 +22,7 @@ THREADS = 512
 BATCH_PACKS = 4  # For each thread, over all inputs.
 BATCH_BYTES = THREADS * BATCH_PACKS * VECTOR_BYTES
 MOST_HELD_BATCHES = 5
+LEAST_QUEUED_BATCHES = 2
 POSTS_AT_ONCE = 4 * THREADS  # That a block can await.
 STRIP_BYTES = (512, 1024, 2048)
 SECOND_READ_LOSS = 0.26  # See `_loss`: beyond this, two passes are faster.
@@ -97,7 +98,7 @@ def plan_in_crews(card: Card, lines: Lines) -> Plan | None:
         (lines.rows or getattr(inner, name) == 1) and getattr(lines.along, name) >= inner.size
         for name in lines.views
     )
-    if not are_matrices or lines.views["out"].misalignment or slabs.queued < 2:
+    if not are_matrices or lines.views["out"].misalignment or slabs.queued < LEAST_QUEUED_BATCHES:
         return None
     cut = min(_cuts(slabs), key=lambda cut: _loss(slabs, cut), default=None)
     return _plan(slabs, cut) if cut and _loss(slabs, cut) < SECOND_READ_LOSS else None
@@ -150,11 +151,11 @@ def _loss(slabs: _Slabs, cut: _Cut) -> float:
     if packs > on_chip * (3 if cut.strips == 1 else 2):  # L2 would have lost what was dropped.
         return math.inf
     dropped = max(packs - on_chip, 0)
-    empty = max(max(slabs.held, slabs.queued) * BATCH_PACKS - packs, 0)
+    short = max(max(slabs.held, slabs.queued) * BATCH_PACKS - packs, 0)
     posts = cut.lines * slabs.lines.inputs / THREADS
     wait = 5 / crews  # While one crew waits for its sums, the others keep the memory busy.
     idle = ceil_div(panels, crews) * slabs.card.sms / (panels * cut.splits) - 1
-    in_a_round = 0.2 * (dropped + empty) + 0.7 * posts + wait
+    in_a_round = 0.2 * (dropped + short) + 0.7 * posts + wait
     return in_a_round / packs + 1.6 * cut.overlap / cut.own + 0.15 * idle
 
 
@@ -165,7 +166,9 @@ def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
         return tuple(of(name) if name in lines.views else 0 for name in Axis._fields[1:])
 
     whole, crews = cut.strips == 1, slabs.crews(cut)
-    batches = max(ceil_div(cut.steps * lines.inputs, BATCH_PACKS), slabs.held, slabs.queued)
+    # An empty batch takes as many instructions as a full one, so a short round gets fewer.
+    batches = max(ceil_div(cut.steps * lines.inputs, BATCH_PACKS), LEAST_QUEUED_BATCHES)
+    held, queued = min(slabs.held, batches - 1), min(slabs.queued, batches)
     few_posts = cut.splits * cut.lines <= POSTS_AT_ONCE
     shape = (
         places(lambda name: getattr(slabs.outer, name)),
@@ -178,12 +181,13 @@ def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
         batches,
         lines.operator.scalars,
     )
-    kernel = lines.operator.kernel("in_crews", slabs.held, slabs.queued, slabs.shifted)
-    shared_bytes = slabs.queued * BATCH_BYTES + slabs.sums_bytes
+    state_bytes = lines.operator.state_bytes
+    kernel = lines.operator.kernel("in_crews", held, queued, slabs.shifted, state_bytes)
+    shared_bytes = queued * BATCH_BYTES + slabs.sums_bytes
     main = Launch(kernel, crews * cut.splits, (THREADS, 1), shape, shared_bytes, together=True)
 
     # Two boards for each crew. Each word of a state is posted with one for its round.
-    posted_words = 2 * crews * (cut.splits + 1) * cut.lines * lines.operator.state_bytes // 4
+    posted_words = 2 * crews * (cut.splits + 1) * cut.lines * state_bytes // 4
     kernel = lines.operator.kernel("clear_posts")
     clear = Launch(kernel, ceil_div(posted_words, BLOCK), (BLOCK, 1), (posted_words,))
     return Plan((clear, main), workspace_bytes=8 * posted_words)

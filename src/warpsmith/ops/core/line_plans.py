@@ -54,12 +54,7 @@ def plan_apply(card: Card, lines: Lines) -> Plan:
     """Maps each element, given its line's factor."""
     if plan := plan_short_lines(card, lines, reduces=False, applies=True):
         return plan
-    if not _suits_registers(card, lines) and (plan := staged.plan_apply(card, lines)):
-        return plan
-    # Light threads keep the stores close behind the loads, where a row fills their block.
-    light = lines.rows and lines.packed and lines.packs >= LARGEST_BLOCK
-    tiling = lines.tiling(1, LARGEST_BLOCK) if light else _streaming_tiling(lines)
-    return Plan((lines.launch("apply", tiling),))
+    return _apply_in_tiles(card, lines)
 
 
 def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
@@ -75,10 +70,24 @@ def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
         return in_a_block
     if tiling:
         return Plan((lines.launch("resident", tiling, tiling.splits > 1, cluster=tiling.splits),))
+    return _two_passes(card, lines.numbered())
+
+
+def _two_passes(card: Card, lines: Lines) -> Plan:
     reduce = plan_reduce(card, lines)
     workspace_bytes = max(reduce.workspace_bytes, lines.count * RESULT_BYTES)
-    (apply,) = plan_apply(card, lines).launches
+    (apply,) = _apply_in_tiles(card, lines).launches
     return Plan((*reduce.launches, replace(apply, follows=True)), workspace_bytes)
+
+
+def _apply_in_tiles(card: Card, lines: Lines) -> Plan:
+    """Unlike `short_lines`, these kernels wait for a launch that they follow."""
+    if not _suits_registers(card, lines) and (plan := staged.plan_apply(card, lines)):
+        return plan
+    # Light threads keep the stores close behind the loads, where a row fills their block.
+    light = lines.rows and lines.packed and lines.packs >= LARGEST_BLOCK
+    tiling = lines.tiling(1, LARGEST_BLOCK) if light else _streaming_tiling(lines)
+    return Plan((lines.launch("apply", tiling),))
 
 
 def _is_small(card: Card, lines: Lines, reach: float) -> bool:

@@ -16,7 +16,9 @@
 //   Factor                         what `apply` needs: `result`, or factor(tensors, line, grad)
 //   apply(factor, x, grad)         one element of the output
 //
-// Plans make room for a State of 8 bytes, and for a Total or a result of 16.
+// Plans make room for a State of 8 bytes, or of the operator's `state_bytes`, and for a Total or a
+// result of 16. Where `factor` reads an earlier launch's result it must not use __ldg: see
+// ptx::await_leader.
 #ifndef WARPSMITH_LINES_CUH
 #define WARPSMITH_LINES_CUH
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from warpsmith.runtime.plan import (
     View,
     ceil_div,
     clamp,
+    contiguous_strides,
     instance,
     next_power_of_two,
     round_up,
@@ -113,6 +114,12 @@ class Lines:
         if ragged:  # Each element of the head and tail needs a thread of its own.
             packed = packed and rows and along.size >= 2 * vector * vector
         return cls(operator, along, across, rows, packed, ragged, vector, views)
+
+    def numbered(self) -> "Lines":
+        """With a place for each line's result, in the order in which the lines are visited."""
+        strides = contiguous_strides(tuple(axis.size for axis in reversed(self.across)))[::-1]
+        across = [a._replace(line=stride) for a, stride in zip(self.across, strides, strict=True)]
+        return replace(self, across=across)
 
     @property
     def inputs(self) -> int:

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from warpsmith.ops.core.line_plans import plan_reduce_and_apply
-from warpsmith.ops.core.lines import Axis, Lines, Operator, merge_axes
+from warpsmith.ops.core.lines import Axis, Lines, Operator
 from warpsmith.runtime.card import Card
-from warpsmith.runtime.plan import Plan, View, contiguous_strides, instance
+from warpsmith.runtime.plan import Plan, View, instance
 
 _SOURCE = Path(__file__).with_name("kernels.cu")
 
@@ -19,12 +19,8 @@ def plan_l1(
     grad_strides = grad.strides if grad else (0,) * len(x.shape)
     axes = list(map(Axis, x.shape, x.strides, grad_strides, out.strides))
     along = axes.pop(dim)
-    # Number the lines in the output's order, so that their factors are read in order.
-    across = merge_axes(axes, "out")
-    numbering = contiguous_strides(tuple(axis.size for axis in reversed(across)))[::-1]
-    across = [axis._replace(line=stride) for axis, stride in zip(across, numbering, strict=True)]
     name = instance("L1", x.dtype, grad is not None)
     weight = 1 / along.size if mean else 1.0
     operator = Operator(_SOURCE, name, weight, eps, state_bytes=8 if grad else 4)
     views = {"x": x, "out": out} | ({"grad": grad} if grad else {})
-    return plan_reduce_and_apply(card, Lines.cut(operator, along, across, **views))
+    return plan_reduce_and_apply(card, Lines.cut(operator, along, axes, **views))
