@@ -82,6 +82,11 @@ STAGED_LINES = [
     ((1101, 301), 0, BF16, same),
     ((5, 13, 461), 1, F32, same),
     ((9, 501, 17), 1, F16, same),
+    # These start in a few banks, so a warp takes several members of each line.
+    ((101, 1535), 1, BF16, same),
+    ((701, 256), 1, F16, lambda x: x[:, 1:]),
+    ((83, 397, 5), 1, BF16, same),
+    ((203, 119, 7), 1, F16, same),
 ]
 
 
@@ -126,6 +131,8 @@ def test_short_lines(operator, shape, dim, dtype, view, emulated):
 CREW_LINES = [
     ((7, 35001), 1, F32, same),
     ((3, 400003), 1, F32, same),  # Some of it is read twice.
+    ((9, 12001), 1, F32, same),  # Too short to fill the queue.
+    ((9, 45002), 1, BF16, lambda x: x[:, 1:]),
     ((7, 70001), 1, F16, lambda x: x[:, 1:]),
     ((17, 30002), 1, BF16, lambda x: x[:, 1:]),  # Every shift.
     ((9, 30004), 1, F32, lambda x: x[:, 3:]),

@@ -43,7 +43,15 @@ SHORT = [
     ((301, 7, 333), 1, contiguous),
     ((50021, 3, 5), 1, contiguous),
 ]
+CLASHING = [  # In 16 bits, their rows or slabs start in a few banks of shared memory.
+    ((6007, 1535), 1, contiguous),
+    ((9001, 1024), 1, sliced),
+    ((36007, 255), 1, sliced),
+    ((4603, 397, 5), 1, contiguous),
+    ((11003, 119, 7), 1, contiguous),
+]
 STAGED = [
+    *CLASHING,
     ((70001, 18), 1, contiguous),
     ((5003, 257), 1, misaligned),
     ((30011, 31), 1, sliced),
@@ -77,8 +85,8 @@ CREWS = [
 ]
 
 
-def kernels_on_an_h100(shape, dim, layout, dtype):
-    """Of the forward passes."""
+def launches_on_an_h100(shape, dim, layout, dtype):
+    """Of the forward passes, l1_normalize's first."""
     tensor = layout(torch.empty(shape, dtype=dtype, device="meta"))
     x, out = (
         View(t.shape, t.stride(), dtype, t.device, t.storage_offset() * dtype.itemsize % 16)
@@ -86,7 +94,11 @@ def kernels_on_an_h100(shape, dim, layout, dtype):
     )
     h100, dim = Card(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True), dim - len(shape)
     plans = plan_l1(h100, x, None, out, dim, True, 0.0), plan_forward(h100, x, (dim,), False, dtype)
-    return {launch.kernel.name.partition("<")[0] for plan in plans for launch in plan.launches}
+    return [launch for plan in plans for launch in plan.launches]
+
+
+def kernels_on_an_h100(*case):
+    return {launch.kernel.name.partition("<")[0] for launch in launches_on_an_h100(*case)}
 
 
 @each_with_a_dtype("shape, dim, layout", SHORT)
@@ -97,6 +109,20 @@ def test_the_short_cases_take_their_kernel(shape, dim, layout, dtype):
 @each_with_a_dtype("shape, dim, layout", CREWS)
 def test_the_cases_of_crews_take_their_kernel(shape, dim, layout, dtype):
     assert "in_crews" in kernels_on_an_h100(shape, dim, layout, dtype)
+
+
+@each("shape, dim, layout", CLASHING)
+def test_a_warp_takes_few_lines_where_they_would_clash(shape, dim, layout, monkeypatch):
+    monkeypatch.setattr(line_plans, "SMALL_BYTES_PER_SM", 0)
+    launch, *_ = launches_on_an_h100(shape, dim, layout, torch.bfloat16)
+    members_are_neighbours = "staged<L1<BFloat, false>, true,"
+    assert launch.kernel.name.startswith(members_are_neighbours)
+
+
+def test_a_short_round_has_no_empty_batches():
+    """45,001 elements are three batches: two are held, and the queue takes the next row whole."""
+    _, launch, *_ = launches_on_an_h100((4001, 45001), 1, sliced, torch.bfloat16)
+    assert launch.kernel.name.startswith("in_crews<L1<BFloat, false>, 2, 3,")
 
 
 @on("cuda")
@@ -132,6 +158,16 @@ def test_lines_that_crews_share(device, shape, dim, layout, dtype):
     x = randn(shape, dtype, device)
     # Lines that differ, so that one with another's sum shows.
     check_l1(layout(x * (0.5 + torch.rand_like(x.narrow(dim, 0, 1)))), dim)
+
+
+@pytest.mark.xdist_group("crews")
+@on("cuda")
+@each(
+    "shape, layout",
+    [((1009, 20001), sliced), ((1009, 45001), sliced), ((1009, 9001, 7), contiguous)],
+)
+def test_crews_with_short_rounds(device, shape, layout):
+    check_l1(layout(randn(shape, torch.bfloat16, device)), 1)
 
 
 @pytest.mark.xdist_group("crews")

@@ -1,6 +1,8 @@
 """How a tile of staged_tile.cuh lies in shared memory."""
 
 import math
+import statistics
+from collections import Counter
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
@@ -19,6 +21,9 @@ from warpsmith.runtime.plan import (
 
 INNER, ALONG, OUTER, LAYERS = AXES = range(4)
 LARGE_BLOCKS_PER_SM = 2  # One computes while the other waits for memory.
+BANKS = 32  # Of shared memory, 4 bytes wide.
+HARMLESS_PASSES = 2  # Of shared memory for one access: they hide behind global memory.
+LEAST_ELEMENTS = 16  # For each member of a line, to be worth its part of the sum.
 RESERVED_BYTES = 1 << 10  # Of shared memory, which the driver takes for each block.
 
 
@@ -113,16 +118,46 @@ class StagedTile:
         return sum(sizes) * self.lines.itemsize
 
     def threads(self, block: int) -> Threads:
-        """About `block` of them."""
-        if self.size[INNER] > 1:
-            slots = ceil_div(self.held_lines, ceil_div(self.held_lines, block))
-            return Threads(False, block // slots, slots)
+        """About `block` of them.
+
+        Rows or slabs that lie a little off a multiple of 128 bytes apart start in a few banks. A
+        warp then does better to take more members of fewer lines.
+        """
+        return self._column_threads(block) if self.size[INNER] > 1 else self._row_threads(block)
+
+    def _row_threads(self, block: int) -> Threads:
         slots = min(next_power_of_two(self.held_lines), block)
         members = block // slots
         if members < WARP:
-            return Threads(False, members, slots)
+            choices = Threads(False, members, slots), Threads(True, members, slots)
+            return min(choices, key=self._bank_passes)
         # Rows take a warp each, or the whole block in turn.
         return Threads(True, WARP, block // WARP) if members == WARP else Threads(True, block, 1)
+
+    def _column_threads(self, block: int) -> Threads:
+        slots = ceil_div(self.held_lines, ceil_div(self.held_lines, block))
+        choices = [Threads(False, block // slots, slots)]
+        if self.counts[ALONG] == 1:  # Else a slot can't take several lines in turn.
+            fewest = 2 * block // next_power_of_two(slots)
+            most = min(self.size[ALONG] // LEAST_ELEMENTS, WARP)
+            choices += [Threads(True, n, block // n) for n in (fewest, 2 * fewest) if n <= most]
+        return min(choices, key=lambda threads: max(self._bank_passes(threads), HARMLESS_PASSES))
+
+    def _bank_passes(self, threads: Threads) -> float:
+        """How many passes shared memory takes on average to give the first warp its elements."""
+        rows, members, slots = threads
+        spots = [divmod(i, members) if rows else divmod(i, slots)[::-1] for i in range(WARP)]
+        passes = []
+        for name, staging in self._stagings.items():
+            across, along, down, _ = (staging or _Staging()).pitches
+            elements = (
+                line % self.size[INNER] * across + line // self.size[INNER] * down + member * along
+                for line, member in spots
+            )
+            words = {element * self.lines.itemsize // 4 for element in elements}
+            visits = 1 if name == "out" else 2  # An input is read for its sum, and to be mapped.
+            passes += visits * [max(Counter(word % BANKS for word in words).values())]
+        return statistics.fmean(passes)
 
     def launch(
         self, kernel: str, *options: int, blocks: int, threads: Threads, tiles: int = 1
