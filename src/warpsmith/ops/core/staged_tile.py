@@ -145,6 +145,8 @@ class StagedTile:
 
     def _bank_passes(self, threads: Threads) -> float:
         """How many passes shared memory takes on average to give the first warp its elements."""
+        if self.size[LAYERS] > 1:  # These avoid clashes by their swizzle.
+            return 1
         rows, members, slots = threads
         spots = [divmod(i, members) if rows else divmod(i, slots)[::-1] for i in range(WARP)]
         passes = []
