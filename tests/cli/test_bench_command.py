@@ -42,6 +42,12 @@ def test_a_wrong_operator_exits_1(monkeypatch, tmp_path):
     assert "No chart" in result.stderr
 
 
+def test_list_says_that_it_writes_no_file(tmp_path):
+    result = invoke("bench", "--list", "--out", str(tmp_path / "names.json"))
+    assert result.exit_code == 0
+    assert "writes no file" in result.stderr
+
+
 def test_list():
     listed = invoke("bench", "--sweep", "--list").stdout.splitlines()
     assert len(listed) >= 150
@@ -58,7 +64,6 @@ def test_list():
         (["--plot", "chart.txt"], ".png"),
         (["--out", "."], "name a file"),
         (["--out", "both.png", "--plot", "./both.png"], "its own file"),
-        (["--list", "--out", "names.json"], "leave it out"),
         (["--quick", "-k", "32768x65535"], "differ with --quick"),
         (["--out", f"{__file__}/run.json"], "writable"),
     ],

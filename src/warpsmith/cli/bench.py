@@ -69,9 +69,9 @@ def bench(
         workloads = suite.select(run.fitted_to(selection, choose_device(device)))
     except (DeviceError, suite.SelectionError) as error:
         raise typer.BadParameter(str(error)) from None
-    if list_names and (out or plot):
-        raise typer.BadParameter("--list runs nothing: leave it out to get --out or --plot")
     if list_names:
+        if out or plot:
+            print("--list writes no file: leave it out to get --out or --plot.", file=sys.stderr)
         names = [workload.case.name for workload in workloads]
         print(json.dumps({"format": 1, "workloads": names}) if as_json else "\n".join(names))
         return
