@@ -2,7 +2,6 @@
 
 import functools
 import json
-from importlib import metadata
 from typing import Any
 
 import anyio
@@ -10,6 +9,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
+from warpsmith import __version__
 from warpsmith.agent.tools import SUBMIT, TOOLS, Reply, Tool, Toolbox
 from warpsmith.judge import Judge, Options
 from warpsmith.judge.api import DEFAULTS
@@ -55,7 +55,7 @@ def make_server(toolbox: Toolbox, default_problem: str | None) -> Server[Any]:
 
     return Server(
         "warpsmith",
-        version=_version(),
+        version=__version__,
         instructions=_INSTRUCTIONS,
         on_list_tools=list_tools,
         on_call_tool=call_tool,
@@ -78,10 +78,3 @@ def _offer(tool: Tool, default_problem: str | None) -> types.Tool:
 def _encodable(data: dict[str, Any]) -> Any:
     """Half of a surrogate pair, as in a solution's exception, would kill the SDK's writer."""
     return json.loads(json.dumps(data, ensure_ascii=False).encode(errors="replace"))
-
-
-def _version() -> str:
-    try:
-        return metadata.version("warpsmith")
-    except metadata.PackageNotFoundError:
-        return ""
