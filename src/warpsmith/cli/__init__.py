@@ -3,8 +3,11 @@
 Commands import what they need when they run, so that `--help` does not import torch.
 """
 
+from typing import Annotated
+
 import typer
 
+from warpsmith import __version__
 from warpsmith.cli.batch import batch
 from warpsmith.cli.bench import bench
 from warpsmith.cli.compile import compile_, disassemble, lint
@@ -18,8 +21,18 @@ from warpsmith.cli.solve import solve
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
 
+def _show_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"warpsmith {__version__}")
+        raise typer.Exit
+
+
 @app.callback()
-def _root() -> None:
+def _root(
+    _version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Print the version.")
+    ] = False,
+) -> None:
     """Fused CUDA operators for PyTorch, and a workbench for writing the next kernel."""
 
 
