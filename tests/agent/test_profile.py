@@ -3,14 +3,14 @@ import shutil
 
 import pytest
 
-from warpsmith.compiler.source import Source
+from warpsmith.common.source import Source
 from warpsmith.judge import Kernel, Options, Status, Verdict
-from warpsmith.judge.errand import ErrandError
+from warpsmith.judge.process.task import ErrandError
 from warpsmith.judge.profile import Profiler, ncu, profile
 from warpsmith.judge.profile.api import with_launches
 from warpsmith.judge.profile.bottleneck import diagnose
-from warpsmith.judge.profile.card import Specs
 from warpsmith.judge.profile.launch import Counters, Launch, Traffic
+from warpsmith.judge.profile.specs import Specs
 
 CPU = Options(device="cpu")
 DOWN_THE_COLUMNS = "thread % rows * columns + thread / rows"

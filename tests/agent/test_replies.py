@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warpsmith.agent.standalone import standalone
-from warpsmith.compiler.source import Source
+from warpsmith.common.source import Source
 
 pytest.importorskip("openai", reason="needs the agent extra")
 

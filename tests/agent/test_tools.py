@@ -6,9 +6,9 @@ import pytest
 
 from warpsmith.agent import TOOLS, Toolbox, prompt
 from warpsmith.agent.tools import LONGEST_REPLY
-from warpsmith.compiler.diagnostics import ToolchainError
-from warpsmith.compiler.source import Source
-from warpsmith.compiler.toolchain import find_tool
+from warpsmith.common.diagnostics import ToolchainError
+from warpsmith.common.source import Source
+from warpsmith.compiler.toolchain.discovery import find_tool
 from warpsmith.judge import Options, Status
 
 ADD = Source(

@@ -14,9 +14,9 @@ import pytest
 
 import warpsmith
 from warpsmith.batch import run, run_batch
+from warpsmith.batch.executor import Outcome
 from warpsmith.batch.machine import Card
 from warpsmith.batch.schedule import Built, Seat
-from warpsmith.batch.station import Outcome
 from warpsmith.judge import Measurement, Options, Status, Verdict
 
 PROBLEM = """import torch

@@ -12,7 +12,7 @@ import pytest
 
 from warpsmith.batch import Selection, run_batch
 from warpsmith.batch.pairs import find_pairs
-from warpsmith.compiler import cache
+from warpsmith.compiler.toolchain import cache
 from warpsmith.judge import Job, Options, Status, UsageError
 from warpsmith.judge.api import build_ahead
 
@@ -111,7 +111,7 @@ with loopback_only():
 
 
 def test_a_build_travels_to_a_node_with_another_cache(work, monkeypatch):
-    from warpsmith.batch import cluster
+    from warpsmith.batch import ray_backend
 
     work.problem(1)
     cases = Path(__file__).parents[1] / "judge/cases"
@@ -119,7 +119,7 @@ def test_a_build_travels_to_a_node_with_another_cache(work, monkeypatch):
     [pair] = find_pairs(work.problems, work.solutions, Selection()).pairs
     job = Job(pair.problem.source, pair.solution.source)
 
-    built = cluster.build_and_pack(pair, job, "sm_90")
+    built = ray_backend.build_and_pack(pair, job, "sm_90")
     if built.verdict.status is Status.UNAVAILABLE:
         pytest.skip(built.verdict.message)
     [build] = built.verdict.builds

@@ -14,7 +14,7 @@ from warpsmith.batch.report import write_report
 from warpsmith.batch.report.curve import HEIGHT, WIDTH, Curve
 from warpsmith.batch.report.runs import read_run
 from warpsmith.cli import app
-from warpsmith.compiler.diagnostics import Diagnostic
+from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.judge import Status, Verdict
 
 pytestmark = pytest.mark.xdist_group("browser")

@@ -4,8 +4,7 @@ import pytest
 import torch
 from typer.testing import CliRunner
 
-from warpsmith.bench import machine
-from warpsmith.cli import app
+from warpsmith.cli import app, environment
 from warpsmith.measure.ceilings import Ceilings
 from warpsmith.measure.device import Card
 
@@ -37,9 +36,11 @@ def test_roofline_needs_a_gpu():
 
 def test_roofline_gives_the_ridge(monkeypatch):
     card = Card("Test card", "sm_90", 132, 80 << 30, 50 << 20, "580")
-    monkeypatch.setattr(machine, "choose_device", lambda name: torch.device("cuda", 0))
-    monkeypatch.setattr(machine, "describe_card", lambda device: card)
-    monkeypatch.setattr(machine, "measure_ceilings", lambda _: Ceilings(3000, 66, 51, 390, 9, 780))
+    monkeypatch.setattr(environment, "choose_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr(environment, "describe_card", lambda device: card)
+    monkeypatch.setattr(
+        environment, "measure_ceilings", lambda _: Ceilings(3000, 66, 51, 390, 9, 780)
+    )
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (40 << 30, 80 << 30))
     text = invoke("--roofline").stdout
     assert "40.0 of 80.0 GiB free, 50 MiB L2" in text

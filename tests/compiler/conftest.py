@@ -2,8 +2,9 @@ import textwrap
 
 import pytest
 
-from warpsmith.compiler import ToolchainError, toolchain
-from warpsmith.compiler.source import Source
+from warpsmith.common.source import Source
+from warpsmith.compiler import ToolchainError
+from warpsmith.compiler.toolchain import discovery
 
 
 def need(find):
@@ -15,19 +16,19 @@ def need(find):
 
 @pytest.fixture(scope="session")
 def cxx():
-    need(toolchain.find_cxx)
-    if not (toolchain.find_torch().include_folders[-1] / "Python.h").exists():
+    need(discovery.find_cxx)
+    if not (discovery.find_torch().include_folders[-1] / "Python.h").exists():
         pytest.skip("needs Python's headers (python3-dev)")
 
 
 @pytest.fixture(scope="session")
 def nvcc(cxx):
-    need(toolchain.find_cuda)
+    need(discovery.find_cuda)
 
 
 @pytest.fixture(scope="session")
 def disassembler(nvcc):
-    need(lambda: [toolchain.find_tool(name) for name in ("cuobjdump", "nvdisasm")])
+    need(lambda: [discovery.find_tool(name) for name in ("cuobjdump", "nvdisasm")])
 
 
 @pytest.fixture

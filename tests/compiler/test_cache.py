@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from warpsmith.compiler import ToolchainError, cache
+from warpsmith.compiler import ToolchainError
+from warpsmith.compiler.toolchain import cache
 
 pytestmark = pytest.mark.usefixtures("empty_cache")
 

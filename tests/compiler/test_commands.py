@@ -7,11 +7,12 @@ import pytest
 from typer.testing import CliRunner
 
 from warpsmith.cli import app
-from warpsmith.compiler import sass, toolchain
-from warpsmith.compiler.calls import find_calls
-from warpsmith.compiler.probe import is_plain
+from warpsmith.common.source import Source
+from warpsmith.compiler import sass
+from warpsmith.compiler.dry_import import is_plain
+from warpsmith.compiler.parse.load_inline_calls import find_calls
 from warpsmith.compiler.solution import compile_solution, prebuild
-from warpsmith.compiler.source import Source
+from warpsmith.compiler.toolchain import discovery
 
 HEAD = "import torch\nfrom torch.utils.cpp_extension import load_inline\n"
 MODEL = "class ModelNew(torch.nn.Module):\n    pass\n"
@@ -88,7 +89,7 @@ def test_usage_errors(nvcc, run, solution):
 
 
 def test_no_nvcc_is_not_the_solutions_fault(cxx, solution, monkeypatch):
-    monkeypatch.setattr(toolchain.shutil, "which", lambda name, **_: name != "nvcc" and name)
+    monkeypatch.setattr(discovery.shutil, "which", lambda name, **_: name != "nvcc" and name)
     report = compile_solution(solution(), run=False)
     assert report.status == "unavailable"
     assert 'pip install ".[nvcc]"' in report.message

@@ -1,14 +1,17 @@
 import pytest
 
-from warpsmith.compiler import ToolchainError, blame, build, cures, fast, faults, toolchain
-from warpsmith.compiler.calls import find_calls
-from warpsmith.compiler.commands import Commands
-from warpsmith.compiler.cures import Finding
-from warpsmith.compiler.extension import CPP, CUDA, Extension
-from warpsmith.compiler.locate import Locator
+from warpsmith.common.source import Source
+from warpsmith.compiler import ToolchainError, build
+from warpsmith.compiler.explain import hints
+from warpsmith.compiler.explain.hints import Finding
+from warpsmith.compiler.explain.source_map import Locator
+from warpsmith.compiler.parse.extension import CPP, CUDA, Extension
+from warpsmith.compiler.parse.load_inline_calls import find_calls
+from warpsmith.compiler.shim import fallback, headers
+from warpsmith.compiler.shim.torch_symbols import vocabulary
 from warpsmith.compiler.solution import compile_solution
-from warpsmith.compiler.source import Source
-from warpsmith.compiler.vocabulary import vocabulary
+from warpsmith.compiler.toolchain import discovery, log_parser
+from warpsmith.compiler.toolchain.commands import Commands
 
 DECLARED = "torch::Tensor run(torch::Tensor x);"
 MODULE = 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }'
@@ -98,7 +101,7 @@ def test_a_limit_of_the_thin_headers_is_never_the_users_error(cxx, tmp_path, cod
     errors, _ = build._compile(extension, commands, tmp_path, True, None)
     assert errors
     assert (
-        blame.own_faults(errors, extension, lambda f: vocabulary(extension, f, commands, None))
+        fallback.own_faults(errors, extension, lambda f: vocabulary(extension, f, commands, None))
         == []
     )
 
@@ -113,7 +116,7 @@ def test_a_limit_of_the_thin_headers_is_never_the_users_error(cxx, tmp_path, cod
     ],
 )
 def test_what_goes_straight_to_the_stock_route(code, reason):
-    obstacle = fast.obstacle(Extension("name", code), toolchain.find_torch())
+    obstacle = headers.obstacle(Extension("name", code), discovery.find_torch())
     assert obstacle is None if reason is None else reason in obstacle
 
 
@@ -124,7 +127,7 @@ def test_a_header_is_called_missing_only_if_pytorch_does_not_bring_it(nvcc, file
     assert {"printf", "uint8_t", "TORCH_CHECK"} <= real.unqualified
     assert "Tensor" in real.anywhere - real.unqualified
     for name in ("CUDART_INF_F", "FLT_MAX", "__half", "half", "__nv_bfloat16", "PYBIND11_MODULE"):
-        assert bool(cures.header_for(name, extension, file)) == (name not in real.unqualified), name
+        assert bool(hints.header_for(name, extension, file)) == (name not in real.unqualified), name
     assert not {"getCurrentCUDAStream", "C10_CUDA_CHECK", "CUDAGuard"} & real.anywhere
 
 
@@ -151,11 +154,13 @@ def test_lines_are_found_however_the_string_was_made(written):
 
 
 def test_the_solutions_own_words_do_not_blame_the_machine():
-    [fault] = faults.errors("main.cpp:3:9: error: static assertion failed: out of memory for tiles")
+    [fault] = log_parser.errors(
+        "main.cpp:3:9: error: static assertion failed: out of memory for tiles"
+    )
     assert fault.line == 3
     for row in (
         "cc1plus: out of memory allocating 65536 bytes",
         "host_config.h:143:2: error: #error -- unsupported GNU version!",
     ):
         with pytest.raises(ToolchainError):
-            faults.errors(row)
+            log_parser.errors(row)

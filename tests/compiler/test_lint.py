@@ -1,8 +1,8 @@
 import pytest
 
-from warpsmith.compiler.calls import find_calls
+from warpsmith.common.source import Source
 from warpsmith.compiler.lint import constructor_misfit, lint
-from warpsmith.compiler.source import Source
+from warpsmith.compiler.parse.load_inline_calls import find_calls
 
 MODULE = 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }'
 DECLARED = "torch::Tensor run(torch::Tensor x);"

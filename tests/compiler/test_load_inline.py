@@ -8,11 +8,14 @@ import pytest
 import torch
 from torch.utils import cpp_extension
 
-from warpsmith.compiler import CompileError, commands, inline, load_inline, operators, toolchain
-from warpsmith.compiler.build import Options, build
-from warpsmith.compiler.cpp import Code
-from warpsmith.compiler.extension import Extension
-from warpsmith.compiler.source import Source
+from warpsmith.common.source import Source
+from warpsmith.compiler import CompileError, inline, load_inline
+from warpsmith.compiler.build import build
+from warpsmith.compiler.parse.cpp import Code
+from warpsmith.compiler.parse.extension import Extension
+from warpsmith.compiler.shim import aten_codegen
+from warpsmith.compiler.toolchain import commands, discovery
+from warpsmith.compiler.toolchain.options import BuildOptions
 
 pytestmark = pytest.mark.usefixtures("cxx")
 
@@ -106,17 +109,19 @@ def test_interception(monkeypatch):
 def test_a_timeout_leaves_no_compiler_running(empty_cache):
     before = set(psutil.Process().children(recursive=True))
     with pytest.raises(TimeoutError):
-        build(Extension("slow", "", functions=[]), Options(True, deadline=time.monotonic() + 0.5))
+        build(
+            Extension("slow", "", functions=[]), BuildOptions(True, deadline=time.monotonic() + 0.5)
+        )
     assert set(psutil.Process().children(recursive=True)) <= before
 
 
 def test_every_operator_that_is_written_compiles():
-    include = toolchain.find_torch().include
+    include = discovery.find_torch().include
     names = {file.stem for file in (include / "ATen/ops").glob("[a-z]*.h")}
     names = {name for name in names if not re.search(r"_(ops|native|dispatch|meta)$", name)}
     # Mentions in a macro are enough to have them written.
     calls = " ".join(f"{n}() {n}_() {n}_out() x.{n}() x.{n}_()" for n in sorted(names))
-    written = operators.write(include, *operators.names_called(Code(calls)))
-    assert written[operators.OPERATORS].count("inline") > 2000
+    written = aten_codegen.write(include, *aten_codegen.names_called(Code(calls)))
+    assert written[aten_codegen.OPERATORS].count("inline") > 2000
     extension = Extension("all", f"#define MENTIONS {calls}", functions=[])
-    assert build(extension, Options(deadline=time.monotonic() + 300)).route == "fast"
+    assert build(extension, BuildOptions(deadline=time.monotonic() + 300)).route == "fast"

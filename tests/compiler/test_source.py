@@ -1,7 +1,7 @@
 import pytest
 
-from warpsmith.compiler.diagnostics import CompileError, Diagnostic, render
-from warpsmith.compiler.source import Source, read_source
+from warpsmith.common.diagnostics import CompileError, Diagnostic, render
+from warpsmith.common.source import Source, read_source
 
 CODE = "import torch\n\nclass ModelNew:\n    name = 'é'\n"
 

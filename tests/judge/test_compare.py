@@ -5,8 +5,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from warpsmith.judge import compare, outputs
-from warpsmith.judge.shared import Shelf, views
+from warpsmith.judge.model import outputs
+from warpsmith.judge.model.ipc import Shelf, views
+from warpsmith.judge.referee import compare
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)

@@ -11,7 +11,7 @@ from typer.testing import CliRunner
 
 from warpsmith.cli import app
 from warpsmith.cli import judge as commands
-from warpsmith.compiler.source import Source
+from warpsmith.common.source import Source
 from warpsmith.judge import Options, UsageError
 
 CPU = Options(device="cpu")

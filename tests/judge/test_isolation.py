@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from warpsmith.judge import Judge, Options
-from warpsmith.judge.lock import Lease
+from warpsmith.judge.gpu_lock import Lease
 
 CPU = Options(device="cpu")
 

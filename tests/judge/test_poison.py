@@ -6,7 +6,7 @@ from torch import nn
 
 from warpsmith.compiler import load_inline
 from warpsmith.judge import Options
-from warpsmith.judge.poison import poisoned_operators
+from warpsmith.judge.worker.poison import poisoned_operators
 
 ALLOCATIONS = [
     "torch.empty(x.shape, device=x.device)",

@@ -6,7 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from warpsmith.judge import Judge, Measurement, Options, stopwatch, timing
+from warpsmith.judge import Judge, Measurement, Options
+from warpsmith.judge.referee import timing
+from warpsmith.judge.worker import timer
 from warpsmith.measure.activity import Activity, span_us
 from warpsmith.problems import NAMES
 
@@ -139,7 +141,7 @@ def test_a_calls_span_covers_every_stream_but_the_judges():
         Activity(marker, 1, 1000, 1),
         Activity("first", 7, 1010, 10),
     ]
-    assert [span_us(call) for call in stopwatch._split_calls(trace)] == [102, 0, 10]
+    assert [span_us(call) for call in timer._split_calls(trace)] == [102, 0, 10]
 
 
 def test_require_kernel_rejects_plain_pytorch(check, device):

@@ -9,8 +9,8 @@ from typing import Any
 
 from warpsmith.agent.chat import Completion, Request
 from warpsmith.agent.tools import CODE, TOOLS
-from warpsmith.compiler.diagnostics import CompileError
-from warpsmith.compiler.source import Source
+from warpsmith.common.diagnostics import CompileError
+from warpsmith.common.source import Source
 
 _TAGGED = re.compile(r"<tool_call>(.*?)(?:</tool_call>|\Z)", re.DOTALL)
 _FENCE_LINE = re.compile(r"^[ \t]*(?:```|~~~)", re.MULTILINE)

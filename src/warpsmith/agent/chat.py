@@ -13,7 +13,7 @@ from urllib.parse import urlsplit
 import openai
 
 from warpsmith.agent.settings import Settings
-from warpsmith.compiler.diagnostics import shorten
+from warpsmith.common.diagnostics import shorten
 from warpsmith.judge import UsageError
 
 Message = dict[str, Any]

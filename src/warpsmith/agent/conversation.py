@@ -8,7 +8,7 @@ from warpsmith.agent.chat import Message
 from warpsmith.agent.prompt import fence
 from warpsmith.agent.tools import CODE
 from warpsmith.agent.transcript import Call, Round, Turn
-from warpsmith.compiler.diagnostics import shorten
+from warpsmith.common.diagnostics import shorten
 
 _MOST_RECALLED_CALLS = 8
 _CALL_IN_TEXT = re.compile(r'(<tool_call>|\A\s*(```json)?\s*\{\s*"(name|arguments)").*', re.DOTALL)

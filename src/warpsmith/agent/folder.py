@@ -16,7 +16,7 @@ from filelock import FileLock, Timeout
 from warpsmith import problems
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.transcript import FORMAT
-from warpsmith.compiler.source import Source
+from warpsmith.common.source import Source
 from warpsmith.judge import Options, UsageError
 from warpsmith.judge.job import Program, load_problem
 from warpsmith.judge.verdict import Failure

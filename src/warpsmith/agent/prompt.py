@@ -6,7 +6,7 @@ from pathlib import Path
 from warpsmith.agent.settings import Backend, Settings
 from warpsmith.agent.tools import CHECK, SUBMIT
 from warpsmith.agent.transcript import Outcome
-from warpsmith.compiler.source import Source
+from warpsmith.common.source import Source
 from warpsmith.judge import Options, Verdict
 
 NO_CALL = f"You called no tool. Call one, and give the whole file as kernel_code; {SUBMIT} ends."

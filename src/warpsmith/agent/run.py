@@ -16,7 +16,7 @@ from warpsmith.agent.folder import Problem, claim, find_problems
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.tools import Toolbox
 from warpsmith.agent.transcript import FORMAT, End, Start, Transcript
-from warpsmith.compiler.source import Source
+from warpsmith.common.source import Source
 from warpsmith.judge import Judge, Options, Status, UsageError, Verdict
 from warpsmith.judge.api import DEFAULTS
 from warpsmith.judge.job import Program

@@ -3,8 +3,8 @@
 import ast
 import symtable
 
-from warpsmith.compiler.calls import bound_names, is_main_block
-from warpsmith.compiler.source import Source
+from warpsmith.common.source import Source
+from warpsmith.compiler.parse.load_inline_calls import bound_names, is_main_block
 
 
 def standalone(code: str, problem: Source) -> str:

@@ -6,18 +6,18 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from warpsmith.common.diagnostics import CompileError, printable, shorten
+from warpsmith.common.report import Report, Status
+from warpsmith.common.source import Source
 from warpsmith.compiler import sass
-from warpsmith.compiler.diagnostics import CompileError, printable, shorten
 from warpsmith.compiler.lint import lint
 from warpsmith.compiler.solution import compile_solution
-from warpsmith.compiler.source import Source
-from warpsmith.compiler.verdict import Report, Status
 from warpsmith.judge import Judge, Options, UsageError, Verdict
 from warpsmith.judge.api import DEFAULTS
-from warpsmith.judge.errand import ErrandError
 from warpsmith.judge.job import Program, load_problem
+from warpsmith.judge.process.task import ErrandError
 from warpsmith.judge.profile import profile
-from warpsmith.judge.profile.card import Specs, find_ceilings, find_specs
+from warpsmith.judge.profile.specs import Specs, find_ceilings, find_specs
 from warpsmith.judge.summary import summarize
 from warpsmith.judge.verdict import Failure
 

@@ -8,7 +8,8 @@ import sys
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from warpsmith.judge import JUDGE_VERSION, UsageError, sandbox
+from warpsmith.judge import JUDGE_VERSION, UsageError
+from warpsmith.judge.process import sandbox
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from warpsmith.compiler.diagnostics import CompileError
-from warpsmith.compiler.source import MAX_BYTES, Source, read_source
+from warpsmith.common.diagnostics import CompileError
+from warpsmith.common.source import MAX_BYTES, Source, read_source
 
 _MOST_NEIGHBOUR_BYTES = 64 << 20
 

@@ -12,9 +12,9 @@ from unittest import mock
 
 import ray
 
+from warpsmith.batch.executor import cores
 from warpsmith.batch.machine import find_cards
-from warpsmith.batch.station import cores
-from warpsmith.compiler.diagnostics import shorten
+from warpsmith.common.diagnostics import shorten
 from warpsmith.judge import UsageError
 
 LOOPBACK = "127.0.0.1"

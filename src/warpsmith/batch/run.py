@@ -8,7 +8,7 @@ from pathlib import Path
 
 from warpsmith.batch import kernelbench
 from warpsmith.batch.folder import Baselines, Folder, Plan
-from warpsmith.batch.local import local_workers
+from warpsmith.batch.local_backend import local_workers
 from warpsmith.batch.machine import Card
 from warpsmith.batch.pairs import Pair, Selection, find_pairs
 from warpsmith.batch.records import Record, key_of
@@ -113,7 +113,7 @@ def _workers(
         return local_workers(options.device, baselines, jobs, builders)
     if importlib.util.find_spec("ray") is None:
         raise UsageError("--ray needs Ray: in Warpsmith's folder, run pip install '.[ray]'")
-    from warpsmith.batch.cluster import cluster_workers
+    from warpsmith.batch.ray_backend import cluster_workers
 
     return cluster_workers(ray, options.device, baselines, jobs, builders, note)
 

@@ -7,9 +7,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from warpsmith.batch.executor import Outcome
 from warpsmith.batch.machine import Card
 from warpsmith.batch.pairs import Pair
-from warpsmith.batch.station import Outcome
 from warpsmith.judge import Job, Status, Verdict
 
 MOST_LOSSES = 3

@@ -15,7 +15,7 @@ from typer import Argument, Option
 from warpsmith.batch import Observer, Record, Scores, Selection, Summary, run_batch
 from warpsmith.cli import judge
 from warpsmith.cli.printing import echo, usage_errors
-from warpsmith.compiler.diagnostics import printable
+from warpsmith.common.diagnostics import printable
 from warpsmith.judge import Options, Status, UsageError
 
 _DEFAULTS = Options()

@@ -12,8 +12,8 @@ from typer import Argument, Option
 from warpsmith import problems
 
 if TYPE_CHECKING:
-    from warpsmith.compiler.source import Source
-    from warpsmith.compiler.verdict import Report
+    from warpsmith.common.report import Report
+    from warpsmith.common.source import Source
 
 SolutionArgument = Annotated[str, Argument(metavar="SOLUTION", help="A file with ModelNew.")]
 ProblemOption = Annotated[
@@ -46,7 +46,7 @@ def compile_(
 ) -> None:
     """Build a solution, and report its kernels or its first errors. Needs no GPU."""
     from warpsmith.compiler.solution import compile_solution
-    from warpsmith.compiler.toolchain import ArchError
+    from warpsmith.compiler.toolchain.discovery import ArchError
 
     source, reference = _read(solution, problem, as_json)
     try:
@@ -79,7 +79,7 @@ def disassemble(
 ) -> None:
     """Show each kernel's registers, spills, instruction mix and SASS. Needs no GPU."""
     from warpsmith.compiler import sass
-    from warpsmith.compiler.toolchain import ArchError
+    from warpsmith.compiler.toolchain.discovery import ArchError
 
     source, reference = _read(solution, problem, as_json)
     try:
@@ -90,9 +90,9 @@ def disassemble(
 
 
 def _read(solution: str, problem: str | None, as_json: bool) -> tuple["Source", "Source | None"]:
-    from warpsmith.compiler.diagnostics import CompileError
-    from warpsmith.compiler.source import read_source
-    from warpsmith.compiler.verdict import Report, Status
+    from warpsmith.common.diagnostics import CompileError
+    from warpsmith.common.report import Report, Status
+    from warpsmith.common.source import read_source
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     status = Status.BAD_PROBLEM
@@ -111,14 +111,14 @@ def _read(solution: str, problem: str | None, as_json: bool) -> tuple["Source", 
 
 
 def _usage_error(message: str) -> NoReturn:
-    from warpsmith.compiler.diagnostics import printable
+    from warpsmith.common.diagnostics import printable
 
     typer.echo(f"error: {printable(message)}", err=True)
     raise typer.Exit(2)
 
 
 def _finish(report: "Report", data: dict[str, Any] | None, more: str = "") -> NoReturn:
-    from warpsmith.compiler.diagnostics import printable
+    from warpsmith.common.diagnostics import printable
 
     plain = printable(f"{report.status}: {report.summary()}\n\n{more}".rstrip())
     encoding = sys.stdout.encoding or "utf-8"

@@ -10,7 +10,7 @@ import typer
 from typer import Option
 
 if TYPE_CHECKING:
-    from warpsmith.bench.machine import Machine
+    from warpsmith.cli.environment import Machine
 
 
 def gpu(
@@ -23,7 +23,7 @@ def gpu(
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
     """Show the card, the toolchain and what is missing."""
-    from warpsmith.bench.machine import describe_machine
+    from warpsmith.cli.environment import describe_machine
     from warpsmith.measure.device import DeviceError
 
     try:

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from warpsmith.compiler.diagnostics import printable
+from warpsmith.common.diagnostics import printable
 from warpsmith.judge import Judge, Options, Precision, Protocol, Stage, UsageError
 from warpsmith.judge.summary import summarize
 from warpsmith.problems import NAMES

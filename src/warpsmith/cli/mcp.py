@@ -43,6 +43,6 @@ def mcp(
                 load_problem(problem)
         except Failure as failure:
             raise UsageError(failure.message) from None
-    from warpsmith.agent.server import serve
+    from warpsmith.agent.mcp_server import serve
 
     serve(problem, options)

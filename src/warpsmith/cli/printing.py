@@ -7,7 +7,7 @@ from importlib import util
 
 import typer
 
-from warpsmith.compiler.diagnostics import printable
+from warpsmith.common.diagnostics import printable
 from warpsmith.judge import UsageError
 
 

@@ -10,7 +10,7 @@ from rich.text import Text
 from warpsmith.agent.episode import News, Trouble, describe
 from warpsmith.agent.run import Result
 from warpsmith.agent.transcript import Outcome, Turn
-from warpsmith.compiler.diagnostics import printable, shorten
+from warpsmith.common.diagnostics import printable, shorten
 
 
 class LiveTurns:

@@ -2,33 +2,25 @@
 
 import contextlib
 import dataclasses
+import inspect
 import json
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache as memoize
 from pathlib import Path
 from typing import Any, Literal
 
-from warpsmith.compiler import blame, cache, fast, faults, support
-from warpsmith.compiler.commands import HEADERS, LIBRARY, Commands, entry_point
-from warpsmith.compiler.diagnostics import shorten
-from warpsmith.compiler.extension import Extension
-from warpsmith.compiler.faults import Fault, Kernel
-from warpsmith.compiler.process import run_all
-from warpsmith.compiler.vocabulary import vocabulary
+from warpsmith.common.diagnostics import shorten
+from warpsmith.compiler.explain import hints
+from warpsmith.compiler.parse.extension import Extension
+from warpsmith.compiler.shim import aten_codegen, fallback, headers, support
+from warpsmith.compiler.shim.torch_symbols import vocabulary
+from warpsmith.compiler.toolchain import cache, log_parser
+from warpsmith.compiler.toolchain.commands import HEADERS, LIBRARY, Commands, entry_point
+from warpsmith.compiler.toolchain.log_parser import Fault, Kernel
+from warpsmith.compiler.toolchain.process import run_all
 
 _RESULT = "result.json"
-
-
-@dataclass(frozen=True)
-class Options:
-    stock: bool = False
-    arch: str | None = None
-    deadline: float | None = None
-    """On the monotonic clock."""
-    while_building: Callable[[], contextlib.AbstractContextManager[object]] = contextlib.nullcontext
-    """Entered around each real compilation, and never for a hit in the cache."""
 
 
 @dataclass(frozen=True)
@@ -62,7 +54,7 @@ class BuildFailure(Exception):
         self.faults, self.log = faults, log
 
 
-def build(extension: Extension, options: Options, to_load: bool = False) -> Build:
+def build(extension: Extension, options: BuildOptions, to_load: bool = False) -> Build:
     """Raises `BuildFailure`, `ToolchainError` or `TimeoutError`.
 
     With `to_load`, a fast build also makes sure of the support library.
@@ -76,7 +68,9 @@ def build(extension: Extension, options: Options, to_load: bool = False) -> Buil
     return dataclasses.replace(result, seconds=time.perf_counter() - start)
 
 
-def _build(extension: Extension, commands: Commands, options: Options, reason: str | None) -> Build:
+def _build(
+    extension: Extension, commands: Commands, options: BuildOptions, reason: str | None
+) -> Build:
     def fill(entry: Path) -> None:
         result = _choose_route(extension, commands, entry, reason, options.deadline)
         errors = [Fault(**fault) for fault in result["faults"]]
@@ -106,10 +100,10 @@ def _choose_route(
     reason: str | None,
     deadline: float | None,
 ) -> dict[str, Any]:
-    reason = reason or fast.obstacle(extension, commands.torch)
+    reason = reason or headers.obstacle(extension, commands.torch)
     if reason is None:
         errors, log = _compile(extension, commands, entry, True, deadline)
-        own = blame.own_faults(
+        own = fallback.own_faults(
             errors, extension, lambda file: vocabulary(extension, file, commands, deadline)
         )
         if errors and not own:
@@ -120,7 +114,7 @@ def _choose_route(
     return {
         "reason": reason,
         "faults": [dataclasses.asdict(fault) for fault in errors],
-        "kernels": [dataclasses.asdict(kernel) for kernel in faults.kernels(log)],
+        "kernels": [dataclasses.asdict(kernel) for kernel in log_parser.kernels(log)],
         "log": log,
     }
 
@@ -131,7 +125,7 @@ def _compile(
     """Leaves the library in `entry` if there are no errors."""
     with cache.scratch() as folder:
         if thin:
-            fast.write_headers(extension, commands.torch, folder / HEADERS)
+            headers.write_headers(extension, commands.torch, folder / HEADERS)
             exports = f'{{ global: "{entry_point(extension, thin)}"; local: *; }};'
             (folder / "exports.map").write_text(exports)
         files = list(reversed(extension.units))  # The kernels' errors come first.
@@ -146,16 +140,16 @@ def _compile(
             )
             if status:
                 log += output
-            elif errors := faults.unresolved(output, extension, thin):
+            elif errors := log_parser.unresolved(output, extension, thin):
                 return errors, log + "".join(f"{fault.message}\n" for fault in errors)
             else:
                 (folder / LIBRARY).rename(entry / LIBRARY)
-        return [f for status, output in results if status for f in faults.errors(output)], log
+        return [f for status, output in results if status for f in log_parser.errors(output)], log
 
 
 @memoize
 def _own_version() -> str:
     """Changes with any code that decides what an entry holds."""
-    here = Path(__file__).parent
-    names = ("blame", "build", "commands", "cures", "fast", "faults", "operators")
-    return cache.digest(*fast.THIN.glob("*.h"), *(here / f"{name}.py" for name in names))
+    parts = (aten_codegen, build, Commands, fallback, headers, hints, log_parser)
+    files = [Path(inspect.getfile(part)) for part in parts]
+    return cache.digest(*headers.INCLUDE.glob("*.h"), *files)

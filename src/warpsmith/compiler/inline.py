@@ -13,21 +13,22 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from warpsmith.compiler import support
-from warpsmith.compiler.build import Build, BuildFailure, Options, build
-from warpsmith.compiler.commands import entry_point
-from warpsmith.compiler.diagnostics import ToolchainError
-from warpsmith.compiler.extension import Extension, Sources
-from warpsmith.compiler.faults import Fault
-from warpsmith.compiler.locate import Locator
-from warpsmith.compiler.source import Source
-from warpsmith.compiler.toolchain import demangle
+from warpsmith.common.diagnostics import ToolchainError
+from warpsmith.common.source import Source
+from warpsmith.compiler.build import Build, BuildFailure, build
+from warpsmith.compiler.explain.source_map import Locator
+from warpsmith.compiler.parse.extension import Extension, Sources
+from warpsmith.compiler.shim import support
+from warpsmith.compiler.toolchain.commands import entry_point
+from warpsmith.compiler.toolchain.discovery import demangle
+from warpsmith.compiler.toolchain.log_parser import Fault
+from warpsmith.compiler.toolchain.options import BuildOptions
 
 
 @dataclass
 class _Interception:
     source: Source
-    options: Options
+    options: BuildOptions
     original: Callable[..., Any]
     builds: list[Build] = field(default_factory=list)
 
@@ -48,7 +49,7 @@ def intercept(
     from torch.utils import cpp_extension
 
     global _interception
-    options = Options(stock, arch, while_building=while_building)
+    options = BuildOptions(stock, arch, while_building=while_building)
     _interception = _Interception(source, options, _original())
     cpp_extension.load_inline = load_inline
     return _interception.builds
@@ -67,9 +68,9 @@ def load_inline(
     extension = Extension(name, cpp_sources, *args, **kwargs)
     if extension.sycl_sources or extension.with_sycl or torch.version.hip:
         return _original()(name, cpp_sources, *args, **kwargs)
-    options = _interception.options if _interception else Options()
+    options = _interception.options if _interception else BuildOptions()
     if stock_build:
-        options = Options(True, options.arch, while_building=options.while_building)
+        options = BuildOptions(True, options.arch, while_building=options.while_building)
     try:
         result, module = _build_and_load(extension, options)
     except BuildFailure as failure:
@@ -88,7 +89,7 @@ def _original() -> Callable[..., Any]:
     return _interception.original if _interception else cpp_extension.load_inline
 
 
-def _build_and_load(extension: Extension, options: Options) -> tuple[Build, ModuleType | str]:
+def _build_and_load(extension: Extension, options: BuildOptions) -> tuple[Build, ModuleType | str]:
     import torch
 
     # With no CUDA in PyTorch the module can't run, but its errors are still worth hearing first.
@@ -113,7 +114,7 @@ def _build_and_load(extension: Extension, options: Options) -> tuple[Build, Modu
                 raise
 
 
-def _load(extension: Extension, result: Build, options: Options) -> ModuleType | str:
+def _load(extension: Extension, result: Build, options: BuildOptions) -> ModuleType | str:
     import torch
 
     path = str(result.library)

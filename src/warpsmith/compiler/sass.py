@@ -7,14 +7,14 @@ from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
-from warpsmith.compiler import toolchain
+from warpsmith.common.diagnostics import ToolchainError, printable
+from warpsmith.common.report import Report, Status
+from warpsmith.common.source import Source
 from warpsmith.compiler.build import Build
-from warpsmith.compiler.diagnostics import ToolchainError, printable
-from warpsmith.compiler.faults import Kernel
-from warpsmith.compiler.process import output_of
 from warpsmith.compiler.solution import compile_solution
-from warpsmith.compiler.source import Source
-from warpsmith.compiler.verdict import Report, Status
+from warpsmith.compiler.toolchain import discovery
+from warpsmith.compiler.toolchain.log_parser import Kernel
+from warpsmith.compiler.toolchain.process import output_of
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+((?:@!?\w+\s+)?([A-Z][\w.]*).*?)\s*;", re.M)
 # The first pattern that matches an opcode names its class.
@@ -150,7 +150,7 @@ def _width(name: str) -> int:
 
 
 def _listings(build: Build) -> list[Listing]:
-    tool, helper = toolchain.find_tool("cuobjdump"), toolchain.find_tool("nvdisasm")
+    tool, helper = discovery.find_tool("cuobjdump"), discovery.find_tool("nvdisasm")
     environment = {**os.environ, "NVDISASM_PATH": str(Path(helper).parent)}
     dump = output_of(tool, "-sass", str(build.library), environment=environment)
     kernels = {(kernel.symbol, kernel.arch): kernel for kernel in build.kernels}

@@ -9,16 +9,18 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-from warpsmith.compiler import cures, toolchain
-from warpsmith.compiler.build import Build, BuildFailure, Options, build
-from warpsmith.compiler.calls import Call, find_calls
-from warpsmith.compiler.diagnostics import CompileError, Diagnostic, ToolchainError, printable
-from warpsmith.compiler.extension import Extension
+from warpsmith.common.diagnostics import CompileError, Diagnostic, ToolchainError, printable
+from warpsmith.common.report import Report, Status
+from warpsmith.common.source import Source
+from warpsmith.compiler.build import Build, BuildFailure, build
+from warpsmith.compiler.dry_import import Failure, Findings, is_plain, probe
+from warpsmith.compiler.explain import hints
+from warpsmith.compiler.explain.source_map import Locator
 from warpsmith.compiler.lint import model_faults
-from warpsmith.compiler.locate import Locator
-from warpsmith.compiler.probe import Failure, Findings, is_plain, probe
-from warpsmith.compiler.source import Source
-from warpsmith.compiler.verdict import Report, Status
+from warpsmith.compiler.parse.extension import Extension
+from warpsmith.compiler.parse.load_inline_calls import Call, find_calls
+from warpsmith.compiler.toolchain import discovery
+from warpsmith.compiler.toolchain.options import BuildOptions
 
 # A solution may rightly use these, and a machine without a GPU often lacks them.
 _GPU_PACKAGES = ("triton", "cupy", "cutlass", "numba", "tilelang")
@@ -52,7 +54,7 @@ def prebuild(
 
     Raises `CompileError`, `ToolchainError` or `TimeoutError`.
     """
-    options = Options(stock, arch, None if timeout is None else time.monotonic() + timeout)
+    options = BuildOptions(stock, arch, None if timeout is None else time.monotonic() + timeout)
     outcomes = _build_all(source, find_calls(source), options, to_load=True)
     return [outcome for outcome in outcomes if isinstance(outcome, Build)]
 
@@ -74,7 +76,9 @@ def compile_solution(
     """
     start = time.monotonic()
     try:
-        builds, warnings = _compile(source, problem, Options(stock, arch, start + timeout), run)
+        builds, warnings = _compile(
+            source, problem, BuildOptions(stock, arch, start + timeout), run
+        )
     except CompileError as error:
         report = CompileReport(
             status=Status.COMPILE_ERROR,
@@ -106,7 +110,7 @@ class _BadProblem(Exception):
 
 
 def _compile(
-    source: Source, problem: Source | None, options: Options, run: bool
+    source: Source, problem: Source | None, options: BuildOptions, run: bool
 ) -> tuple[list[Build], list[Diagnostic]]:
     calls = find_calls(source)
     try:
@@ -133,8 +137,8 @@ def _compile(
         if isinstance(outcome, Build) and call.extension:
             builds.setdefault(outcome.key, outcome)
             place = Locator(source, call.extension, call.line).place
-            warnings += map(place, cures.result_mismatches(call.extension))
-            warnings += map(place, cures.overridden_arch(call.extension, options.arch))
+            warnings += map(place, hints.result_mismatches(call.extension))
+            warnings += map(place, hints.overridden_arch(call.extension, options.arch))
         elif isinstance(outcome, Exception) and not any_built:
             raise outcome
         elif isinstance(outcome, CompileError):  # Another call may be there to take its place.
@@ -159,7 +163,7 @@ def _calls_beyond(calls: Sequence[Call], found: Findings, source: Source) -> lis
 
 
 def _build_all(
-    source: Source, calls: Sequence[Call], options: Options, to_load: bool = False
+    source: Source, calls: Sequence[Call], options: BuildOptions, to_load: bool = False
 ) -> list[Build | Exception | None]:
     """Raises the error of a certain call, and returns that of one that may not run or matter."""
 
@@ -183,11 +187,11 @@ def _build_all(
 
 
 def _build_one(
-    source: Source, line: int, extension: Extension | None, options: Options, to_load: bool
+    source: Source, line: int, extension: Extension | None, options: BuildOptions, to_load: bool
 ) -> Build | None:
     if extension is None or extension.sycl_sources:
         return None
-    runs_here = toolchain.find_torch().has_cuda or not extension.cuda_sources
+    runs_here = discovery.find_torch().has_cuda or not extension.cuda_sources
     try:
         return build(extension, options, to_load and runs_here)
     except BuildFailure as failure:

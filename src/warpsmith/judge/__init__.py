@@ -11,8 +11,9 @@ A job runs in processes of its own, so the caller never imports torch:
     worker    worker    runs one model in a sandbox: the solution, then the reference for timing
 """
 
+from warpsmith.common.report import UsageError
 from warpsmith.judge.api import Judge, check, evaluate
-from warpsmith.judge.job import Job, Options, Precision, Protocol, Stage, UsageError
+from warpsmith.judge.job import Job, Options, Precision, Protocol, Stage
 from warpsmith.judge.verdict import JUDGE_VERSION, Kernel, Measurement, Mismatch, Status, Verdict
 
 __all__ = [

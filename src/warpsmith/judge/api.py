@@ -16,11 +16,9 @@ from collections.abc import Callable, MutableMapping
 from concurrent.futures import CancelledError
 from typing import IO, Any, Self
 
-from warpsmith.compiler.diagnostics import CompileError, ToolchainError, shorten
+from warpsmith.common.diagnostics import CompileError, ToolchainError, shorten
 from warpsmith.compiler.solution import prebuild
-from warpsmith.judge import errand, sandbox
-from warpsmith.judge.channel import GarbledError
-from warpsmith.judge.child import Child, Ending, Role
+from warpsmith.judge.gpu_lock import Lease
 from warpsmith.judge.job import (
     KERNELBENCH_SEED,
     Job,
@@ -30,7 +28,9 @@ from warpsmith.judge.job import (
     load_problem,
     load_solution,
 )
-from warpsmith.judge.lock import Lease
+from warpsmith.judge.process import sandbox, task
+from warpsmith.judge.process.channel import GarbledError
+from warpsmith.judge.process.child import Child, Ending, Role
 from warpsmith.judge.verdict import Failure, Measurement, Status, Verdict
 
 Progress = Callable[[str], None]
@@ -123,12 +123,12 @@ class Judge:
         child = self._start_child("errand", options.memory_limit, options.device)
         try:
             child.channel.order((function, argument))
-            return errand.result_of(child.channel.next_report(timeout))
+            return task.result_of(child.channel.next_report(timeout))
         except TimeoutError:
-            raise errand.ErrandError(f"it ran past {timeout:g} s") from None
+            raise task.ErrandError(f"it ran past {timeout:g} s") from None
         except (EOFError, GarbledError):
             self._raise_if_closed()
-            raise errand.ErrandError(f"its process {child.close(grace=5)}") from None
+            raise task.ErrandError(f"its process {child.close(grace=5)}") from None
         finally:
             child.close()
             with self._mutex:

@@ -7,18 +7,15 @@ from enum import StrEnum
 from pathlib import Path
 
 from warpsmith import problems
-from warpsmith.compiler.diagnostics import CompileError
-from warpsmith.compiler.source import Source, read_source
+from warpsmith.common.diagnostics import CompileError
+from warpsmith.common.report import UsageError
+from warpsmith.common.source import Source, read_source
 from warpsmith.judge.verdict import Failure, Status
 
 KERNELBENCH_SEED = 42
 
 Program = Source | Path | str
 """Code in hand, a file's path, or the name of a bundled problem."""
-
-
-class UsageError(ValueError):
-    """The request makes no sense, so there is no verdict to give."""
 
 
 class Protocol(StrEnum):

@@ -16,9 +16,11 @@ def serve(requests: socket.socket) -> None:
     """Forks a warden for each request, until nobody is left who could send one."""
     import cuda.bindings.driver  # noqa: F401 (so that no job waits for it)
 
-    from warpsmith.judge import errand, referee, warden, worker
+    from warpsmith.judge.process import supervisor, task
+    from warpsmith.judge.referee import main as referee
+    from warpsmith.judge.worker import main as worker
 
-    entries = {"referee": referee.main, "worker": worker.main, "errand": errand.main}
+    entries = {"referee": referee.main, "worker": worker.main, "errand": task.main}
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the wardens.
     gc.freeze()  # A child's collections then leave these pages shared.
     while True:
@@ -34,7 +36,7 @@ def serve(requests: socket.socket) -> None:
                 for fd in fds:
                     os.set_inheritable(fd, False)
                 sockets = (socket.socket(fileno=fd) for fd in fds)
-                warden.guard(entries[request["role"]], request["memory_limit"], *sockets)
+                supervisor.guard(entries[request["role"]], request["memory_limit"], *sockets)
             except BaseException:
                 traceback.print_exc()
             finally:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from warpsmith.compiler.diagnostics import printable, render, shorten
+from warpsmith.common.diagnostics import printable, render, shorten
 from warpsmith.judge.verdict import Kernel, Status, Verdict
 
 _MOST_KERNELS = 6

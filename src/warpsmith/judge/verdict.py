@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from typing import Any, Self
 
-from warpsmith.compiler.diagnostics import Diagnostic
-from warpsmith.compiler.verdict import FORMAT, Report
-from warpsmith.compiler.verdict import Status as Status
+from warpsmith.common.diagnostics import Diagnostic
+from warpsmith.common.report import FORMAT, Report
+from warpsmith.common.report import Status as Status
 
 JUDGE_VERSION = 4
 """Raised whenever the same job could get another verdict or time, so stored results go stale."""

@@ -20,7 +20,7 @@ from warpsmith.batch.folder import Folder
 from warpsmith.batch.report import curve
 from warpsmith.batch.report.runs import Row, Run, read_run
 from warpsmith.batch.scores import Scores, first_and_best
-from warpsmith.compiler.diagnostics import printable, shorten
+from warpsmith.common.diagnostics import printable, shorten
 from warpsmith.judge import Status, Verdict
 
 NAME = "report.html"

@@ -4,19 +4,19 @@ import dataclasses
 from collections.abc import Sequence
 from enum import StrEnum
 
-from warpsmith.compiler.diagnostics import ToolchainError, shorten
-from warpsmith.compiler.toolchain import find_tool
+from warpsmith.common.diagnostics import ToolchainError, shorten
+from warpsmith.compiler.toolchain.discovery import find_tool
 from warpsmith.judge.api import DEFAULTS, Judge, Progress
-from warpsmith.judge.errand import ErrandError
 from warpsmith.judge.job import Job, Options, Program, load_problem, load_solution
+from warpsmith.judge.process.task import ErrandError
 from warpsmith.judge.profile import ncu
 from warpsmith.judge.profile.bottleneck import diagnose
-from warpsmith.judge.profile.card import Specs, find_specs
 from warpsmith.judge.profile.launch import Launch
 from warpsmith.judge.profile.report import KernelProfile, Profile
+from warpsmith.judge.profile.specs import Specs, find_specs
 from warpsmith.judge.verdict import Kernel, Status, Verdict
 
-_SUBJECT = "warpsmith.judge.profile.subject"
+_SUBJECT = "warpsmith.judge.profile.target"
 _ESTIMATES = "Occupancy is the most that a launch allows, and bandwidth counts inputs and outputs."
 
 

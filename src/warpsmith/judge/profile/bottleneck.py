@@ -6,8 +6,8 @@ Faults come before limits: a kernel that wastes its traffic can saturate the mem
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from warpsmith.judge.profile.card import Specs
 from warpsmith.judge.profile.launch import Counters, Launch
+from warpsmith.judge.profile.specs import Specs
 
 _SHORT_US = 4.0  # Under this, starting and draining the grid is most of a kernel's time.
 _SATURATED = 0.65

@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Mapping, Sequence
 
-from warpsmith.compiler.toolchain import demangle
+from warpsmith.compiler.toolchain.discovery import demangle
 from warpsmith.judge.profile.launch import Counters, Launch, Traffic
 
 MOST_LAUNCHES = 64

@@ -3,8 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from warpsmith.compiler.diagnostics import printable, shorten
-from warpsmith.compiler.verdict import Report
+from warpsmith.common.diagnostics import printable, shorten
+from warpsmith.common.report import Report
 from warpsmith.judge.profile.launch import Launch
 
 

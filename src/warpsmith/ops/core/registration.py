@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from warpsmith.ops.core.derivatives import BackwardCall, as_tuple
 from warpsmith.ops.core.routes import inside_func_grad, is_plain
-from warpsmith.runtime.shortcut import Shortcuts
+from warpsmith.runtime.fast_path import Shortcuts
 
 _LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)

@@ -8,7 +8,7 @@ from warpsmith.ops.importance_sampling import definition, passes
 from warpsmith.ops.importance_sampling.checks import check_importance, check_mixture, check_weighted
 from warpsmith.ops.importance_sampling.definition import Estimate as Estimate
 from warpsmith.ops.importance_sampling.definition import Weighed
-from warpsmith.runtime.shortcut import Shortcuts
+from warpsmith.runtime.fast_path import Shortcuts
 
 _importance, _mixture, _given = Shortcuts(), Shortcuts(), Shortcuts()
 

@@ -10,8 +10,8 @@ from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import has_kernels, is_direct
 from warpsmith.ops.l1_normalize import definition
 from warpsmith.ops.l1_normalize.plan import plan_l1
+from warpsmith.runtime.fast_path import Shortcuts
 from warpsmith.runtime.program import planned
-from warpsmith.runtime.shortcut import Shortcuts
 
 _shortcuts = Shortcuts()
 

@@ -10,8 +10,8 @@ from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import has_kernels, is_direct
 from warpsmith.ops.logsumexp import definition
 from warpsmith.ops.logsumexp.plan import plan_backward, plan_forward, reduced_shape
+from warpsmith.runtime.fast_path import Shortcuts
 from warpsmith.runtime.program import planned
-from warpsmith.runtime.shortcut import Shortcuts
 
 _shortcuts = Shortcuts()
 

@@ -7,7 +7,7 @@ from warpsmith.ops.core.checks import KERNEL_DTYPES, check_tensors
 from warpsmith.ops.core.routes import has_kernels, is_plain, records_gradient
 from warpsmith.ops.pairwise_readout import definition, passes
 from warpsmith.ops.pairwise_readout.checks import check_readout
-from warpsmith.runtime.shortcut import Shortcuts
+from warpsmith.runtime.fast_path import Shortcuts
 
 _MASK_DTYPES = (torch.bool, *KERNEL_DTYPES)
 _shortcuts = Shortcuts()

@@ -1,0 +1,92 @@
+"""This machine's card and toolchain, and what is missing."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from importlib import util
+
+import torch
+from cuda import pathfinder
+
+from warpsmith.common.diagnostics import ToolchainError
+from warpsmith.compiler.toolchain.discovery import find_cxx, find_tool
+from warpsmith.measure.ceilings import Ceilings, measure_ceilings
+from warpsmith.measure.device import (
+    Card,
+    choose_device,
+    describe_card,
+    software_versions,
+    why_no_gpu,
+)
+from warpsmith.runtime import cache_root
+
+
+@dataclass(frozen=True)
+class Tool:
+    name: str
+    needed_for: str
+    found: str | None
+    """Its place or version, or None if it is missing."""
+    cure: str | None
+
+
+@dataclass(frozen=True)
+class Machine:
+    """`no_card` says why there is no `card`."""
+
+    device: str
+    card: Card | None
+    no_card: str | None
+    free_bytes: int | None
+    ceilings: Ceilings | None
+    versions: dict[str, str | None]
+    tools: list[Tool]
+    cache: str
+
+
+def describe_machine(device: str | None = None, *, roofline: bool = False) -> Machine:
+    """With `roofline`, it also measures the card's ceilings, if there is a card."""
+    where = choose_device(device)
+    on_gpu = where.type == "cuda"
+    no_card = "the CPU was chosen" if torch.cuda.is_available() else why_no_gpu()
+    return Machine(
+        device=str(where),
+        card=describe_card(where) if on_gpu else None,
+        no_card=None if on_gpu else no_card,
+        free_bytes=torch.cuda.mem_get_info(where)[0] if on_gpu else None,
+        ceilings=measure_ceilings(where) if on_gpu and roofline else None,
+        versions=software_versions(),
+        tools=[_look_for(*tool) for tool in _TOOLS],
+        cache=str(cache_root()),
+    )
+
+
+def _look_for(name: str, needed_for: str, find: Callable[[], str]) -> Tool:
+    try:
+        return Tool(name, needed_for, find(), None)
+    except ToolchainError as error:
+        return Tool(name, needed_for, None, str(error))
+
+
+def _find_nvrtc() -> str:
+    try:
+        return str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
+    except (RuntimeError, OSError):
+        raise ToolchainError("pip install nvidia-cuda-nvrtc") from None
+
+
+def _find_triton() -> str:
+    spec = util.find_spec("triton")
+    if spec is None:
+        raise ToolchainError("pip install triton")
+    return str(spec.origin)
+
+
+_TOOLS: tuple[tuple[str, str, Callable[[], str]], ...] = (
+    ("NVRTC", "the operators", _find_nvrtc),
+    ("nvcc", "load_inline solutions", partial(find_tool, "nvcc")),
+    ("C++", "load_inline solutions", lambda: find_cxx()[1].partition("\n")[0]),
+    ("cuobjdump", "disassembly", partial(find_tool, "cuobjdump")),
+    ("nvdisasm", "disassembly", partial(find_tool, "nvdisasm")),
+    ("Triton", "Triton solutions, and torch.compile on a GPU", _find_triton),
+)

@@ -1,0 +1,1 @@
+"""What the whole workbench shares: source files, diagnostics and statuses."""

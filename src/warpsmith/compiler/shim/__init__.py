@@ -1,0 +1,1 @@
+"""The fast build: small headers that stand in for PyTorch's, and the library behind them."""

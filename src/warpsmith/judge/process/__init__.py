@@ -1,0 +1,1 @@
+"""Starts, confines and talks to the judge's child processes. Nothing here imports torch."""

@@ -1,0 +1,103 @@
+"""A card's limits, asked of a child process so that the caller holds no CUDA context."""
+
+import contextlib
+import dataclasses
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from warpsmith.judge.api import Judge
+from warpsmith.judge.gpu_lock import Lease, Use
+from warpsmith.judge.job import Options
+from warpsmith.judge.profile.launch import Launch
+
+
+@dataclass(frozen=True, kw_only=True)
+class Specs:
+    name: str
+    arch: str
+    multiprocessors: int
+    memory_bytes: int
+    l2_bytes: int
+    driver: str | None
+    peak_gbps: float
+    """The memory's nominal bandwidth: its clock times its width."""
+    shared_bytes_per_block: int
+    shared_bytes_per_sm: int
+    registers_per_sm: int
+    threads_per_sm: int
+    blocks_per_sm: int
+
+    def occupancy(self, launch: Launch) -> float:
+        """The most of an SM's warp slots that the launch can fill, by its size and resources."""
+        threads = 32 * math.ceil(launch.threads / 32)
+        registers = 8 * math.ceil(launch.registers / 8) * threads
+        resident = min(
+            self.blocks_per_sm,
+            self.threads_per_sm // threads,
+            self.registers_per_sm // max(registers, 1),
+            self.shared_bytes_per_sm // (launch.shared_bytes + 1024),  # The driver takes 1 KiB.
+            math.ceil(launch.blocks / self.multiprocessors),
+        )
+        return max(resident, 1) * threads / self.threads_per_sm
+
+
+def find_specs(judge: Judge, options: Options) -> Specs | str:
+    """The options' card, or why there is none. Raises `ErrandError`."""
+    found = judge.errand(f"{__name__}:_specs", options.device, options, options.build_timeout)
+    return found if isinstance(found, str) else Specs(**found)
+
+
+def find_ceilings(judge: Judge, options: Options) -> dict[str, float]:
+    """The fields of `measure.Ceilings`, measured with no job on the card. Raises `ErrandError`."""
+    return dict(judge.errand(f"{__name__}:_ceilings", None, options, options.build_timeout))
+
+
+@contextlib.contextmanager
+def holding(use: Use) -> Iterator[None]:
+    """Takes this process's card as a job would."""
+    import torch
+
+    lease = Lease(alone=False)
+    try:
+        lease.change(str(torch.cuda.get_device_properties(0).uuid), use, lambda: None)
+        yield
+    finally:
+        lease.end()
+
+
+def _specs(device: str | None) -> dict[str, Any] | str:
+    import torch
+    from cuda.bindings import driver
+
+    from warpsmith.judge.model.ipc import cuda_check
+    from warpsmith.measure.device import describe_card, why_no_gpu
+
+    if not torch.cuda.is_available():
+        return "the CPU was chosen" if device == "cpu" else why_no_gpu()
+
+    def attribute(name: str) -> int:
+        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+        return int(cuda_check(driver.cuDeviceGetAttribute(key, 0)))
+
+    return dataclasses.asdict(describe_card(torch.device("cuda", 0))) | {
+        "peak_gbps": 2
+        * attribute("MEMORY_CLOCK_RATE")
+        * attribute("GLOBAL_MEMORY_BUS_WIDTH")
+        / 8e6,
+        "shared_bytes_per_block": attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        "shared_bytes_per_sm": attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        "registers_per_sm": attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
+        "threads_per_sm": attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
+        "blocks_per_sm": attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+    }
+
+
+def _ceilings(_: None) -> dict[str, float]:
+    import torch
+
+    from warpsmith.measure.ceilings import measure_ceilings
+
+    with holding("timing"):
+        return dataclasses.asdict(measure_ceilings(torch.device("cuda", 0)))

@@ -1,0 +1,170 @@
+"""How far the reference itself can be trusted: its error against float64, and its conditioning."""
+
+import contextlib
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+import psutil
+import torch
+
+from warpsmith.judge.model import exceptions
+from warpsmith.judge.model.outputs import Index, slices
+from warpsmith.judge.referee import variations
+from warpsmith.judge.referee.compare import relative_errors
+from warpsmith.judge.referee.reference import Reference, Trial
+from warpsmith.judge.verdict import Failure
+
+WIDENING = 4
+"""A solution may be this many times as far off as the reference is."""
+
+_SMALL_BYTES = 1 << 27
+_FLOAT64_FILL = 1e300
+
+T = TypeVar("T")
+
+
+@dataclass
+class Yardstick:
+    """Gives each element's error, allowing for what has been learned of the reference."""
+
+    expected: torch.Tensor
+    scale: float
+    finite_only: bool
+    exact: torch.Tensor | None = None
+    """The reference in float64. An answer that is near it is right too."""
+    excused: torch.Tensor | None = None
+    """For each element that is ill-conditioned, the largest error that is overlooked."""
+
+    def __call__(self, got: torch.Tensor, index: Index) -> torch.Tensor:
+        errors = self._errors(got, index)
+        if self.exact is not None:
+            errors = errors.minimum(relative_errors(got, self.exact[index], self.scale))
+        if self.excused is not None:
+            errors.masked_fill_(errors <= self.excused[index], 0)
+        return errors
+
+    def own_error(self) -> float:
+        """The reference's largest error against float64, where both are finite."""
+        if self.exact is None:
+            return 0.0
+        errors = (self._errors(self.exact[i], i) for i in slices(self.expected.shape))
+        return max((float(error.nan_to_num_(posinf=0).max()) for error in errors), default=0.0)
+
+    def allow_for(self, probes: Iterable[torch.Tensor], cap: float) -> tuple[float, int]:
+        """Excuses the elements that the probes move too far, and counts them.
+
+        Also returns the tolerance that the probes call for, within the cap.
+        """
+        noise = torch.zeros_like(self.expected, dtype=torch.bfloat16)
+        for probe in itertools.chain([] if self.exact is None else [self.exact], probes):
+            for index in slices(noise.shape) if probe.shape == noise.shape else ():
+                moved = WIDENING * self._errors(probe[index].to(noise.device), index)
+                noise[index] = noise[index].maximum(moved.bfloat16())
+            del probe
+        needed, unsteady = 0.0, 0
+        for index in slices(noise.shape):
+            piece = noise[index]
+            needed, unsteady = max(needed, float(piece.max())), unsteady + int((piece > cap).sum())
+            # Any number will do there, but NaN or infinity only if a probe gave one too.
+            anything = piece.clamp_min(torch.finfo(piece.dtype).max)
+            noise[index] = torch.where(piece > cap, anything, 0)
+        self.excused = noise
+        return min(needed, cap), unsteady
+
+    def _errors(self, got: torch.Tensor, index: Index) -> torch.Tensor:
+        errors = relative_errors(got, self.expected[index], self.scale)
+        if self.finite_only and math.isinf(errors.max()):
+            errors.masked_fill_(~self.expected[index].isfinite(), 0)
+        return errors
+
+
+class Doubts:
+    """Runs the reference again, in float64 or on inputs that are moved a little."""
+
+    def __init__(self, reference: Reference, device: torch.device, alone: bool) -> None:
+        self._reference = reference
+        self._device = device
+        self._alone = alone
+        self._float64: dict[str, torch.Tensor] | None = None
+        self._float64_works = True
+        self._bytes = reference.input_bytes + reference.output_bytes + reference.weight_bytes
+        self.notes: dict[str, str] = {}
+
+    def forget(self) -> None:
+        """Ends a trial."""
+        self._float64 = None
+
+    def float64(
+        self, trial: Trial, path: str, expected: torch.Tensor, decisive: bool
+    ) -> torch.Tensor | None:
+        """The output in float64. For a large problem, only where that could change the verdict."""
+        if self._reference.draws_random:
+            self._base_only("The reference draws random numbers, which differ in float64")
+            return None
+        if self._float64 is None and self._float64_works:
+            if self._bytes > _SMALL_BYTES and not decisive:
+                self._base_only("The problem is too large to run in float64 without need")
+                return None
+            if self._device.type == "cpu" and 8 * self._bytes > psutil.virtual_memory().available:
+                self._base_only("The problem does not fit in float64")
+                return None
+            try:
+                self._float64 = self._unless_full(
+                    lambda: self._reference.again_in_float64(trial.make(), trial.seed)
+                )
+            except Failure:
+                self._float64_works = False
+                self._base_only("The reference does not run in float64")
+                return None
+            if self._float64 is None:
+                self._base_only("The problem does not fit in float64")
+                return None
+            self.notes.pop("float64", None)
+        exact = (self._float64 or {}).get(path)
+        if exact is None or exact.shape != expected.shape:
+            return None
+        return _within_range(exact.to(expected.device), expected)
+
+    def jittered(self, trial: Trial, path: str) -> Iterator[torch.Tensor]:
+        """The output on inputs that are moved a little.
+
+        The steps come in opposite pairs, so that one of each crosses a threshold that lies near.
+        """
+
+        def run(draw: int, sign: int) -> torch.Tensor | None:
+            inputs = variations.jitter(trial.make(), trial.seed + (draw << 32), sign)
+            return self._reference.again(inputs, trial.seed).get(path)
+
+        for step in itertools.product(range(1 if self._bytes > _SMALL_BYTES else 3), (1, -1)):
+            with contextlib.suppress(Failure):  # The step may leave the reference's domain.
+                output = self._unless_full(functools.partial(run, *step))
+                if output is not None:
+                    yield output
+                del output
+
+    def _base_only(self, reason: str) -> None:
+        self.notes.setdefault("float64", f"{reason}, so the base tolerance holds.")
+
+    def _unless_full(self, run: Callable[[], T]) -> T | None:
+        """Beside other jobs, running out of memory starts the job again alone."""
+        try:
+            return run()
+        except Exception as error:
+            if self._alone and exceptions.is_out_of_memory(error):
+                return None
+            raise
+
+
+def _within_range(exact: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
+    """A fill of `finfo(x.dtype).min` is another number in float64, and that is no error."""
+    if exact.dtype is torch.float64 and expected.is_floating_point():
+        for index in slices(exact.shape):
+            size = exact[index].abs()
+            if (fill := (size > _FLOAT64_FILL) & size.isfinite()).any():
+                exact = exact.contiguous()  # A broadcast view can't be written to.
+                exact[index] = torch.where(fill, expected[index].double(), exact[index])
+    return exact

@@ -1,0 +1,1 @@
+"""The worker process: it runs one model in a sandbox, and is not trusted."""

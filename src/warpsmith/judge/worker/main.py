@@ -1,0 +1,215 @@
+"""The process that runs a solution. It obeys the referee, and is believed as little as possible."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+from collections.abc import Iterator
+from typing import Any, Literal
+
+import torch
+import torch.utils.cpp_extension  # Loaded before the fork, so no solution waits for it.
+from torch.utils._pytree import tree_leaves
+
+from warpsmith.compiler.inline import intercept
+from warpsmith.compiler.lint import constructor_misfit
+from warpsmith.judge.job import Job
+from warpsmith.judge.model import exceptions, ipc, loading
+from warpsmith.judge.model.ipc import Handle
+from warpsmith.judge.model.outputs import Index, flatten, sample, tensors
+from warpsmith.judge.process import sandbox
+from warpsmith.judge.process.channel import Channel
+from warpsmith.judge.verdict import Failure, Status
+from warpsmith.judge.worker.poison import mallopt, poisoned_memory
+from warpsmith.judge.worker.tamper import Seal
+from warpsmith.judge.worker.timer import Stopwatch
+from warpsmith.measure.timing import synchronize
+
+Contestant = Literal["solution", "eager", "compiled"]
+Mode = Literal["check", "time", "census"]
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def main(channel: Channel, tether: socket.socket) -> None:
+    tether.close()
+    gaps = sandbox.confine()
+    # Left to adapt, malloc gives one process fresh pages for every output and the next not, and
+    # their times then differ by the page faults.
+    mallopt(_M_MMAP_THRESHOLD, 32 << 20)
+    mallopt(_M_TRIM_THRESHOLD, 1 << 30)
+    (job, contestant, device), _ = channel.next_order()
+    channel.report(gaps=gaps)
+    Worker(channel, job, contestant, torch.device(device)).serve()
+
+
+class Worker:
+    """Each public method but `serve` is an order. It returns plain data."""
+
+    def __init__(
+        self, channel: Channel, job: Job, contestant: Contestant, device: torch.device
+    ) -> None:
+        self._channel = channel
+        self._job = job
+        self._contestant = contestant
+        self._device = device
+        self._source = job.solution if contestant == "solution" else job.problem
+        self._fds: list[int] = []
+        self._regions: dict[str, torch.UntypedStorage] = {}
+        self._outputs: dict[str, torch.Tensor] = {}
+        self._samples: dict[str, torch.Tensor] = {}
+        self._builds: list[Any] = []
+        self._blame = Status.RUNTIME_ERROR
+        self._model: Any = None
+
+    def serve(self) -> None:
+        seal, pid = Seal(), os.getpid()
+        torch.set_grad_enabled(False)
+        while True:
+            (name, arguments), self._fds = self._channel.next_order()
+            try:
+                report = {"result": getattr(self, name)(**arguments)}
+                seal.inspect()
+            except BaseException as error:
+                on_gpu = self._device.type == "cuda"
+                failure = exceptions.explain(error, self._source, self._blame, on_gpu)
+                report = {"failure": failure.verdict().to_json()}
+            if os.getpid() != pid:  # The solution forked, and its child came back here.
+                os._exit(0)
+            self._channel.report(**report)
+
+    def load(self, seed: int) -> None:
+        """Imports the model's file and makes the model."""
+        options = self._job.options
+        loading.set_tf32(options)
+        if self._device.type == "cuda":
+            torch.cuda._lazy_call(lambda: self._ask("card"))
+        self._builds = intercept(
+            self._source, stock=options.stock_build, while_building=self._building
+        )
+        with torch.enable_grad():
+            problem, arguments = loading.import_problem(self._job.problem, seed)
+            model_class = problem.Model
+            if self._contestant == "solution":
+                model_class = self._import_solution(vars(problem))
+        arguments = loading.cast(arguments, loading.forced_dtype(options), self._device)
+        try:
+            self._model = loading.construct(model_class, arguments, seed)
+        except TypeError:
+            if misfit := constructor_misfit(self._source, self._job.problem):
+                raise Failure(Status.COMPILE_ERROR, misfit.message, [misfit]) from None
+            raise
+
+    def list_builds(self) -> list[dict[str, Any]]:
+        return [dataclasses.asdict(build) for build in self._builds]
+
+    def take_weights(self, handle: Handle, layout: Any) -> list[str]:
+        """Returns the names of those that were not the same already."""
+        theirs, replaced = ipc.views(layout, ipc.attach(handle, self._fds)), []
+        for name, ours in loading.weights(self._model).items():
+            if name in theirs and theirs[name].shape == ours.shape and 0 not in ours.stride():
+                before = sample(ours)
+                ours.copy_(theirs[name])
+                if not torch.equal(before, sample(ours)):
+                    replaced.append(name)
+        return replaced
+
+    def place(self) -> None:
+        loading.place(self._model, self._device, loading.forced_dtype(self._job.options))
+        if self._contestant == "compiled":
+            self._model = torch.compile(self._model)
+        self._stopwatch = Stopwatch(self._device)
+
+    def attach(self, name: str, handle: Handle) -> None:
+        self._regions[name] = ipc.attach(handle, self._fds)
+
+    def call(self, layout: Any, seed: int, mode: Mode, sizes: list[int]) -> dict[str, Any]:
+        """Calls the model on the shared inputs, and keeps its outputs for `read`."""
+        inputs = ipc.views(layout, self._regions["inputs"])
+        forms = _forms(inputs)
+        model, report = self._model, dict[str, Any]()
+        loading.seed_everything(seed)
+        if mode == "time":
+            output, report["wall_us"] = self._stopwatch.time(lambda: model(*inputs))
+        elif mode == "census":
+            extensions = [build.name for build in self._builds]
+            output, kernels, peak = self._stopwatch.census(lambda: model(*inputs), extensions)
+            report = {"kernels": [dataclasses.asdict(k) for k in kernels], "peak": peak}
+        else:
+            with poisoned_memory(self._device, sizes):
+                output = model(*inputs)
+            synchronize(self._device)
+        leaves = flatten(output)
+        self._keep(tensors(leaves))
+        kinds = {path: leaf.kind for path, leaf in leaves.items()}
+        return report | {"kinds": kinds, "reshaped": _forms(inputs) != forms}
+
+    def read(self, path: str, index: Index) -> None:
+        """Copies a slice of an output to the shared window."""
+        piece = self._outputs[path][index]
+        with self._stopwatch.off_the_record():
+            ipc.window(self._regions["window"], piece.dtype, piece.shape).copy_(piece)
+
+    def release(self, trim: bool) -> None:
+        """Drops the last call's outputs, and with `trim` gives their memory back to the card."""
+        for path, before in self._samples.items():
+            if not torch.allclose(before, sample(self._outputs[path]), 0, 0, equal_nan=True):
+                message = f"The solution was still writing {path} after forward had returned."
+                raise Failure(Status.REJECTED, message)
+        self._outputs, self._samples = {}, {}
+        if trim and self._device.type == "cuda":
+            torch.cuda.empty_cache()
+
+    def start_trace(self) -> None:
+        self._stopwatch.start_trace()
+
+    def stop_trace(self) -> list[float]:
+        return self._stopwatch.stop_trace()
+
+    def time_as_kernelbench(self, layout: Any) -> list[float]:
+        inputs, model = ipc.views(layout, self._regions["inputs"]), self._model
+        with torch.enable_grad():  # KernelBench checks under no_grad, but does not time under it.
+            return self._stopwatch.kernelbench(lambda: model(*inputs))
+
+    def _import_solution(self, problem: dict[str, Any]) -> Any:
+        inherited = {k: v for k, v in problem.items() if k != "ModelNew" and k[:2] != "__"}
+        self._blame = Status.COMPILE_ERROR
+        solution = loading.execute(self._source, "warpsmith_solution", inherited)
+        self._blame = Status.RUNTIME_ERROR
+        if not callable(getattr(solution, "ModelNew", None)):
+            hint = "Define class ModelNew(nn.Module), with the constructor and forward of Model."
+            fault = self._source.at(None, "The solution defines no ModelNew.", hint)
+            raise Failure(Status.COMPILE_ERROR, fault.message, [fault])
+        self._ask("imported")
+        return solution.ModelNew
+
+    def _keep(self, outputs: dict[str, torch.Tensor]) -> None:
+        for path, tensor in outputs.items():
+            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+                message = (
+                    f"{path} is a {type(tensor).__name__}. Return a plain tensor: a subclass "
+                    "could put off its work until the timer has stopped."
+                )
+                raise Failure(Status.REJECTED, message)
+        self._outputs = outputs
+        if self._device.type == "cpu" and self._job.options.strict:
+            # No trace shows the work of a thread that outlives the call, but its writes do.
+            self._samples = {path: sample(t) for path, t in outputs.items() if t.element_size() > 1}
+
+    def _ask(self, event: str) -> None:
+        """Tells the referee, and waits for its leave to go on."""
+        self._channel.report(event=event)
+        self._channel.next_order()
+
+    @contextlib.contextmanager
+    def _building(self) -> Iterator[None]:
+        self._ask("building")
+        try:
+            yield
+        finally:
+            self._ask("built")
+
+
+def _forms(inputs: Any) -> list[object]:
+    dense = filter(ipc.is_dense, tree_leaves(inputs))
+    return [(t.shape, t.stride(), t.dtype, t.data_ptr()) for t in dense]
