@@ -1,6 +1,6 @@
 // A fifth operator, as the guide has one written: its padding is not zero, and its state is wide.
-#include "../../src/warpsmith/ops/core/exp_sum.cuh"
-#include "../../src/warpsmith/ops/core/lines.cuh"
+#include "../../src/warpsmith/ops/device/exp_sum.cuh"
+#include "../../src/warpsmith/ops/reduction/reduction.cuh"
 
 template <class Element>
 struct Softmax {

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.core import crews, line_plans, short_lines
 from warpsmith.ops.l1_normalize import plan as l1_plan
 from warpsmith.ops.pairwise_readout.definition import along_winners
 from warpsmith.ops.pairwise_readout.function import winning_edges
+from warpsmith.ops.reduction import heuristics
+from warpsmith.ops.reduction.cooperative import plan as cooperative
+from warpsmith.ops.reduction.per_thread import plan as per_thread
 from warpsmith.runtime import card, portable
 from warpsmith.runtime.program import planned
 
@@ -93,8 +95,8 @@ STAGED_LINES = [
 @pytest.mark.parametrize(("shape", "dim", "dtype", "view"), STAGED_LINES)
 @pytest.mark.parametrize("operator", [ws.l1_normalize, ws.logsumexp])
 def test_staged_lines(operator, shape, dim, dtype, view, emulated, monkeypatch):
-    monkeypatch.setattr(line_plans, "SMALL_BYTES_PER_SM", 0)
-    monkeypatch.setattr(short_lines, "LEAST_BYTES_PER_SM", math.inf)
+    monkeypatch.setattr(heuristics, "SMALL_BYTES_PER_SM", 0)
+    monkeypatch.setattr(per_thread, "LEAST_BYTES_PER_SM", math.inf)
     check(lambda x: operator(x, dim), view(torch.randn(shape).to(dtype)))
     assert "staged" in emulated
 
@@ -152,15 +154,15 @@ CREW_LINES = [
 def in_crews(emulated, monkeypatch):
     four_sms = card.Card(arch=90, sms=4, shared_bytes=227 * 1024, hopper=True)
     monkeypatch.setattr(card, "describe_card", lambda _index: four_sms)
-    monkeypatch.setattr(crews, "SECOND_READ_LOSS", math.inf)
-    monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", crews.plan_in_crews)
+    monkeypatch.setattr(cooperative, "SECOND_READ_LOSS", math.inf)
+    monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", cooperative.plan_in_crews)
 
 
 @pytest.mark.usefixtures("in_crews")
 @pytest.mark.parametrize(("shape", "dim", "dtype", "view"), CREW_LINES)
 @pytest.mark.parametrize("with_quotas", [False, True])
 def test_lines_that_crews_share(shape, dim, dtype, view, with_quotas, emulated, monkeypatch):
-    monkeypatch.setattr(crews, "POSTS_AT_ONCE", 0 if with_quotas else math.inf)
+    monkeypatch.setattr(cooperative, "POSTS_AT_ONCE", 0 if with_quotas else math.inf)
     x = torch.randn(shape)
     x *= 0.2 + torch.rand_like(x.narrow(dim, 0, 1))  # So that a line with another's sum shows.
     check(lambda x: ws.l1_normalize(x, dim), view(x.to(dtype)))

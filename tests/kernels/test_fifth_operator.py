@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from warpsmith.ops.core.line_plans import plan_reduce_and_apply
-from warpsmith.ops.core.lines import Axis, Lines, Operator
+from warpsmith.ops.reduction.heuristics import plan_reduce_and_apply
+from warpsmith.ops.reduction.layout import Axis, Lines, Policy
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.nvrtc import KernelBuildError, compile_kernel
 from warpsmith.runtime.plan import View, instance
@@ -17,7 +17,7 @@ def plan_softmax(card, x, out, state_bytes=8):
     """Along the middle of three dimensions."""
     outer, along, inner = map(Axis, x.shape, x.strides, (0, 0, 0), out.strides)
     source = Path(__file__).with_name("softmax.cu")
-    operator = Operator(source, instance("Softmax", x.dtype), state_bytes=state_bytes)
+    operator = Policy(source, instance("Softmax", x.dtype), state_bytes=state_bytes)
     return plan_reduce_and_apply(card, Lines.cut(operator, along, [outer, inner], x=x, out=out))
 
 

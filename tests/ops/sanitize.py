@@ -19,7 +19,9 @@ from unittest.mock import patch
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.core import crews, line_plans, short_lines
+from warpsmith.ops.reduction import heuristics
+from warpsmith.ops.reduction.cooperative import plan as cooperative
+from warpsmith.ops.reduction.per_thread import plan as per_thread
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -95,12 +97,12 @@ def reductions(function):
         yield partial(function, dim=(0, 2)), [randn(7, 9, 33, dtype=F32)]
         yield partial(function, dim=(0, 2)), [randn(3, 99, 5, dtype=BF16)]
         yield partial(function, dim=(0, 2)), [randn(9, 99, 16, dtype=F16)]
-    with patch.object(short_lines, "LEAST_BYTES_PER_SM", 0):
+    with patch.object(per_thread, "LEAST_BYTES_PER_SM", 0):
         for shape, dim, dtype, offset in SHORT_REDUCTIONS:
             yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]
     with (
-        patch.object(line_plans, "SMALL_BYTES_PER_SM", 0),
-        patch.object(crews, "SECOND_READ_LOSS", math.inf),
+        patch.object(heuristics, "SMALL_BYTES_PER_SM", 0),
+        patch.object(cooperative, "SECOND_READ_LOSS", math.inf),
     ):
         for shape, dim, dtype, offset in STAGED_REDUCTIONS:
             yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]

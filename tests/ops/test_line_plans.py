@@ -6,9 +6,10 @@ import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.core import line_plans, short_lines
 from warpsmith.ops.l1_normalize.plan import plan_l1
 from warpsmith.ops.logsumexp.plan import plan_forward
+from warpsmith.ops.reduction import heuristics
+from warpsmith.ops.reduction.per_thread import plan as per_thread
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import View
 
@@ -113,7 +114,7 @@ def test_the_cases_of_crews_take_their_kernel(shape, dim, layout, dtype):
 
 @each("shape, dim, layout", CLASHING)
 def test_a_warp_takes_few_lines_where_they_would_clash(shape, dim, layout, monkeypatch):
-    monkeypatch.setattr(line_plans, "SMALL_BYTES_PER_SM", 0)
+    monkeypatch.setattr(heuristics, "SMALL_BYTES_PER_SM", 0)
     launch, *_ = launches_on_an_h100(shape, dim, layout, torch.bfloat16)
     members_are_neighbours = "staged<L1<BFloat, false>, true,"
     assert launch.kernel.name.startswith(members_are_neighbours)
@@ -136,8 +137,8 @@ def test_short_lines(device, check, shape, dim, layout, dtype):
 @each("check", [check_l1, check_logsumexp])
 @each_with_a_dtype("shape, dim, layout", STAGED)
 def test_staged_lines(device, check, shape, dim, layout, dtype, monkeypatch):
-    monkeypatch.setattr(line_plans, "SMALL_BYTES_PER_SM", 0)  # The plans of larger inputs.
-    monkeypatch.setattr(short_lines, "LEAST_BYTES_PER_SM", math.inf)
+    monkeypatch.setattr(heuristics, "SMALL_BYTES_PER_SM", 0)  # The plans of larger inputs.
+    monkeypatch.setattr(per_thread, "LEAST_BYTES_PER_SM", math.inf)
     check(layout(randn(shape, dtype, device)), dim)
 
 

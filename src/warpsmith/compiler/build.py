@@ -18,6 +18,7 @@ from warpsmith.compiler.shim.torch_symbols import vocabulary
 from warpsmith.compiler.toolchain import cache, log_parser
 from warpsmith.compiler.toolchain.commands import HEADERS, LIBRARY, Commands, entry_point
 from warpsmith.compiler.toolchain.log_parser import Fault, Kernel
+from warpsmith.compiler.toolchain.options import BuildOptions
 from warpsmith.compiler.toolchain.process import run_all
 
 _RESULT = "result.json"

@@ -1,1 +1,1 @@
-"""What the operators share: device code, the plan for lines, and the ties to PyTorch."""
+"""What connects every operator to PyTorch: checks, registration and derivatives."""

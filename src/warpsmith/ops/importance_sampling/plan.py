@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple
 
-from warpsmith.ops.core.operand import operand
+from warpsmith.ops.device.operand import operand
 from warpsmith.ops.importance_sampling.checks import check_importance, check_mixture, check_weighted
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import (

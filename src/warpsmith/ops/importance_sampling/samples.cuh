@@ -6,8 +6,8 @@
 #ifndef WARPSMITH_SAMPLES_CUH
 #define WARPSMITH_SAMPLES_CUH
 
-#include "../core/exp_sum.cuh"
-#include "../core/warp.cuh"
+#include "../device/exp_sum.cuh"
+#include "../device/warp.cuh"
 
 enum Task {
   kImportance,  // weigh the samples by p / q, and estimate

@@ -1,6 +1,6 @@
 // y  = x / m, where m = max(weight · Σ|x|, eps)
 // dx = (dy - sign(x) · weight · Σ(dy · x) / m) / m, without the second term where eps is the larger
-#include "../core/lines.cuh"
+#include "../reduction/reduction.cuh"
 
 // A power of two that brings a sum well inside float's range. Without it 1 / m overflows where the
 // inputs are subnormal, and dy · x at either end.

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from warpsmith.ops.core.line_plans import plan_reduce_and_apply
-from warpsmith.ops.core.lines import Axis, Lines, Operator
+from warpsmith.ops.reduction.heuristics import plan_reduce_and_apply
+from warpsmith.ops.reduction.layout import Axis, Lines, Policy
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import Plan, View, instance
 
@@ -21,6 +21,6 @@ def plan_l1(
     along = axes.pop(dim)
     name = instance("L1", x.dtype, grad is not None)
     weight = 1 / along.size if mean else 1.0
-    operator = Operator(_SOURCE, name, weight, eps, state_bytes=8 if grad else 4)
+    operator = Policy(_SOURCE, name, weight, eps, state_bytes=8 if grad else 4)
     views = {"x": x, "out": out} | ({"grad": grad} if grad else {})
     return plan_reduce_and_apply(card, Lines.cut(operator, along, axes, **views))

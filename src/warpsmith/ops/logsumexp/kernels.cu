@@ -1,7 +1,7 @@
 // y  = log Σ exp(x)
 // dx = dy · exp(x - y), and zero where y is -inf
-#include "../core/exp_sum.cuh"
-#include "../core/lines.cuh"
+#include "../device/exp_sum.cuh"
+#include "../reduction/reduction.cuh"
 
 template <class Element, class Result>
 struct LogSumExp {

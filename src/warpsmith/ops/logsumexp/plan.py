@@ -6,9 +6,9 @@ from pathlib import Path
 
 import torch
 
-from warpsmith.ops.core import staged
-from warpsmith.ops.core.line_plans import plan_apply, plan_reduce
-from warpsmith.ops.core.lines import Axis, Lines, Operator, merge_axes
+from warpsmith.ops.reduction.heuristics import plan_apply, plan_reduce
+from warpsmith.ops.reduction.layout import Axis, Lines, Policy, merge_axes
+from warpsmith.ops.reduction.staged import plan as staged
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import Plan, View, contiguous_strides, instance
 
@@ -60,7 +60,7 @@ def _cut(x: View, run: list[int], reduced: Sequence[int], dtype: torch.dtype) ->
             kept_shape, x.strides, contiguous_strides(kept_shape), strict=True
         )
     ]
-    operator = Operator(_SOURCE, instance("LogSumExp", x.dtype, dtype))
+    operator = Policy(_SOURCE, instance("LogSumExp", x.dtype, dtype))
     return Lines.cut(operator, _axis(x, run), across, x=x)
 
 
@@ -73,7 +73,7 @@ def plan_backward(
     axes = list(map(Axis, x.shape, x.strides, grad.strides, out.strides, result.strides))
     along, *others = merge_axes((axes[d] for d in dims), "out") or [Axis(1)]
     across = [axes[d] for d in range(-len(axes), 0) if d not in dims] + others
-    operator = Operator(_SOURCE, instance("LogSumExpBackward", x.dtype))
+    operator = Policy(_SOURCE, instance("LogSumExpBackward", x.dtype))
     return plan_apply(card, Lines.cut(operator, along, across, x=x, out=out))
 
 

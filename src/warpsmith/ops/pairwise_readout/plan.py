@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from warpsmith.ops.core.operand import operand
+from warpsmith.ops.device.operand import operand
 from warpsmith.ops.pairwise_readout.checks import check_readout
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import (
@@ -22,7 +22,7 @@ from warpsmith.runtime.plan import (
     round_up,
 )
 
-_FOLDER = Path(__file__).parent
+_FOLDER = Path(__file__).with_name("kernels")
 
 BLOCK = 16  # The side of a tensor-core product.
 MOST_CHUNK_BLOCKS = 6  # 96 accumulators for a tile of 32 edges.
@@ -173,7 +173,7 @@ def plan_forward(card: Card, *arguments: Any) -> Plan:
 
 def _plan_warps(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan:
     shared = POOL_WARPS * WARP_BYTES + problem.weight_bytes < card.shared_bytes
-    kernel = problem.kernel("pool.cu", instance("pool", *problem.pooling(winners), shared))
+    kernel = problem.kernel("pool_per_warp.cu", instance("pool", *problem.pooling(winners), shared))
     shared_bytes = POOL_WARPS * WARP_BYTES + problem.weight_bytes * shared
     pool = Launch(kernel, card.sms, (POOL_WARPS * WARP, 1), problem.shape(eps), shared_bytes)
     return problem.after_projection(pool, rows=card.sms * POOL_WARPS)
@@ -195,7 +195,7 @@ def _plan_groups(card: Card, problem: _Problem, eps: float, winners: bool) -> Pl
     steps = problem.hidden_blocks // 2
     sizes = (problem.chunks, steps if steps <= MOST_UNROLLED_STEPS else 0)
     name = instance("pool_in_groups", *problem.pooling(winners), *sizes)
-    kernel = Kernel(_FOLDER / "pool_in_groups.cu", name, specific=True)
+    kernel = Kernel(_FOLDER / "pool_wgmma.cu", name, specific=True)
     threads = ((WINNER_GROUP_WARPS if winners else GROUP_WARPS) * WARP, 1)
     pool = Launch(kernel, card.sms, threads, problem.shape(eps), shared_bytes)
     return problem.after_projection(pool)
@@ -207,7 +207,9 @@ def _plan_small_graphs(card: Card, problem: _Problem, eps: float, winners: bool)
     shared_bytes = TEAM_WARPS * problem.share_bytes + 4 * TEAM_NODES * problem.dim
     if problem.inputs.nodes.shape[1] > most_nodes or shared_bytes >= card.shared_bytes:
         return None
-    kernel = problem.kernel("teams.cu", instance("pool_small_graphs", *problem.pooling(winners)))
+    kernel = problem.kernel(
+        "pool_per_block.cu", instance("pool_small_graphs", *problem.pooling(winners))
+    )
     blocks = ceil_div(problem.all_nodes, TEAM_NODES)
     pool = Launch(kernel, blocks, (TEAM_WARPS * WARP, 1), problem.shape(eps), shared_bytes)
     return problem.after_projection(pool)
@@ -237,7 +239,7 @@ def _plan_direct(card: Card, problem: _Problem, eps: float, winners: bool) -> Pl
 
 def _team_launch(problem: _Problem, eps: float, winners: bool, source: str, warps: int) -> Launch:
     kernel = problem.kernel(
-        "teams.cu", instance("pool_in_teams", *problem.pooling(winners), source)
+        "pool_per_block.cu", instance("pool_in_teams", *problem.pooling(winners), source)
     )
     shared_bytes = warps * (problem.share_bytes + WARP_BYTES)
     return Launch(kernel, problem.all_nodes, (warps * WARP, 1), problem.shape(eps), shared_bytes)

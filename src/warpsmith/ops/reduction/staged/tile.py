@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from warpsmith.ops.core.lines import LARGEST_BLOCK, STATE_BYTES, Axis, Lines
+from warpsmith.ops.reduction.layout import LARGEST_BLOCK, STATE_BYTES, Axis, Lines
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import (
     WARP,
@@ -176,7 +176,7 @@ class StagedTile:
         tile_bytes, splits = start * self.lines.itemsize, ceil_div(self.counts[ALONG], tiles)
         box = (self.axes, self.size, self.counts, _divisor(self.size[INNER]), self.overlap)
         return Launch(
-            self.lines.operator.kernel(kernel, rows, *options),
+            self.lines.policy.kernel(kernel, rows, *options),
             blocks,
             threads=(members, slots) if rows else (slots, members),
             shape=(
@@ -188,7 +188,7 @@ class StagedTile:
                 self.lines.count,
                 splits,
                 tiles,
-                self.lines.operator.scalars,
+                self.lines.policy.scalars,
             ),
             shared_bytes=tile_bytes + block * STATE_BYTES * (members > 1),
         )

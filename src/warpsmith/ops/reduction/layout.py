@@ -1,4 +1,4 @@
-"""Tensors cut into lines, and how the kernels of lines.cuh tile them in registers."""
+"""Tensors cut into lines. A line is the run of elements that one reduction covers."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -8,18 +8,12 @@ from typing import NamedTuple
 
 from warpsmith.runtime.plan import (
     VECTOR_BYTES,
-    WARP,
     Fields,
     Kernel,
-    Launch,
-    Plan,
     View,
     ceil_div,
-    clamp,
     contiguous_strides,
     instance,
-    next_power_of_two,
-    round_up,
 )
 
 BLOCK = 256
@@ -27,7 +21,6 @@ LARGEST_BLOCK = 512
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
 RESULT_BYTES = 16
 STATE_BYTES = 8
-TOTAL_BYTES = 16
 
 
 class Axis(NamedTuple):
@@ -40,8 +33,8 @@ class Axis(NamedTuple):
     line: int = 0
 
 
-class Operator(NamedTuple):
-    """An `Op` of lines.cuh."""
+class Policy(NamedTuple):
+    """An `Op` of policy.cuh."""
 
     source: Path
     name: str
@@ -56,16 +49,6 @@ class Operator(NamedTuple):
     @property
     def scalars(self) -> Fields:
         return self.weight, self.eps
-
-
-class Tiling(NamedTuple):
-    packs: int
-    members: int
-    """Threads of a block that share a line."""
-    slots: int
-    """Lines in a block, or packs of them."""
-    splits: int = 1
-    tiles: int = 1
 
 
 def merge_axes(axes: Iterable[Axis], by: str) -> list[Axis]:
@@ -87,7 +70,7 @@ def _spacing(axis: Axis, tensor: str) -> float:
 class Lines:
     """Some tensors of one shape, cut into lines."""
 
-    operator: Operator
+    policy: Policy
     along: Axis
     across: Sequence[Axis]
     rows: bool
@@ -98,7 +81,7 @@ class Lines:
     views: Mapping[str, View]
 
     @classmethod
-    def cut(cls, operator: Operator, along: Axis, across: Iterable[Axis], **views: View) -> "Lines":
+    def cut(cls, policy: Policy, along: Axis, across: Iterable[Axis], **views: View) -> "Lines":
         """`views` are the tensors that have an element for each of x's, named as in `Axis`."""
         lead = "out" if "out" in views else "x"  # Scattered writes cost more than scattered reads.
         across = merge_axes(across, lead) or [Axis(1)]
@@ -113,7 +96,7 @@ class Lines:
         packed = len(phases) == 1 and all(getattr(dense, name) == 1 for name in views)
         if ragged:  # Each element of the head and tail needs a thread of its own.
             packed = packed and rows and along.size >= 2 * vector * vector
-        return cls(operator, along, across, rows, packed, ragged, vector, views)
+        return cls(policy, along, across, rows, packed, ragged, vector, views)
 
     def numbered(self) -> "Lines":
         """With a place for each line's result, in the order in which the lines are visited."""
@@ -162,53 +145,3 @@ class Lines:
         if self.lines_in_slot > 1:
             return size
         return max(size // self.vector, 1) if self.packed else ceil_div(size, 4)
-
-    def tiling(self, packs: int, most_members: int, block: int = BLOCK) -> Tiling:
-        """A block for each tile of up to `most_members` threads with up to `packs` packs each."""
-        members = clamp(ceil_div(self.packs, packs), 1, most_members)
-        if self.rows:
-            # A row's members read neighbouring addresses: let them cover whole sectors.
-            least = 2 * self.vector if self.packed and self.ragged else min(self.packs, 4)
-            members = max(members, least)
-        if self.rows and members > WARP:
-            members, slots = round_up(members, WARP), 1
-        else:
-            members = next_power_of_two(members)
-            slots = clamp(next_power_of_two(self.slots), ceil_div(WARP, members), block // members)
-        packs = min(packs, next_power_of_two(ceil_div(self.packs, members)))
-        return Tiling(packs, members, slots, ceil_div(self.packs, members * packs))
-
-    def launch(self, kernel: str, tiling: Tiling, *extra: bool, cluster: int = 1) -> Launch:
-        walk = f"k{'Row' if self.rows else 'Column'}{'Packs' if self.packed else 'Elements'}"
-        rank = next_power_of_two(len(self.across))
-        across = [*self.across, *[Axis(1)] * (rank - len(self.across))]
-        geometry = (self.along, tuple(across), self.count)
-        threads = (tiling.members, tiling.slots) if self.rows else (tiling.slots, tiling.members)
-        warps = tiling.members * tiling.slots // WARP
-        states = warps if self.rows else warps * min(tiling.slots, WARP) * self.lines_in_slot
-        return Launch(
-            self.operator.kernel(kernel, walk, tiling.packs, rank, *extra),
-            blocks=ceil_div(self.slots, tiling.slots) * tiling.splits,
-            threads=threads,
-            shape=(geometry, tiling.splits, tiling.tiles, self.operator.scalars),
-            shared_bytes=states * STATE_BYTES * (kernel != "apply" and tiling.members > 1),
-            cluster=cluster,
-        )
-
-    def merged(self, reduce: Launch, splits: int) -> Plan:
-        """`reduce`, and what turns the states of split lines into results."""
-        if splits == 1:
-            return Plan((reduce,))
-        lines, wanted_height = next_power_of_two(self.count), next_power_of_two(ceil_div(splits, 4))
-        # Neighbouring lines share sectors, unless that would leave a few blocks with long loops.
-        width = min(lines, max(BLOCK // wanted_height, clamp(lines // 128, 1, 8)))
-        height = clamp(wanted_height, ceil_div(WARP, width), BLOCK // width)
-        merge = Launch(
-            self.operator.kernel("merge"),
-            blocks=ceil_div(self.count, width),
-            threads=(width, height),
-            shape=(self.count, splits, self.operator.scalars),
-            shared_bytes=width * height * TOTAL_BYTES,
-            follows=True,
-        )
-        return Plan((reduce, merge), self.count * (RESULT_BYTES + splits * STATE_BYTES))

@@ -1,10 +1,10 @@
 // The queue of loads through which a thread of a crew gets its packs. It lies in shared memory, but
 // each warp has its own, so it needs no barrier.
-#ifndef WARPSMITH_CREW_QUEUE_CUH
-#define WARPSMITH_CREW_QUEUE_CUH
+#ifndef WARPSMITH_COOPERATIVE_PIPELINE_CUH
+#define WARPSMITH_COOPERATIVE_PIPELINE_CUH
 
-#include "crew_share.cuh"
-#include "warp.cuh"
+#include "partition.cuh"
+#include "../../device/warp.cuh"
 
 // What a thread has of the inputs at one step.
 template <class Op>

@@ -1,9 +1,9 @@
 // How the blocks of a crew add up their sums: through posts in global memory.
-#ifndef WARPSMITH_CREW_SUMS_CUH
-#define WARPSMITH_CREW_SUMS_CUH
+#ifndef WARPSMITH_COOPERATIVE_GRID_REDUCE_CUH
+#define WARPSMITH_COOPERATIVE_GRID_REDUCE_CUH
 
-#include "crew_share.cuh"
-#include "line_sums.cuh"
+#include "partition.cuh"
+#include "../block_reduce.cuh"
 
 // A state on its way to other blocks. Each word travels with the number of its round, so a reader
 // knows it for new without a fence, which would have to wait for the last round's stores.

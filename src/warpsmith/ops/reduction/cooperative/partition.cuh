@@ -8,10 +8,10 @@
 // row. A sector that two blocks write is slow, so a strip writes the sectors that end in its own
 // columns, and also adds up the `overlap` before them. For the first strip those are the end of
 // the row above.
-#ifndef WARPSMITH_CREW_SHARE_CUH
-#define WARPSMITH_CREW_SHARE_CUH
+#ifndef WARPSMITH_COOPERATIVE_PARTITION_CUH
+#define WARPSMITH_COOPERATIVE_PARTITION_CUH
 
-#include "line_tile.cuh"
+#include "../policy.cuh"
 
 constexpr int kCrewThreads = 512;
 

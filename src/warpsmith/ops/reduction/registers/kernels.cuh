@@ -1,31 +1,13 @@
-// The kernels under l1_normalize and logsumexp: reduce each line, then map its elements.
+// The kernels that hold their elements in registers.
 //
 //   resident   reduces and maps a line that fits in the registers of a block or a cluster
 //   reduce     streams through a line of any length, and leaves its result or a partial state
-//   merge      turns the partial states of a split line into its result
 //   apply      maps a line with what is known about it
-//
-// These hold their elements in registers. staged.cuh does the same jobs through shared memory, and
-// short_lines.cuh with a thread for each line. crews.cuh does that of `resident` for longer lines.
-//
-// An operator `Op` gives the types T, Grad and Line, and what its kernels ask for:
-//
-//   kPadding, kReadsGrad           an x that changes no state; whether grad is read beside x
-//   State, Total, add<N>           a running reduction with `+`, and a wider one for `merge`
-//   result(state, scalars)         what is kept of a line, in results(tensors)
-//   Factor                         what `apply` needs: `result`, or factor(tensors, line, grad)
-//   apply(factor, x, grad)         one element of the output
-//
-// Plans make room for a State of 8 bytes, or of the operator's `state_bytes`, and for a Total or a
-// result of 16. Where `factor` reads an earlier launch's result it must not use __ldg: see
-// ptx::await_leader.
-#ifndef WARPSMITH_LINES_CUH
-#define WARPSMITH_LINES_CUH
+#ifndef WARPSMITH_REGISTERS_KERNELS_CUH
+#define WARPSMITH_REGISTERS_KERNELS_CUH
 
-#include "crews.cuh"
-#include "line_sums.cuh"
-#include "short_lines.cuh"
-#include "staged.cuh"
+#include "../block_reduce.cuh"
+#include "tile.cuh"
 
 // Leaves the sum of one state for each block of the cluster in every thread.
 template <class State, class Mail>
@@ -99,32 +81,6 @@ __global__ void __launch_bounds__(512)
     UNROLL for (int line = 0; line < Tile::kLines; ++line) {
       first[line * stride] = results.of[line];
     }
-  }
-}
-
-struct MergeShape {
-  i64 lines, splits;
-  Scalars scalars;
-};
-
-// threadIdx.x picks the line, and threadIdx.y the splits.
-template <class Op>
-__global__ void merge(const LineTensors<Op> tensors, const MergeShape shape) {
-  using Total = typename Op::Total;
-  static_assert(sizeof(Total) <= kTotalBytes, "Op::Total is larger than plans allow");
-  const i64 line = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  const auto* const partials = partial_states(tensors, shape.lines) + line;
-  ptx::admit_follower();
-  ptx::await_leader();
-  Total total[1];
-  if (line < shape.lines) {
-    _Pragma("unroll 4") for (i64 split = threadIdx.y; split < shape.splits; split += blockDim.y) {
-      total[0] = total[0] + Total(partials[split * shape.lines]);
-    }
-  }
-  sum_columns<false>(total, ptx::shared_memory<Total>());
-  if (threadIdx.y == 0 && line < shape.lines) {
-    Op::results(tensors)[line] = Op::result(total[0], shape.scalars);
   }
 }
 

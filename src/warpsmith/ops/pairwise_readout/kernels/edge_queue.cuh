@@ -2,7 +2,7 @@
 #ifndef WARPSMITH_EDGE_QUEUE_CUH
 #define WARPSMITH_EDGE_QUEUE_CUH
 
-#include "../core/warp.cuh"
+#include "../../device/warp.cuh"
 
 constexpr int kQueueEdges = 512;  // a ring, for each warp, in shared memory
 

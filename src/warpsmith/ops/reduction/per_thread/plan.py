@@ -2,7 +2,7 @@
 
 import math
 
-from warpsmith.ops.core.lines import Lines
+from warpsmith.ops.reduction.layout import Lines
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import WARP, Fields, Launch, Plan, ceil_div
 
@@ -27,8 +27,8 @@ def plan_short_lines(card: Card, lines: Lines, *, reduces: bool, applies: bool) 
     available = lines.count // (LEAST_BLOCKS_PER_SM * card.sms * THREADS)
     each = max(count for count in LINES_IN_A_THREAD if count <= max(min(wanted, available), 1))
     options = (lines.along.size // width, width, each, len(lines.across), reduces, applies)
-    kernel = lines.operator.kernel("short_lines", *options)
-    shape: Fields = (lines.count, lines.operator.scalars, lines.along, *lines.across)
+    kernel = lines.policy.kernel("short_lines", *options)
+    shape: Fields = (lines.count, lines.policy.scalars, lines.along, *lines.across)
     return Plan((Launch(kernel, ceil_div(lines.count, each * THREADS), (THREADS, 1), shape),))
 
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from warpsmith.ops.core.lines import BLOCK, Axis, Lines
+from warpsmith.ops.reduction.layout import BLOCK, Axis, Lines
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import (
     VECTOR_BYTES,
@@ -74,7 +74,7 @@ class _Slabs:
     @cached_property
     def sums_bytes(self) -> int:
         """A state for each thread, and one for each element of its pack, with gaps."""
-        return (THREADS + THREADS * self.lines.vector * 33 // 32) * self.lines.operator.state_bytes
+        return (THREADS + THREADS * self.lines.vector * 33 // 32) * self.lines.policy.state_bytes
 
     @cached_property
     def queued(self) -> int:
@@ -179,15 +179,15 @@ def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
         (cut.own, cut.overlap, cut.runs, cut.run_packs, cut.lines, cut.splits),
         cut.lines if few_posts else ceil_div(cut.lines, cut.splits),
         batches,
-        lines.operator.scalars,
+        lines.policy.scalars,
     )
-    state_bytes = lines.operator.state_bytes
-    kernel = lines.operator.kernel("in_crews", held, queued, slabs.shifted, state_bytes)
+    state_bytes = lines.policy.state_bytes
+    kernel = lines.policy.kernel("in_crews", held, queued, slabs.shifted, state_bytes)
     shared_bytes = queued * BATCH_BYTES + slabs.sums_bytes
     main = Launch(kernel, crews * cut.splits, (THREADS, 1), shape, shared_bytes, together=True)
 
     # Two boards for each crew. Each word of a state is posted with one for its round.
     posted_words = 2 * crews * (cut.splits + 1) * cut.lines * state_bytes // 4
-    kernel = lines.operator.kernel("clear_posts")
+    kernel = lines.policy.kernel("clear_posts")
     clear = Launch(kernel, ceil_div(posted_words, BLOCK), (BLOCK, 1), (posted_words,))
     return Plan((clear, main), workspace_bytes=8 * posted_words)

@@ -1,7 +1,8 @@
 """Launch plans for the kernel of staged.cuh. Each is None for lines that it can't serve."""
 
-from warpsmith.ops.core.lines import BLOCK, BLOCKS_PER_SM, LARGEST_BLOCK, Axis, Lines
-from warpsmith.ops.core.staged_tile import ALONG, INNER, LAYERS, StagedTile, tile_room
+from warpsmith.ops.reduction.layout import BLOCK, BLOCKS_PER_SM, LARGEST_BLOCK, Axis, Lines
+from warpsmith.ops.reduction.merge import with_merge
+from warpsmith.ops.reduction.staged.tile import ALONG, INNER, LAYERS, StagedTile, tile_room
 from warpsmith.runtime.card import Card
 from warpsmith.runtime.plan import Launch, Plan, ceil_div, clamp, next_power_of_two
 
@@ -24,7 +25,7 @@ def plan_reduce(card: Card, lines: Lines, layers: Axis | None = None) -> Plan | 
     wanted = ceil_div(BLOCKS_PER_SM * card.sms, tile.panels)
     tiles = ceil_div(steps, ceil_div(steps, clamp(ceil_div(steps, wanted), 2, MOST_TILES)))
     reduce = _launch(card, tile, reduces=True, applies=False, tiles=tiles)
-    return lines.merged(reduce, ceil_div(steps, tiles))
+    return with_merge(lines, reduce, ceil_div(steps, tiles))
 
 
 def plan_apply(card: Card, lines: Lines) -> Plan | None:

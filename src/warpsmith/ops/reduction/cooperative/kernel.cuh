@@ -4,11 +4,11 @@
 // sums, so all must run at once. A thread's packs arrive in batches, through a queue in shared
 // memory. While the sums travel, the first batches are held in registers and the last stay in the
 // queue. Any between them are dropped, and read again while L2 still has most of them.
-#ifndef WARPSMITH_CREWS_CUH
-#define WARPSMITH_CREWS_CUH
+#ifndef WARPSMITH_COOPERATIVE_KERNEL_CUH
+#define WARPSMITH_COOPERATIVE_KERNEL_CUH
 
-#include "crew_queue.cuh"
-#include "crew_sums.cuh"
+#include "pipeline.cuh"
+#include "grid_reduce.cuh"
 
 // The batches of a panel: first the held, then the dropped, and last those kept in the queue.
 template <int kHeld, int kQueued>

@@ -3,8 +3,8 @@
 //
 //   pool_in_teams      a team for each node, where nodes are few
 //   pool_small_graphs  a team for eight nodes, where each has few edges
-#include "direct.cuh"
-#include "messages.cuh"
+#include "messages_unprojected.cuh"
+#include "messages_mma.cuh"
 #include "pooling.cuh"
 
 template <class Source = void>

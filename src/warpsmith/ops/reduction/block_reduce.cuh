@@ -1,9 +1,9 @@
 // Sums over the threads that share a line, and where blocks that share one leave theirs.
-#ifndef WARPSMITH_LINE_SUMS_CUH
-#define WARPSMITH_LINE_SUMS_CUH
+#ifndef WARPSMITH_BLOCK_REDUCE_CUH
+#define WARPSMITH_BLOCK_REDUCE_CUH
 
-#include "line_tile.cuh"
-#include "warp.cuh"
+#include "policy.cuh"
+#include "../device/warp.cuh"
 
 constexpr int kResultBytes = 16;  // for each line, at the start of the workspace
 constexpr int kStateBytes = 8, kTotalBytes = 16;

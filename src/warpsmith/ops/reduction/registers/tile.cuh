@@ -1,37 +1,16 @@
 // Which elements of which lines a thread holds, and how it loads and stores them.
 //
-// A line is the run of elements that one reduction covers. It is a row if it follows the tensor's
-// densest axis and a column if not; either way threadIdx.x follows the densest axis, so that
-// accesses coalesce. The threads that share a line are its members.
-#ifndef WARPSMITH_LINE_TILE_CUH
-#define WARPSMITH_LINE_TILE_CUH
+// threadIdx.x follows the tensor's densest axis, in rows and in columns, so that accesses coalesce.
+#ifndef WARPSMITH_REGISTERS_TILE_CUH
+#define WARPSMITH_REGISTERS_TILE_CUH
 
-#include "numbers.cuh"
+#include "../policy.cuh"
 
 enum Walk {
   kRowPacks,        // 16 bytes of one row at a time, with a ragged head and tail peeled off
   kRowElements,     // any strides
   kColumnPacks,     // 16 bytes of neighbouring columns at a time
   kColumnElements,  // any strides
-};
-
-// Strides or offsets, in elements, for each tensor. `line` has one element for each line.
-struct Places {
-  i64 x, grad, out, line;
-
-  __device__ Places moved(const Places& stride, i64 steps) const {
-    return {x + steps * stride.x, grad + steps * stride.grad, out + steps * stride.out,
-            line + steps * stride.line};
-  }
-};
-
-struct Axis {
-  i64 size;
-  Places stride;
-};
-
-struct Scalars {
-  float weight, eps;
 };
 
 template <int kRank>
@@ -42,15 +21,6 @@ struct LineShape {
   i64 splits;  // how many blocks share a line
   i64 tiles;   // how many tiles each of them takes
   Scalars scalars;
-};
-
-template <class Op>
-struct LineTensors {
-  char* workspace;
-  const typename Op::T* x;
-  const typename Op::Grad* grad;
-  typename Op::T* out;
-  typename Op::Line* line;
 };
 
 // A thread's share of one step along its lines: kPacks × 4 registers for each input.

@@ -1,10 +1,10 @@
 // The kernel for lines so short that a thread takes several. It does what `resident` does if it
 // both reduces and applies; else `reduce` or `apply`. A warp's accesses don't coalesce within an
 // instruction, but L1 gathers them. With next to nothing to set up, it is the quickest to start.
-#ifndef WARPSMITH_SHORT_LINES_CUH
-#define WARPSMITH_SHORT_LINES_CUH
+#ifndef WARPSMITH_PER_THREAD_KERNEL_CUH
+#define WARPSMITH_PER_THREAD_KERNEL_CUH
 
-#include "line_tile.cuh"
+#include "../policy.cuh"
 
 constexpr int kShortThreads = 256;
 

@@ -1,5 +1,5 @@
 // `pool` for Hopper's 16-bit products. A warp still has a node of its own, but four go in step.
-#include "group_messages.cuh"
+#include "messages_wgmma.cuh"
 #include "pooling.cuh"
 
 // The winners take the registers of a fourth warp on each scheduler.

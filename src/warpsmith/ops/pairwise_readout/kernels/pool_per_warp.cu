@@ -1,6 +1,6 @@
 // The readout's work for each edge, with a warp for each node: tiles of its live edges become
 // messages, which last only until they have met the running maximum.
-#include "messages.cuh"
+#include "messages_mma.cuh"
 #include "pooling.cuh"
 
 template <class T, int kPairBlocks, int kRows, int kBlocks, bool kWinners, class Node, class Queue>

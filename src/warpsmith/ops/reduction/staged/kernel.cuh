@@ -1,11 +1,11 @@
 // The kernel for lines that registers serve badly: those that are short, or start between 16-byte
 // boundaries. It does what `resident` does if it both reduces and applies; else `reduce` or
 // `apply`.
-#ifndef WARPSMITH_STAGED_CUH
-#define WARPSMITH_STAGED_CUH
+#ifndef WARPSMITH_STAGED_KERNEL_CUH
+#define WARPSMITH_STAGED_KERNEL_CUH
 
-#include "line_sums.cuh"
-#include "staged_tile.cuh"
+#include "../block_reduce.cuh"
+#include "tile.cuh"
 
 // Room for a state from each thread, behind the tile.
 template <class State>

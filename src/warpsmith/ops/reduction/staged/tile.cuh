@@ -5,8 +5,8 @@
 #ifndef WARPSMITH_STAGED_TILE_CUH
 #define WARPSMITH_STAGED_TILE_CUH
 
-#include "line_tile.cuh"
-#include "warp.cuh"
+#include "../policy.cuh"
+#include "../../device/warp.cuh"
 
 // Inner and outer tell lines apart. A line covers its layers too, which only a reduction can have.
 enum : int { kInner, kAlong, kOuter, kLayers, kAxes };

@@ -6,7 +6,7 @@
 #ifndef WARPSMITH_MMA_CUH
 #define WARPSMITH_MMA_CUH
 
-#include "../core/warp.cuh"
+#include "../../device/warp.cuh"
 
 struct alignas(16) Quad {
   float at[4] = {};

@@ -1,0 +1,1 @@
+"""Device primitives for every operator: PTX, number formats and warp reductions."""

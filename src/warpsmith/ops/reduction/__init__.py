@@ -1,0 +1,1 @@
+"""Kernels that reduce each line of a tensor, with a folder for each family."""

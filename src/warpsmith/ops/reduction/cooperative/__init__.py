@@ -1,0 +1,1 @@
+"""A group of blocks in one cooperative launch holds each line."""

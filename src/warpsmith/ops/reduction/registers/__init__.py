@@ -1,0 +1,1 @@
+"""A warp, block or cluster holds each line in registers."""

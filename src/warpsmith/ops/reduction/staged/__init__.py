@@ -1,0 +1,1 @@
+"""A block stages its lines through shared memory."""
