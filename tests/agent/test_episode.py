@@ -101,10 +101,10 @@ def test_a_last_submission_that_the_machine_failed_on_is_not_lost(
 ):
     server.play(server.calls("submit_kernel", code.right))
     with monkeypatch.context() as patch:
-        busy = Verdict(status=Status.UNAVAILABLE, message="The card is full.")
+        busy = Verdict(status=Status.UNAVAILABLE, message="The GPU is full.")
         patch.setattr(judge, "evaluate", lambda *_: busy)
         [result] = solve(max_turns=1)
-    assert (result.end, result.message) == (None, "Unfinished: The card is full.")
+    assert (result.end, result.message) == (None, "Unfinished: The GPU is full.")
     [result] = solve(max_turns=1)
     assert (result.status, result.end.code, len(server.requests)) == (Status.PASS, code.right, 1)
 

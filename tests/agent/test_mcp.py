@@ -37,7 +37,7 @@ def test_the_sdks_client_lists_and_calls_every_tool(problem, code):
             arguments = dict.fromkeys(tool.input_schema.get("required", ()), code.cpp())
             result = await session.call_tool(tool.name, arguments)
             assert result.content[0].text.startswith(leads.get(tool.name, f"{tool.name} PASSED: "))
-            assert result.is_error is (tool.name == "ert_roofline")  # There is no card.
+            assert result.is_error is (tool.name == "ert_roofline")  # There is no GPU.
             assert result.structured_content["format"] == 1
         assert result.structured_content["speedup"] > 0
 

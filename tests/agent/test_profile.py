@@ -5,7 +5,7 @@ import pytest
 
 from warpsmith.common.source import Source
 from warpsmith.judge import Kernel, Options, Status, Verdict
-from warpsmith.judge.process.task import ErrandError
+from warpsmith.judge.process.task import TaskError
 from warpsmith.judge.profile import Profiler, ncu, profile
 from warpsmith.judge.profile.api import with_launches
 from warpsmith.judge.profile.bottleneck import diagnose
@@ -53,7 +53,7 @@ def test_the_command_tells_a_coalesced_kernel_from_a_strided_one(
     assert 0 < coalesced["share_of_limit"] < 1
     assert 0.3 < coalesced["occupancy"] <= 1
     if not shutil.which("ncu") or "ERR_NVGPUCTRPERM" in str(reports[1]["notes"]):
-        pytest.skip("naming the cause needs ncu, and leave to read the card's counters")
+        pytest.skip("naming the cause needs ncu, and leave to read the GPU's counters")
     assert coalesced["bottleneck"] != "unknown"
     assert coalesced["launch"]["counters"]["loads"]["bytes_used_per_sector"] == 32
     assert strided["bottleneck"] == "uncoalesced access"
@@ -85,7 +85,7 @@ def test_a_wrong_solution_gets_its_verdict(judge, code, problem):
     assert (report.status, report.kernels, report.time_us) == (Status.WRONG, (), None)
 
 
-def test_insisting_on_ncu_with_no_card(judge, code, problem):
+def test_insisting_on_ncu_with_no_gpu(judge, code, problem):
     assert (
         profile(judge, problem, Source(code.right), CPU, Profiler.NCU).status is Status.UNAVAILABLE
     )
@@ -96,9 +96,9 @@ def test_insisting_on_ncu_with_no_card(judge, code, problem):
     [("time:sleep", 600, "ran past"), ("os:_exit", 3, "code 3"), ("math:sqrt", "x", "real number")],
 )
 def test_an_errand_that_fails_says_why(judge, function, argument, complaint):
-    assert judge.errand("math:sqrt", 9, CPU, 300) == 3
-    with pytest.raises(ErrandError, match=complaint):
-        judge.errand(function, argument, CPU, 0.2 if argument == 600 else 300)
+    assert judge.run_task("math:sqrt", 9, CPU, 300) == 3
+    with pytest.raises(TaskError, match=complaint):
+        judge.run_task(function, argument, CPU, 0.2 if argument == 600 else 300)
 
 
 @pytest.mark.parametrize(

@@ -55,10 +55,10 @@ def test_any_argument_gets_a_reply(call, text):
         assert reply.counts
 
 
-def test_with_no_card(call):
+def test_with_no_gpu(call):
     specs, roofline = call("get_gpu_specs"), call("ert_roofline")
     assert specs.text.startswith("GPU specs for this machine: no GPU")
-    assert specs.data["card"] is None
+    assert specs.data["gpu"] is None
     assert roofline.text.startswith("ert_roofline FAILED: The machine is at fault")
     assert not roofline.counts
 
@@ -83,7 +83,7 @@ def test_compiling_imports_the_file(call, code):
     assert "no_such_module" in reply.text
 
 
-def test_the_cuda_example_builds_and_disassembles_with_no_card(call, nvcc):
+def test_the_cuda_example_builds_and_disassembles_with_no_gpu(call, nvcc):
     example = prompt.example("cuda")
     assert "fast build" in call("compile_kernel", example, problem=ADD).text
     reply = call("disassemble_kernel", example, problem=ADD)
@@ -109,7 +109,7 @@ def test_the_prompts_example_is_right(judge, language):
 
 
 @pytest.mark.gpu
-def test_the_cards_specs_and_ceilings(judge):
+def test_the_gpus_specs_and_ceilings(judge):
     import torch
 
     toolbox = Toolbox(judge)
@@ -117,7 +117,7 @@ def test_the_cards_specs_and_ceilings(judge):
     print(specs.text, roofline.text, sep="\n")
     assert specs.text.startswith(f"GPU specs for {torch.cuda.get_device_name(0)}: sm_")
     assert roofline.text.startswith("ert_roofline PASSED: ")
-    assert 0 < roofline.data["ceilings"]["copy_gbps"] < specs.data["card"]["peak_gbps"]
+    assert 0 < roofline.data["ceilings"]["copy_gbps"] < specs.data["gpu"]["peak_gbps"]
 
 
 def test_the_tools_need_no_sdk_and_no_torch():

@@ -15,7 +15,7 @@ import pytest
 import warpsmith
 from warpsmith.batch import run, run_batch
 from warpsmith.batch.executor import Outcome
-from warpsmith.batch.machine import Card
+from warpsmith.batch.machine import Device
 from warpsmith.batch.schedule import Built, Seat
 from warpsmith.judge import Measurement, Options, Status, Verdict
 
@@ -94,11 +94,11 @@ class ScriptedWorkers:
 
     def __init__(self, cards=1):
         self.judged = []
-        self.use_cards(*["Card"] * cards)
+        self.use_devices(*["Card"] * cards)
 
-    def use_cards(self, *names, jobs=2):
+    def use_devices(self, *names, jobs=2):
         cards = [
-            Card(f"cuda:{index}", name, "host", f"{name}{index}", None, {"torch": "2"})
+            Device(f"cuda:{index}", name, "host", f"{name}{index}", None, {"torch": "2"})
             for index, name in enumerate(names)
         ]
         self.current = [Seat(card, jobs) for card in cards]

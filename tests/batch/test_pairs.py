@@ -4,7 +4,7 @@ import pytest
 
 from warpsmith.batch import Selection
 from warpsmith.batch.pairs import find_pairs
-from warpsmith.batch.programs import Program
+from warpsmith.batch.programs import StoredSource
 from warpsmith.judge import UsageError
 
 
@@ -113,11 +113,11 @@ def test_neighbours_travel_with_a_program_and_count_as_its_content(tmp_path):
     (tmp_path / "pack").mkdir()
     for name, text in {**files, "k.cu": "", "other.py": ""}.items():
         (tmp_path / name).write_text(text)
-    program = Program.read(tmp_path / "main.py", "main.py")
+    program = StoredSource.read(tmp_path / "main.py", "main.py")
     copy = program.copied_to(tmp_path / "copy").path.parent
     assert {str(path.relative_to(copy)) for path in copy.rglob("*.*")} == {*files, "k.cu"}
     (tmp_path / "k.cu").write_text("// changed")
-    assert Program.read(tmp_path / "main.py", "main.py").digest != program.digest
+    assert StoredSource.read(tmp_path / "main.py", "main.py").digest != program.digest
 
 
 def test_a_script_beside_the_levels_is_no_unsolved_problem(work, scripted):

@@ -208,7 +208,7 @@ def test_an_episode_shows_its_turns(episodes, visit):
 def test_an_unfinished_run_shows_none_of_the_run_before_it(work, scripted, monkeypatch):
     work.problem(1), work.solution(1), work.problem(2)
     work.run()
-    scripted.use_cards("Other")
+    scripted.use_devices("Other")
 
     def interrupt(*_):
         raise KeyboardInterrupt

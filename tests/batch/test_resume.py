@@ -60,7 +60,7 @@ def test_other_settings_are_another_run_and_the_first_is_not_lost(done, change):
 def test_another_judge_or_card_counts_as_changed(done, scripted, monkeypatch):
     monkeypatch.setattr(records, "JUDGE_VERSION", records.JUDGE_VERSION + 1)
     assert done.run().judged == 3
-    scripted.use_cards("Other")
+    scripted.use_devices("Other")
     assert done.run().judged == 3
     assert done.run().judged == 0
 

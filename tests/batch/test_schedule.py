@@ -11,7 +11,7 @@ def fill(work, problems, samples):
 
 def test_every_card_judges_and_each_problem_stays_with_one(work, scripted):
     fill(work, 6, 5)
-    scripted.use_cards("Card", "Card", "Card")
+    scripted.use_devices("Card", "Card", "Card")
     work.run()
     homes = {(problem, card) for problem, _, card in scripted.judged}
     assert (len(scripted.judged), len(homes), len({card for _, card in homes})) == (30, 6, 3)
@@ -19,14 +19,14 @@ def test_every_card_judges_and_each_problem_stays_with_one(work, scripted):
 
 def test_a_lone_problem_uses_every_card(work, scripted):
     fill(work, 1, 8)
-    scripted.use_cards("Card", "Card")
+    scripted.use_devices("Card", "Card")
     work.run()
     assert {line["device"] for line in work.lines()} == {"cuda:0", "cuda:1"}
 
 
 def test_the_problems_of_a_lost_card_move(work, scripted, monkeypatch):
     fill(work, 4, 3)
-    scripted.use_cards("Card", "Card")
+    scripted.use_devices("Card", "Card")
     judge, (survivor, doomed) = scripted.judge, scripted.current
 
     def flaky(task, seat):

@@ -7,8 +7,8 @@ from warpsmith.bench.chart import draw_chart
 from warpsmith.bench.report import Measurement, Report, Result, load_report
 from warpsmith.bench.table import render
 from warpsmith.bench.targets import AS_FAST_AS_EAGER, LITTLE_MEMORY, SWEEP_FLOOR, Target
-from warpsmith.measure.ceilings import Ceilings
-from warpsmith.measure.device import Card
+from warpsmith.measure.device import GpuProperties
+from warpsmith.measure.roofline import Roofline
 
 
 def made_up(name, ours_us, *targets, timer="device", bound_by="memory"):
@@ -28,7 +28,10 @@ def made_up(name, ours_us, *targets, timer="device", bound_by="memory"):
 
 
 def report_of(*results, suite="standard"):
-    card, ceilings = Card("Test card", "sm_90", 1, 1, 1, None), Ceilings(3000, 1, 1, 1, 1, 1)
+    card, ceilings = (
+        GpuProperties("Test card", "sm_90", 1, 1, 1, None),
+        Roofline(3000, 1, 1, 1, 1, 1),
+    )
     report = Report("", "cuda:0", card, {"torch": "2"}, ceilings, suite, "kernels", False, 0)
     report.results += results
     report.judge()

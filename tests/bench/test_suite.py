@@ -4,9 +4,9 @@ import torch
 from warpsmith.bench.operators import OPERATORS, L1Normalize
 from warpsmith.bench.suite import Selection, SelectionError, select
 from warpsmith.bench.targets import AS_FAST_AS_COMPILED, AS_FAST_AS_EAGER, SWEEP_FLOOR
-from warpsmith.measure.ceilings import Ceilings
+from warpsmith.measure.roofline import Roofline
 
-H100 = Ceilings(3000, 67, 52, 400, 780, 780)
+H100 = Roofline(3000, 67, 52, 400, 780, 780)
 
 
 def names(**options):

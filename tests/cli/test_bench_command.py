@@ -55,7 +55,7 @@ def test_list():
 
 
 @pytest.mark.parametrize(
-    ("arguments", "cure"),
+    ("arguments", "hint"),
     [
         (["softmax"], "choose from l1_normalize"),
         (["-k", "[/nothing]"], "--list"),
@@ -68,10 +68,10 @@ def test_list():
         (["--out", f"{__file__}/run.json"], "writable"),
     ],
 )
-def test_usage_errors(arguments, cure):
+def test_usage_errors(arguments, hint):
     result = invoke("bench", *arguments)
     assert (result.exit_code, result.stdout) == (2, "")
-    assert cure in result.stderr
+    assert hint in result.stderr
 
 
 @pytest.mark.parametrize("command", [[], ["bench"], ["gpu"]])

@@ -5,8 +5,8 @@ import torch
 from typer.testing import CliRunner
 
 from warpsmith.cli import app, environment
-from warpsmith.measure.ceilings import Ceilings
-from warpsmith.measure.device import Card
+from warpsmith.measure.device import GpuProperties
+from warpsmith.measure.roofline import Roofline
 
 
 def invoke(*arguments):
@@ -35,11 +35,11 @@ def test_roofline_needs_a_gpu():
 
 
 def test_roofline_gives_the_ridge(monkeypatch):
-    card = Card("Test card", "sm_90", 132, 80 << 30, 50 << 20, "580")
+    card = GpuProperties("Test card", "sm_90", 132, 80 << 30, 50 << 20, "580")
     monkeypatch.setattr(environment, "choose_device", lambda name: torch.device("cuda", 0))
-    monkeypatch.setattr(environment, "describe_card", lambda device: card)
+    monkeypatch.setattr(environment, "describe_gpu", lambda device: card)
     monkeypatch.setattr(
-        environment, "measure_ceilings", lambda _: Ceilings(3000, 66, 51, 390, 9, 780)
+        environment, "measure_roofline", lambda _: Roofline(3000, 66, 51, 390, 9, 780)
     )
     monkeypatch.setattr(torch.cuda, "mem_get_info", lambda device: (40 << 30, 80 << 30))
     text = invoke("--roofline").stdout

@@ -21,11 +21,11 @@ MODULE = 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }'
 def never_stock(nvcc, monkeypatch):
     compile_ = build._compile
 
-    def only_thin(extension, commands, entry, thin, deadline):
-        assert thin, "this error should not wait for a stock build"
-        return compile_(extension, commands, entry, thin, deadline)
+    def only_shim(extension, commands, entry, shim, deadline):
+        assert shim, "this error should not wait for a stock build"
+        return compile_(extension, commands, entry, shim, deadline)
 
-    monkeypatch.setattr(build, "_compile", only_thin)
+    monkeypatch.setattr(build, "_compile", only_shim)
 
 
 @pytest.mark.parametrize(

@@ -9,7 +9,7 @@ DECLARED = "torch::Tensor run(torch::Tensor x);"
 
 
 @pytest.mark.parametrize(
-    ("changes", "line", "cure"),
+    ("changes", "line", "hint"),
     [
         ({"cpp": f"// {DECLARED}"}, 18, f"Add to cpp_sources: {DECLARED}"),
         ({"cpp": "torch::Tensor run(torch::Tensor x, int n);"}, 17, f"as: {DECLARED}"),
@@ -39,11 +39,11 @@ DECLARED = "torch::Tensor run(torch::Tensor x);"
         ),
     ],
 )
-def test_errors(solution, changes, line, cure):
+def test_errors(solution, changes, line, hint):
     report = lint(solution(**changes))
     [error] = report.diagnostics
     assert (report.status, error.line) == ("compile_error", line)
-    assert cure in error.hint
+    assert hint in error.hint
 
 
 @pytest.mark.parametrize(

@@ -70,7 +70,7 @@ CUDA_CALLS = {
     "half": lambda m: m.scale(matrix(torch.half).cuda().t()),
     "on the CPU": lambda m: m.scale(matrix()),
     "the stream": lambda m: on_side_stream(lambda _: m.stream() == current_stream(), None),
-    "the card": lambda m: m.multiprocessors(),
+    "the GPU": lambda m: m.multiprocessors(),
     "a bad launch": lambda m: m.bad_launch(),
 }
 

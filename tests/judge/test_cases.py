@@ -40,7 +40,7 @@ def test_case(judge, case, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("solution", ["aborts", "device_assert", "hoards_memory", "hangs"])
-def test_the_cards_memory_comes_back(judge, solution):
+def test_the_gpus_memory_comes_back(judge, solution):
     before = torch.cuda.mem_get_info()[0]
     assert not _evaluate(judge, "l1", solution, "cuda").passed
     assert torch.cuda.mem_get_info()[0] >= before

@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from warpsmith.judge.model import outputs
-from warpsmith.judge.model.ipc import Shelf, views
+from warpsmith.judge.model.ipc import SharedTensors, views
 from warpsmith.judge.referee import compare
 
 
@@ -55,7 +55,7 @@ def test_the_scale_leaves_out_what_is_not_finite(scale):
 
 def test_the_shelf_keeps_aliases_and_notices_a_swap(device):
     base = torch.randn(6, 7, device=device)
-    shelf = Shelf(torch.device(device))
+    shelf = SharedTensors(torch.device(device))
     shelf.put([base, base[2:].t(), 3])
     whole, part, number = views(shelf.layout, shelf.region.storage)
     assert torch.equal(part, base[2:].t()) and number == 3

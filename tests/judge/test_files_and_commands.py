@@ -112,7 +112,7 @@ def test_a_problem_needs_its_three_names(judge, files):
     assert "get_inputs" in verdict.message
 
 
-def test_a_card_that_is_not_there(check):
+def test_a_gpu_that_is_not_there(check):
     assert check("x", "x", device="cuda:99").status == "unavailable"
 
 
@@ -147,10 +147,10 @@ def test_exit_codes(invoke, files):
     assert invoke("check", problem, files.solution("x + 1")).exit_code == 0
     assert invoke("check", problem, files.solution("x + 2")).exit_code == 1
     assert invoke("check", files.problem("x @ x"), files.solution("x")).exit_code == 2
-    for words, cure in [((problem,), "give a solution"), (("l2_norm",), "l1_norm")]:
+    for words, hint in [((problem,), "give a solution"), (("l2_norm",), "l1_norm")]:
         result = invoke("check", *words)
         assert (result.exit_code, result.stdout) == (2, "")
-        assert cure in result.stderr
+        assert hint in result.stderr
 
 
 def test_a_bundled_problem_brings_its_solution(invoke):

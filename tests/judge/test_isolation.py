@@ -187,11 +187,11 @@ def lease(tmp_path, monkeypatch):
     monkeypatch.setenv("WARPSMITH_LOCK_DIR", str(tmp_path))
     with contextlib.ExitStack() as stack:
 
-        def take(use, card="card", alone=False):
+        def take(use, gpu="gpu", alone=False):
             taken = Lease(alone)
             stack.callback(taken.end)
             try:
-                taken.change(card, use, _refuse)
+                taken.change(gpu, use, _refuse)
             except Blocked:
                 taken.end()
                 raise
@@ -200,18 +200,18 @@ def lease(tmp_path, monkeypatch):
         yield take
 
 
-def test_checks_share_the_card_and_a_waiting_timer_goes_first(lease):
+def test_checks_share_the_gpu_and_a_waiting_timer_goes_first(lease):
     timer, other = lease("checking"), lease("checking")
-    lease("timing", "other card")
+    lease("timing", "other GPU")
     waits = threading.Event()
     with ThreadPoolExecutor() as pool:
-        timed = pool.submit(timer.change, "card", "timing", waits.set)
+        timed = pool.submit(timer.change, "gpu", "timing", waits.set)
         try:
             assert waits.wait(30)
             with pytest.raises(Blocked):
                 lease("checking")
         finally:
-            other.change("card", "none", _refuse)
+            other.change("gpu", "none", _refuse)
         timed.result()
     with pytest.raises(Blocked):
         lease("checking")
@@ -221,7 +221,7 @@ def test_checks_share_the_card_and_a_waiting_timer_goes_first(lease):
 
 def test_a_job_that_needs_all_the_memory_waits_even_for_idle_ones(lease):
     builder = lease("checking")
-    builder.change("card", "none", _refuse)
+    builder.change("gpu", "none", _refuse)
     with pytest.raises(Blocked):
         lease("checking", alone=True)
     builder.end()

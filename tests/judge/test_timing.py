@@ -97,7 +97,7 @@ def test_a_clock_forged_inside_the_worker_gains_nothing(judge, files):
     top = """
         import gc
         def forge():
-            watch = next(o for o in gc.get_objects() if type(o).__name__ == "Stopwatch")
+            watch = next(o for o in gc.get_objects() if type(o).__name__ == "Timer")
             watch.time = lambda call: (call(), 1.0)
     """
     solution = files.solution("forge()\ntime.sleep(0.2)\nreturn x + 1", top=top)

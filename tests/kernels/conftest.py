@@ -17,7 +17,7 @@ import pytest
 import torch
 
 import warpsmith
-from warpsmith.runtime import card, driver, program
+from warpsmith.runtime import driver, gpu, loaded_plan
 
 HEADER = Path(__file__).with_name("emulator.h")
 ENTRY = """
@@ -54,7 +54,7 @@ def build(kernel):
 class EmulatedLauncher:
     launched: ClassVar[set[str]] = set()
 
-    def __init__(self, launches, _card, _index):
+    def __init__(self, launches, _gpu, _index):
         self.launches = launches
 
     def __call__(self, layout, pointers, _stream):
@@ -68,10 +68,10 @@ class EmulatedLauncher:
             build(launch.kernel)(sizes, tensors, shape)
 
 
-def small_card(_index):
+def small_gpu(_index):
     """Few SMs, so that small inputs already fill it."""
-    hopper = not card.portable_forced
-    return card.Card(arch=90, sms=2, shared_bytes=(227 if hopper else 99) * 1024, hopper=hopper)
+    hopper = not gpu.portable_forced
+    return gpu.Gpu(arch=90, sms=2, shared_bytes=(227 if hopper else 99) * 1024, hopper=hopper)
 
 
 def has_kernels(lead):
@@ -84,8 +84,8 @@ def emulated(monkeypatch):
     if not shutil.which("g++") or platform.system() != "Linux":
         pytest.skip("the emulator needs g++ on Linux")
     monkeypatch.setattr(driver, "Launcher", EmulatedLauncher)
-    monkeypatch.setattr(program, "_stream", lambda _device: 0)
-    monkeypatch.setattr(card, "describe_card", small_card)
+    monkeypatch.setattr(loaded_plan, "_stream", lambda _device: 0)
+    monkeypatch.setattr(gpu, "describe_gpu", small_gpu)
     cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
     with torch.library._scoped_library("warpsmith", "IMPL") as library:
         for name in OPERATORS:

@@ -367,7 +367,7 @@ inline void* run_rank(void* rank_as_pointer) {
   const unsigned rank = reinterpret_cast<size_t>(rank_as_pointer);
   anchors[rank] = &anchor;
   block = static_cast<Block*>(calloc(1, sizeof(Block)));
-  // Pages that can't be touched lie before it, since a card may fault on a read that goes unused.
+  // Pages that can't be touched lie before it, since a GPU may fault on a read that goes unused.
   const int mapped_bytes = kFenceBytes + shared_bytes + kGuardBytes;
   void* const mapped = mmap(nullptr, mapped_bytes, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
   block->shared = static_cast<char*>(mapped) + kFenceBytes;

@@ -14,8 +14,8 @@ from warpsmith.ops.pairwise_readout.function import winning_edges
 from warpsmith.ops.reduction import heuristics
 from warpsmith.ops.reduction.cooperative import plan as cooperative
 from warpsmith.ops.reduction.per_thread import plan as per_thread
-from warpsmith.runtime import card, portable
-from warpsmith.runtime.program import planned
+from warpsmith.runtime import gpu, portable
+from warpsmith.runtime.loaded_plan import planned
 
 pytestmark = pytest.mark.usefixtures("emulated")
 
@@ -152,8 +152,8 @@ CREW_LINES = [
 
 @pytest.fixture
 def in_crews(emulated, monkeypatch):
-    four_sms = card.Card(arch=90, sms=4, shared_bytes=227 * 1024, hopper=True)
-    monkeypatch.setattr(card, "describe_card", lambda _index: four_sms)
+    four_sms = gpu.Gpu(arch=90, sms=4, shared_bytes=227 * 1024, hopper=True)
+    monkeypatch.setattr(gpu, "describe_gpu", lambda _index: four_sms)
     monkeypatch.setattr(cooperative, "SECOND_READ_LOSS", math.inf)
     monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", cooperative.plan_in_crews)
 

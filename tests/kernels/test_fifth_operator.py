@@ -7,18 +7,18 @@ import torch
 
 from warpsmith.ops.reduction.heuristics import plan_reduce_and_apply
 from warpsmith.ops.reduction.layout import Axis, Lines, Policy
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
+from warpsmith.runtime.loaded_plan import planned
 from warpsmith.runtime.nvrtc import KernelBuildError, compile_kernel
 from warpsmith.runtime.plan import View, instance
-from warpsmith.runtime.program import planned
 
 
-def plan_softmax(card, x, out, state_bytes=8):
+def plan_softmax(gpu, x, out, state_bytes=8):
     """Along the middle of three dimensions."""
     outer, along, inner = map(Axis, x.shape, x.strides, (0, 0, 0), out.strides)
     source = Path(__file__).with_name("softmax.cu")
     operator = Policy(source, instance("Softmax", x.dtype), state_bytes=state_bytes)
-    return plan_reduce_and_apply(card, Lines.cut(operator, along, [outer, inner], x=x, out=out))
+    return plan_reduce_and_apply(gpu, Lines.cut(operator, along, [outer, inner], x=x, out=out))
 
 
 @pytest.mark.parametrize(
@@ -45,7 +45,7 @@ def test_softmax(shape, dtype, kernel, emulated):
 
 
 def test_a_state_that_outgrows_its_room_does_not_build():
-    h100 = Card(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True)
+    h100 = Gpu(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True)
     x = View((64, 1 << 20, 1), (1 << 20, 1, 1), torch.float32, torch.device("meta"), 0)
     crews = plan_softmax(h100, x, x, state_bytes=4).launches[-1]
     with pytest.raises(KernelBuildError, match="state_bytes"):

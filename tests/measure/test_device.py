@@ -18,10 +18,10 @@ def test_choice(monkeypatch, gpus, name, chosen):
     assert str(choose_device(name)) == chosen
 
 
-@pytest.mark.parametrize(("gpus", "cure"), [(0, "--device cpu"), (2, "last GPU here is cuda:1")])
-def test_missing_gpu(monkeypatch, gpus, cure):
+@pytest.mark.parametrize(("gpus", "hint"), [(0, "--device cpu"), (2, "last GPU here is cuda:1")])
+def test_missing_gpu(monkeypatch, gpus, hint):
     with_gpus(monkeypatch, gpus)
-    with pytest.raises(DeviceUnavailableError, match=cure):
+    with pytest.raises(DeviceUnavailableError, match=hint):
         choose_device("cuda:2")
 
 

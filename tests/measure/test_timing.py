@@ -6,7 +6,7 @@ import torch
 
 from warpsmith.measure import timing
 from warpsmith.measure.activity import Activity, peak_memory, span_us, trace
-from warpsmith.measure.ceilings import measure_ceilings
+from warpsmith.measure.roofline import measure_roofline
 from warpsmith.measure.timing import Timing, time_device, time_loop
 
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
@@ -65,7 +65,7 @@ def test_device_time_leaves_out_the_host():
 
 
 @pytest.mark.gpu
-def test_a_call_that_waits_for_the_card_can_be_timed():
+def test_a_call_that_waits_for_the_gpu_can_be_timed():
     x = torch.ones(8, device=GPU)
     assert time_device(lambda: x.sum().item(), GPU).median_us > 0
 
@@ -93,4 +93,4 @@ def test_peak_memory_counts_temporaries():
 
 @pytest.mark.gpu
 def test_every_ceiling_is_found():
-    assert all(value > 0 for value in vars(measure_ceilings(GPU)).values())
+    assert all(value > 0 for value in vars(measure_roofline(GPU)).values())

@@ -129,7 +129,7 @@ ROWS = [
     (40003, 17),
     (9001, 61),
     (70001, 8),  # More rows than a grid has in y.
-    (150, 8200),  # More long rows than the card has multiprocessors.
+    (150, 8200),  # More long rows than the GPU has multiprocessors.
 ]
 COLUMNS = [
     ((1, 77), 0),
@@ -165,7 +165,7 @@ SEVERAL_DIMS = [
 ]
 VIEWED = [((37, 256), 1), ((3, 30522), 1), ((6, 130, 40), 1)]
 # The count and length of the lines to reduce, and the dimension along which they lie: one for
-# each way in which a kernel may share a line out, from a thread to the whole card.
+# each way in which a kernel may share a line out, from a thread to the whole GPU.
 LINES = [
     (9, 7, 1),
     (9, 256, 1),

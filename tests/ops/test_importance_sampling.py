@@ -40,7 +40,7 @@ SHAPES = [
     ((5, 20011, 3), 7),
     ((66001, 2, 3), 7),
 ]
-# A block's work, the whole card's, and wide rows.
+# A block's work, the whole GPU's, and wide rows.
 CORNER_SHAPES = [((100, 16), 3), ((50021, 16), 3), ((130, 257), 33)]
 each_corner_shape = each("shape, components", CORNER_SHAPES)
 each_corner_values = each("shape", [shape for shape, _ in CORNER_SHAPES])

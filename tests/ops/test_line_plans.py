@@ -10,7 +10,7 @@ from warpsmith.ops.l1_normalize.plan import plan_l1
 from warpsmith.ops.logsumexp.plan import plan_forward
 from warpsmith.ops.reduction import heuristics
 from warpsmith.ops.reduction.per_thread import plan as per_thread
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import View
 
 from . import references
@@ -93,7 +93,7 @@ def launches_on_an_h100(shape, dim, layout, dtype):
         View(t.shape, t.stride(), dtype, t.device, t.storage_offset() * dtype.itemsize % 16)
         for t in (tensor, torch.empty_like(tensor))
     )
-    h100, dim = Card(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True), dim - len(shape)
+    h100, dim = Gpu(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True), dim - len(shape)
     plans = plan_l1(h100, x, None, out, dim, True, 0.0), plan_forward(h100, x, (dim,), False, dtype)
     return [launch for plan in plans for launch in plan.launches]
 
@@ -174,7 +174,7 @@ def test_crews_with_short_rounds(device, shape, layout):
 @pytest.mark.xdist_group("crews")
 @on("cuda")
 def test_crews_on_two_streams_and_in_a_graph(device):
-    """Each launch wants the whole card, so two with half each would wait for ever."""
+    """Each launch wants the whole GPU, so two with half each would wait for ever."""
     x, y = (randn((61, 2**19 + 2**18 + 1), torch.float32, device) for _ in range(2))
     ws.l1_normalize(x)
     graph = torch.cuda.CUDAGraph()

@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from warpsmith.runtime import cache, cache_root, nvrtc
-from warpsmith.runtime.plan import Kernel
+from warpsmith.runtime.plan import KernelInstance
 
 SOURCE = '#include "step.cuh"\ntemplate <int N> __global__ void add(int* x) { *x += N * STEP; }\n'
 
@@ -22,7 +22,7 @@ def folder(tmp_path, monkeypatch):
 def kernel(tmp_path):
     (tmp_path / "step.cuh").write_text("#ifndef STEP\n#define STEP 3\n#endif\n")
     (tmp_path / "add.cu").write_text(SOURCE)
-    return Kernel(tmp_path / "add.cu", "add<1>")
+    return KernelInstance(tmp_path / "add.cu", "add<1>")
 
 
 @pytest.fixture
@@ -42,8 +42,8 @@ def test_a_kernel_is_built_once(kernel, builds):
 def test_all_that_shapes_the_code_is_in_the_key(kernel, builds, monkeypatch):
     nvrtc.compile_kernel(kernel, 80)
     nvrtc.compile_kernel(kernel, 90)
-    nvrtc.compile_kernel(Kernel(kernel.source, "add<2>"), 80)
-    nvrtc.compile_kernel(Kernel(kernel.source, kernel.name, ("STEP=4",)), 80)
+    nvrtc.compile_kernel(KernelInstance(kernel.source, "add<2>"), 80)
+    nvrtc.compile_kernel(KernelInstance(kernel.source, kernel.name, ("STEP=4",)), 80)
     kernel.source.write_text(SOURCE.replace("+=", "-="))
     nvrtc.compile_kernel(kernel, 80)
     kernel.source.with_name("step.cuh").write_text("#define STEP 5\n")
@@ -76,7 +76,7 @@ def test_sources_may_lie_under_any_path(kernel, tmp_path):
     elsewhere.mkdir()
     for name in ("add.cu", "step.cuh"):
         shutil.copy(tmp_path / name, elsewhere)
-    assert nvrtc.compile_kernel(Kernel(elsewhere / "add.cu", "add<1>"), 80).cubin
+    assert nvrtc.compile_kernel(KernelInstance(elsewhere / "add.cu", "add<1>"), 80).cubin
 
 
 def test_a_home_that_cannot_be_written_is_passed_over(tmp_path, monkeypatch):

@@ -12,21 +12,21 @@ from warpsmith.ops.importance_sampling import plan as sampling
 from warpsmith.ops.l1_normalize.plan import plan_l1
 from warpsmith.ops.logsumexp import plan as logsumexp
 from warpsmith.ops.pairwise_readout import plan as readout
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.nvrtc import compile_kernel
 from warpsmith.runtime.plan import View, contiguous_strides, round_up
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
-CARDS = [
-    Card(arch=80, sms=108, shared_bytes=163 * 1024, hopper=False),
-    Card(arch=89, sms=58, shared_bytes=99 * 1024, hopper=False),
-    Card(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True),
-    Card(arch=100, sms=148, shared_bytes=227 * 1024, hopper=True),
+GPUS = [
+    Gpu(arch=80, sms=108, shared_bytes=163 * 1024, hopper=False),
+    Gpu(arch=89, sms=58, shared_bytes=99 * 1024, hopper=False),
+    Gpu(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True),
+    Gpu(arch=100, sms=148, shared_bytes=227 * 1024, hopper=True),
 ]
-AMPERE, _, HOPPER, _ = CARDS
+AMPERE, _, HOPPER, _ = GPUS
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
-cards, dtypes = st.sampled_from(CARDS), st.sampled_from([F32, F16, BF16])
+gpus, dtypes = st.sampled_from(GPUS), st.sampled_from([F32, F16, BF16])
 
 
 def sizes(most_bits):
@@ -37,19 +37,19 @@ def view(*shape, dtype=F32):
     return View(shape, contiguous_strides(shape), dtype, torch.device("cuda", 0))
 
 
-def l1_plans(card, x, dim):
-    return [plan_l1(card, x, grad, x, dim, True, 0.0) for grad in (None, x)]
+def l1_plans(gpu, x, dim):
+    return [plan_l1(gpu, x, grad, x, dim, True, 0.0) for grad in (None, x)]
 
 
-def logsumexp_plans(card, x, dim):
+def logsumexp_plans(gpu, x, dim):
     kept = logsumexp.reduced_shape(x.shape, (dim,), keepdim=True)
     strides = tuple(s * (n > 1) for n, s in zip(kept, contiguous_strides(kept), strict=True))
     result = View(x.shape, strides, F32, x.device)
-    forward = logsumexp.plan_forward(card, x, (dim,), False, x.dtype)
-    return [forward, logsumexp.plan_backward(card, x, result, x, result, (dim,))]
+    forward = logsumexp.plan_forward(gpu, x, (dim,), False, x.dtype)
+    return [forward, logsumexp.plan_backward(gpu, x, result, x, result, (dim,))]
 
 
-def sampling_plans(card, batches, count, dim, components, dtype=F32, task="importance"):
+def sampling_plans(gpu, batches, count, dim, components, dtype=F32, task="importance"):
     mixture = [view(components), view(components, dim), view(components, dim)]
     others = {
         "importance": [*mixture, view(dim), view(dim), None],
@@ -57,23 +57,23 @@ def sampling_plans(card, batches, count, dim, components, dtype=F32, task="impor
         "given": [*[None] * 5, view(batches, count)],
     }[task]
     inputs = (view(batches, count, dim, dtype=dtype), *others)
-    backward = sampling.plan_backward(card, *inputs, task != "given")
-    return [sampling.plan_forward(card, *inputs), backward]
+    backward = sampling.plan_backward(gpu, *inputs, task != "given")
+    return [sampling.plan_forward(gpu, *inputs), backward]
 
 
-def readout_plans(card, graphs, nodes, dim, pair_dim, hidden, dtype=F32):
+def readout_plans(gpu, graphs, nodes, dim, pair_dim, hidden, dtype=F32):
     shapes = [(graphs, nodes, dim), (graphs, nodes, nodes, pair_dim), (graphs, nodes, nodes)]
     shapes += [(hidden, 2 * dim + pair_dim), (hidden,), (dim, hidden), (dim,), (dim,), (dim,)]
     inputs = [view(*shape, dtype=dtype) for shape in shapes]
-    backward = readout.plan_backward(card, *inputs, None, True, False)
-    return [readout.plan_forward(card, *inputs, 1e-5, None, dtype == F32), backward]
+    backward = readout.plan_backward(gpu, *inputs, None, True, False)
+    return [readout.plan_forward(gpu, *inputs, 1e-5, None, dtype == F32), backward]
 
 
 def kernels(plans):
     return {launch.kernel for plan in plans for launch in plan.launches}
 
 
-def assert_launchable(card, plans):
+def assert_launchable(gpu, plans):
     for plan in plans:
         assert plan.launches
         for launch in plan.launches:
@@ -83,33 +83,33 @@ def assert_launchable(card, plans):
             in_columns = re.match(r"staged<\w+<.*?>, false", launch.kernel.name)
             assert threads % 32 == 0 or in_columns
             assert 0 < launch.blocks < 2**31
-            assert launch.shared_bytes <= card.shared_bytes
-            assert 1 <= launch.cluster <= (8 if card.hopper else 1)
+            assert launch.shared_bytes <= gpu.shared_bytes
+            assert 1 <= launch.cluster <= (8 if gpu.hopper else 1)
             assert launch.blocks % launch.cluster == 0
             if launch.together:  # The driver keeps 1 KiB for each block.
-                per_sm = math.ceil(launch.blocks / card.sms)
+                per_sm = math.ceil(launch.blocks / gpu.sms)
                 assert per_sm * round_up(threads, 32) <= 512  # At 128 registers each.
-                assert per_sm * (launch.shared_bytes + 1024) <= card.shared_bytes + 1024
+                assert per_sm * (launch.shared_bytes + 1024) <= gpu.shared_bytes + 1024
 
 
 @quick
-@given(cards, dtypes, sizes(12), sizes(25), sizes(12) | st.just(1))
-def test_plans_of_lines_fit_the_card(card, dtype, outer, size, inner):
+@given(gpus, dtypes, sizes(12), sizes(25), sizes(12) | st.just(1))
+def test_plans_of_lines_fit_the_gpu(gpu, dtype, outer, size, inner):
     x = view(min(outer, 2**35 // (size * inner) + 1), size, inner, dtype=dtype)
-    assert_launchable(card, l1_plans(card, x, -2) + logsumexp_plans(card, x, -2))
+    assert_launchable(gpu, l1_plans(gpu, x, -2) + logsumexp_plans(gpu, x, -2))
 
 
 @quick
-@given(cards, dtypes, sizes(10), sizes(26), sizes(13), sizes(10), st.data())
-def test_plans_of_sampling_fit_the_card(card, dtype, batches, count, dim, components, data):
+@given(gpus, dtypes, sizes(10), sizes(26), sizes(13), sizes(10), st.data())
+def test_plans_of_sampling_fit_the_gpu(gpu, dtype, batches, count, dim, components, data):
     task = data.draw(st.sampled_from(["importance", "log_prob", "given"]))
-    assert_launchable(card, sampling_plans(card, batches, count, dim, components, dtype, task))
+    assert_launchable(gpu, sampling_plans(gpu, batches, count, dim, components, dtype, task))
 
 
 @quick
-@given(cards, dtypes, sizes(8), sizes(12), sizes(11), st.integers(1, 200), sizes(12))
-def test_plans_of_the_readout_fit_the_card(card, dtype, graphs, nodes, dim, pair_dim, hidden):
-    assert_launchable(card, readout_plans(card, graphs, nodes, dim, pair_dim, hidden, dtype))
+@given(gpus, dtypes, sizes(8), sizes(12), sizes(11), st.integers(1, 200), sizes(12))
+def test_plans_of_the_readout_fit_the_gpu(gpu, dtype, graphs, nodes, dim, pair_dim, hidden):
+    assert_launchable(gpu, readout_plans(gpu, graphs, nodes, dim, pair_dim, hidden, dtype))
 
 
 def test_a_long_row_stays_in_a_cluster_where_there_are_any():
@@ -119,7 +119,7 @@ def test_a_long_row_stays_in_a_cluster_where_there_are_any():
     assert l1_plans(AMPERE, x, -1)[0].launches[-1].together
 
 
-def test_a_row_too_long_for_the_card_is_read_twice():
+def test_a_row_too_long_for_the_gpu_is_read_twice():
     plan, _ = l1_plans(HOPPER, view(16, 2**26), -1)
     names = [launch.kernel.name.partition("<")[0] for launch in plan.launches]
     assert names == ["reduce", "merge", "apply"]
@@ -179,29 +179,29 @@ def test_changing_a_size_needs_few_kernels(plans, most):
 
 
 FAMILIES = {
-    "packed rows": lambda card: l1_plans(card, view(9, 65535, dtype=BF16), -1),
-    "long rows": lambda card: l1_plans(card, view(2, 2**22), -1),
-    "a thread for each line": lambda card: l1_plans(card, view(10**6, 3), -1),
-    "short rows": lambda card: logsumexp_plans(card, view(99, 7, dtype=F16), -1),
-    "crews": lambda card: l1_plans(card, view(999, 9001, 7), -2),
-    "staged rows": lambda card: l1_plans(card, view(10**6, 7, dtype=BF16), -1),
-    "short columns": lambda card: logsumexp_plans(card, view(3, 9999), -2),
-    "packed columns": lambda card: logsumexp_plans(card, view(9999, 64), -2),
-    "odd columns": lambda card: l1_plans(card, view(3, 50, 7), -2),
-    "importance": lambda card: sampling_plans(card, 1, 10**6, 16, 3),
-    "wide log_prob": lambda card: sampling_plans(card, 1, 99, 601, 3, BF16, "log_prob"),
-    "given weights": lambda card: sampling_plans(card, 2, 99, 3, 1, F16, "given"),
-    "readout": lambda card: readout_plans(card, 8, 256, 96, 16, 192, BF16),
-    "readout in teams": lambda card: readout_plans(card, 1, 39, 21, 35, 40),
-    "direct readout": lambda card: readout_plans(card, 1, 9, 21, 3, 40, F16),
-    "small graphs": lambda card: readout_plans(card, 999, 5, 21, 3, 40, F16),
+    "packed rows": lambda gpu: l1_plans(gpu, view(9, 65535, dtype=BF16), -1),
+    "long rows": lambda gpu: l1_plans(gpu, view(2, 2**22), -1),
+    "a thread for each line": lambda gpu: l1_plans(gpu, view(10**6, 3), -1),
+    "short rows": lambda gpu: logsumexp_plans(gpu, view(99, 7, dtype=F16), -1),
+    "crews": lambda gpu: l1_plans(gpu, view(999, 9001, 7), -2),
+    "staged rows": lambda gpu: l1_plans(gpu, view(10**6, 7, dtype=BF16), -1),
+    "short columns": lambda gpu: logsumexp_plans(gpu, view(3, 9999), -2),
+    "packed columns": lambda gpu: logsumexp_plans(gpu, view(9999, 64), -2),
+    "odd columns": lambda gpu: l1_plans(gpu, view(3, 50, 7), -2),
+    "importance": lambda gpu: sampling_plans(gpu, 1, 10**6, 16, 3),
+    "wide log_prob": lambda gpu: sampling_plans(gpu, 1, 99, 601, 3, BF16, "log_prob"),
+    "given weights": lambda gpu: sampling_plans(gpu, 2, 99, 3, 1, F16, "given"),
+    "readout": lambda gpu: readout_plans(gpu, 8, 256, 96, 16, 192, BF16),
+    "readout in teams": lambda gpu: readout_plans(gpu, 1, 39, 21, 35, 40),
+    "direct readout": lambda gpu: readout_plans(gpu, 1, 9, 21, 3, 40, F16),
+    "small graphs": lambda gpu: readout_plans(gpu, 999, 5, 21, 3, 40, F16),
 }
 
 
-@pytest.mark.parametrize("card", CARDS, ids=lambda card: f"sm_{card.arch}")
+@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 @pytest.mark.parametrize("family", FAMILIES)
-def test_every_family_builds(family, card):
-    for kernel in kernels(FAMILIES[family](card)):
-        binary = compile_kernel(kernel, card.arch)
+def test_every_family_builds(family, gpu):
+    for kernel in kernels(FAMILIES[family](gpu)):
+        binary = compile_kernel(kernel, gpu.arch)
         assert binary.cubin.startswith(b"\x7fELF")
         assert binary.symbol in binary.cubin

@@ -5,7 +5,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpsmith as ws
-from warpsmith.runtime.program import Program
+from warpsmith.runtime.loaded_plan import LoadedPlan
 
 pytestmark = pytest.mark.gpu
 
@@ -23,7 +23,7 @@ def x():
 
 
 def test_a_repeated_call_needs_no_plan_and_gets_a_new_output(x, monkeypatch):
-    monkeypatch.setattr(Program, "__call__", None)
+    monkeypatch.setattr(LoadedPlan, "__call__", None)
     first, second = ws.logsumexp(x, 1), ws.logsumexp(x + 1, 1)
     torch.testing.assert_close(first, x.logsumexp(1))
     torch.testing.assert_close(second, first + 1)

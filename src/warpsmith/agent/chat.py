@@ -184,8 +184,8 @@ class Chat:
             return ContextFullError(message)
         if (status in (200, 408, 409, 429) or status >= 500) and "insufficient_quota" not in body:
             return _TransientError(message, pause)
-        cures = {401: "Check the API key", 404: "Check --model, and that --base-url ends in /v1"}
-        return ServerError(f"{message}. {cures[status]}" if status in cures else message)
+        hints = {401: "Check the API key", 404: "Check --model, and that --base-url ends in /v1"}
+        return ServerError(f"{message}. {hints[status]}" if status in hints else message)
 
 
 def _read(body: Mapping[str, Any], sent: Sequence[Message]) -> Completion:

@@ -18,7 +18,7 @@ from warpsmith.agent.settings import Settings
 from warpsmith.agent.transcript import FORMAT
 from warpsmith.common.source import Source
 from warpsmith.judge import Options, UsageError
-from warpsmith.judge.job import Program, load_problem
+from warpsmith.judge.job import SourceLike, load_problem
 from warpsmith.judge.verdict import Failure
 
 # With one of these changed, the episodes that a folder holds would be of another experiment.
@@ -53,7 +53,7 @@ class Problem:
         return Path("solutions", f"{name}.py")
 
 
-def find_problems(programs: Sequence[Program]) -> list[Problem]:
+def find_problems(programs: Sequence[SourceLike]) -> list[Problem]:
     """A folder stands for the problems under it. Raises `UsageError`."""
     loaded = dict.fromkeys(_load(program) for given in programs for program in _expand(given))
     uses = Counter(problem.name for problem in loaded)
@@ -126,7 +126,7 @@ def _has_turns(folder: Path) -> bool:
     return any(folder.glob("episodes/*.jsonl"))
 
 
-def _expand(program: Program) -> list[Program]:
+def _expand(program: SourceLike) -> list[SourceLike]:
     if isinstance(program, Source) or not str(program) or not Path(program).is_dir():
         return [program]
     if program in problems.NAMES:
@@ -148,7 +148,7 @@ def _python_files(folder: Path) -> Iterator[Path]:
                 yield Path(parent, name)
 
 
-def _load(program: Program) -> Problem:
+def _load(program: SourceLike) -> Problem:
     try:
         source = load_problem(program)
     except Failure as failure:

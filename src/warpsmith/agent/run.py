@@ -1,4 +1,4 @@
-"""Runs many episodes side by side, so that the card has work while a model thinks."""
+"""Runs many episodes side by side, so that the GPU has work while a model thinks."""
 
 import contextlib
 import dataclasses
@@ -19,7 +19,7 @@ from warpsmith.agent.transcript import FORMAT, End, Start, Transcript
 from warpsmith.common.source import Source
 from warpsmith.judge import Judge, Options, Status, UsageError, Verdict
 from warpsmith.judge.api import DEFAULTS
-from warpsmith.judge.job import Program
+from warpsmith.judge.job import SourceLike
 
 PARALLEL = 8
 
@@ -65,7 +65,7 @@ Watcher = Callable[[str, News | Result], None]
 
 
 def solve(
-    problems: Sequence[Program],
+    problems: Sequence[SourceLike],
     folder: Path,
     endpoint: Endpoint,
     settings: Settings,
@@ -161,6 +161,6 @@ def _transcript(folder: Path, problem: Problem, sample: int, endpoint: Endpoint)
         raise UsageError(f"can't read {error.filename}: {error.strerror}") from None
     for start in transcript.all(Start):
         if start.problem_source != endpoint.redact(problem.source.text):
-            cure = "move that file away, or change --out"
-            raise UsageError(f"{problem.name} has changed since {transcript.path} began: {cure}")
+            hint = "move that file away, or change --out"
+            raise UsageError(f"{problem.name} has changed since {transcript.path} began: {hint}")
     return transcript

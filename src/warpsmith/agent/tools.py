@@ -14,10 +14,10 @@ from warpsmith.compiler.lint import lint
 from warpsmith.compiler.solution import compile_solution
 from warpsmith.judge import Judge, Options, UsageError, Verdict
 from warpsmith.judge.api import DEFAULTS
-from warpsmith.judge.job import Program, load_problem
-from warpsmith.judge.process.task import ErrandError
+from warpsmith.judge.job import SourceLike, load_problem
+from warpsmith.judge.process.task import TaskError
 from warpsmith.judge.profile import profile
-from warpsmith.judge.profile.specs import Specs, find_ceilings, find_specs
+from warpsmith.judge.profile.specs import Specs, find_roofline, find_specs
 from warpsmith.judge.summary import summarize
 from warpsmith.judge.verdict import Failure
 
@@ -110,19 +110,22 @@ TOOLS = {
 
 
 class Toolbox:
-    """Runs the tools. It keeps no state but facts about the card, so threads may share one."""
+    """Runs the tools. It keeps no state but facts about the GPU, so threads may share one."""
 
     def __init__(
-        self, judge: Judge, problem: Program | None = None, options: Options = DEFAULTS
+        self, judge: Judge, problem: SourceLike | None = None, options: Options = DEFAULTS
     ) -> None:
         self._judge = judge
         self._problem = problem
         self._options = options
         self._specs = functools.cache(lambda: find_specs(judge, options))
-        self._ceilings = functools.cache(lambda: find_ceilings(judge, options))
+        self._roofline = functools.cache(lambda: find_roofline(judge, options))
 
     def call(
-        self, name: str, arguments: Mapping[str, Any] | None = None, problem: Program | None = None
+        self,
+        name: str,
+        arguments: Mapping[str, Any] | None = None,
+        problem: SourceLike | None = None,
     ) -> Reply:
         """Gives a reply whatever the call, and raises only `CancelledError`, if the judge closes.
 
@@ -150,26 +153,26 @@ class Toolbox:
             )
         except Failure as failure:
             return _reply(name, failure.verdict())
-        except (ErrandError, OSError) as error:
+        except (TaskError, OSError) as error:
             return _reply(
                 name, Report(status=Status.UNAVAILABLE, message=f"It can't run: {error}.")
             )
 
     def _get_gpu_specs(self, name: str) -> Reply:
-        card = self._specs()
-        if isinstance(card, str):
-            text = f"GPU specs for this machine: no GPU ({card}). Solutions run on the CPU."
-            return Reply(name, text, Status.PASS, _data(text, card=None))
-        text = f"GPU specs for {card.name}: {_describe(card)}"
-        return Reply(name, text, Status.PASS, _data(text, card=dataclasses.asdict(card)))
+        gpu = self._specs()
+        if isinstance(gpu, str):
+            text = f"GPU specs for this machine: no GPU ({gpu}). Solutions run on the CPU."
+            return Reply(name, text, Status.PASS, _data(text, gpu=None))
+        text = f"GPU specs for {gpu.name}: {_describe(gpu)}"
+        return Reply(name, text, Status.PASS, _data(text, gpu=dataclasses.asdict(gpu)))
 
     def _ert_roofline(self, name: str) -> Reply:
-        card = self._specs()
-        if isinstance(card, str):
-            return _reply(name, Report(status=Status.UNAVAILABLE, message=f"No GPU: {card}."))
-        ceilings = self._ceilings()
+        gpu = self._specs()
+        if isinstance(gpu, str):
+            return _reply(name, Report(status=Status.UNAVAILABLE, message=f"No GPU: {gpu}."))
+        ceilings = self._roofline()
         gbps = ceilings["copy_gbps"]
-        lines = [f"A copy moves {gbps:,.0f} GB/s on the {card.name}, reads and writes together."]
+        lines = [f"A copy moves {gbps:,.0f} GB/s on the {gpu.name}, reads and writes together."]
         for kind in ("fma", "fp32", "tf32", "fp16", "bf16"):
             label = "fp32 FMA (nominal)" if kind == "fma" else f"{kind} matrix product"
             tflops = ceilings[f"{kind}_tflops"]
@@ -229,11 +232,11 @@ def _data(message: str, **fields: object) -> dict[str, Any]:
     return Report(status=Status.PASS, message=message).to_json() | fields
 
 
-def _describe(card: Specs) -> str:
+def _describe(gpu: Specs) -> str:
     return (
-        f"{card.arch}, {card.multiprocessors} SMs; {card.memory_bytes / 2**30:.1f} GiB of memory "
-        f"at {card.peak_gbps:,.0f} GB/s (nominal); {card.l2_bytes >> 20} MiB of L2; shared memory "
-        f"{card.shared_bytes_per_sm >> 10} KiB an SM, up to {card.shared_bytes_per_block >> 10} "
-        f"KiB a block (over 48 KiB by opt-in); {card.threads_per_sm:,} threads and "
-        f"{card.registers_per_sm:,} registers an SM."
+        f"{gpu.arch}, {gpu.multiprocessors} SMs; {gpu.memory_bytes / 2**30:.1f} GiB of memory "
+        f"at {gpu.peak_gbps:,.0f} GB/s (nominal); {gpu.l2_bytes >> 20} MiB of L2; shared memory "
+        f"{gpu.shared_bytes_per_sm >> 10} KiB an SM, up to {gpu.shared_bytes_per_block >> 10} "
+        f"KiB a block (over 48 KiB by opt-in); {gpu.threads_per_sm:,} threads and "
+        f"{gpu.registers_per_sm:,} registers an SM."
     )

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from warpsmith.batch.folder import Baselines
-from warpsmith.batch.machine import Card
+from warpsmith.batch.machine import Device
 from warpsmith.judge import Job, Judge, Verdict
 
 _MOST_JOBS_ON_A_GPU = 8
@@ -21,7 +21,7 @@ class Outcome:
     """The references' timings that no earlier outcome has carried."""
 
 
-class Station:
+class Executor:
     """One card's judge."""
 
     def __init__(self) -> None:
@@ -33,7 +33,7 @@ class Station:
         self._judge.baselines.update(baselines)
         self._reported.update(baselines)
 
-    def run(self, job: Job, card: Card) -> Outcome:
+    def run(self, job: Job, card: Device) -> Outcome:
         options = dataclasses.replace(job.options, device=card.device)
         verdict = self._judge.run(dataclasses.replace(job, options=options))
         with self._mutex:
@@ -60,6 +60,6 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def jobs_at_once(card: Card, cores: float) -> int:
+def jobs_at_once(card: Device, cores: float) -> int:
     """Checks share a GPU, and each has two processes. A check on a CPU uses all its cores."""
     return 1 if card.device == "cpu" else max(1, min(_MOST_JOBS_ON_A_GPU, int(cores) // 2))

@@ -12,7 +12,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any, TypeVar
 
-from warpsmith.batch.programs import Program
+from warpsmith.batch.programs import StoredSource
 from warpsmith.batch.records import Record
 from warpsmith.judge import Measurement, UsageError
 
@@ -64,11 +64,11 @@ class Folder:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
             except BlockingIOError:
-                cure = "wait for it, or give another --out"
-                raise FolderError(f"another batch is running in {self.path}: {cure}") from None
+                hint = "wait for it, or give another --out"
+                raise FolderError(f"another batch is running in {self.path}: {hint}") from None
             except OSError as error:
-                cure = "give an --out on a file system that has locks"
-                raise FolderError(f"can't lock {self.path}: {error.strerror}; {cure}") from None
+                hint = "give an --out on a file system that has locks"
+                raise FolderError(f"can't lock {self.path}: {error.strerror}; {hint}") from None
             yield
 
     def records(self) -> list[Record]:
@@ -113,7 +113,7 @@ class Folder:
         except OSError:
             return None
 
-    def keep_source(self, program: Program) -> None:
+    def keep_source(self, program: StoredSource) -> None:
         name = f"sources/{program.sha256}.py"
         if program.source and not (self.path / name).exists():
             self.write(name, program.source.text)
@@ -172,5 +172,5 @@ class Folder:
         try:
             yield
         except OSError as error:
-            cure = "Nothing is lost: mend that, and run the same command again"
-            raise FolderError(f"can't write in {self.path}: {error.strerror}. {cure}") from None
+            hint = "Nothing is lost: mend that, and run the same command again"
+            raise FolderError(f"can't write in {self.path}: {error.strerror}. {hint}") from None

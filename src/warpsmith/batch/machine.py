@@ -13,7 +13,7 @@ from warpsmith.judge.process import sandbox
 
 
 @dataclass(frozen=True)
-class Card:
+class Device:
     """A GPU, or a machine's CPU."""
 
     device: str
@@ -26,17 +26,17 @@ class Card:
     judge_version: int = JUDGE_VERSION
 
 
-def find_cards(device: str | None) -> list[Card]:
+def find_devices(device: str | None) -> list[Device]:
     """`cuda` is every visible GPU, and None falls back to the CPU. Raises `UsageError`."""
     command = [sys.executable, "-P", "-c", f"import {__name__} as m; m._answer({device!r})"]
     done = subprocess.run(command, capture_output=True, text=True, env=sandbox.environment())
     if done.returncode:
         last_words = done.stderr.strip().rpartition("\n")[2]
         raise UsageError(last_words or "PyTorch does not start on this machine")
-    return [Card(**card) for card in json.loads(done.stdout.splitlines()[-1])]
+    return [Device(**card) for card in json.loads(done.stdout.splitlines()[-1])]
 
 
-def _survey(wanted: str | None) -> list[Card]:
+def _survey(wanted: str | None) -> list[Device]:
     import torch
 
     from warpsmith.measure.device import DeviceError, choose_device, software_versions
@@ -48,12 +48,12 @@ def _survey(wanted: str | None) -> list[Card]:
     host = platform.node()
     if device.type == "cpu":
         identity = f"{host}, {torch.get_num_threads()} threads"
-        return [Card("cpu", f"{platform.machine()} CPU", host, identity, None, versions)]
+        return [Device("cpu", f"{platform.machine()} CPU", host, identity, None, versions)]
     cards = []
     for index in [device.index] if ":" in (wanted or "") else range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         arch = f"sm_{gpu.major}{gpu.minor}"
-        cards.append(Card(f"cuda:{index}", gpu.name, host, str(gpu.uuid), arch, versions))
+        cards.append(Device(f"cuda:{index}", gpu.name, host, str(gpu.uuid), arch, versions))
     return cards
 
 

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from warpsmith.batch.programs import Program
+from warpsmith.batch.programs import StoredSource
 from warpsmith.judge import UsageError
 
 _LEVEL = re.compile(r"level_?([0-9]+)")
@@ -29,8 +29,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class Pair:
-    problem: Program
-    solution: Program | None
+    problem: StoredSource
+    solution: StoredSource | None
     level: int | None
     problem_id: int | None
     sample_id: int
@@ -58,7 +58,7 @@ def find_pairs(problems: Path, solutions: Path, selection: Selection) -> Pairing
     known = _find_problems(problems, solution_names, selection)
     samples, unpaired = _assign(known, solution_names)
 
-    chosen = {p: Program.read(problems / p.name, p.name) for p in _select(known, selection)}
+    chosen = {p: StoredSource.read(problems / p.name, p.name) for p in _select(known, selection)}
     helpers = {name for program in chosen.values() for name in _neighbours(program)}
     has_levels = any("/" in problem.name for problem in chosen)
     pairs = []
@@ -69,7 +69,7 @@ def find_pairs(problems: Path, solutions: Path, selection: Selection) -> Pairing
             continue
         for sample in range(selection.samples) if selection.samples else sorted(names) or [0]:
             name = names.get(sample)
-            solution = None if name is None else Program.read(solutions / name, name)
+            solution = None if name is None else StoredSource.read(solutions / name, name)
             pairs.append(Pair(program, solution, problem.level, problem.number, sample))
     used = {name for pair in pairs if pair.solution for name in _neighbours(pair.solution)}
     return Pairing(tuple(pairs), tuple(name for name in unpaired if name not in used))
@@ -140,13 +140,13 @@ def _select(problems: list[_Problem], selection: Selection) -> list[_Problem]:
     levels = sorted({problem.level for problem in problems if problem.level is not None})
     for level in selection.levels:
         if level not in levels:
-            cure = f"use {' or '.join(map(str, levels))}" if levels else "leave out --level"
-            raise UsageError(f"no problem is of level {level}: {cure}")
+            hint = f"use {' or '.join(map(str, levels))}" if levels else "leave out --level"
+            raise UsageError(f"no problem is of level {level}: {hint}")
     problems = [p for p in problems if not selection.levels or p.level in selection.levels]
     for term in selection.problems:
         if not any(_matches(problem, term) for problem in problems):
-            cure = "give numbers, ranges or file names, such as 1,5-9,softmax"
-            raise UsageError(f"no problem matches {term!r}: {cure}")
+            hint = "give numbers, ranges or file names, such as 1,5-9,softmax"
+            raise UsageError(f"no problem matches {term!r}: {hint}")
     terms = selection.problems
     return [p for p in problems if not terms or any(_matches(p, term) for term in terms)]
 
@@ -158,9 +158,9 @@ def _matches(problem: _Problem, term: str) -> bool:
     return term in (problem.name, path.name, path.stem)
 
 
-def _neighbours(program: Program) -> Iterator[str]:
+def _neighbours(program: StoredSource) -> Iterator[str]:
     return (str(PurePosixPath(program.name).parent / name) for name in program.neighbours)
 
 
-def _defines_problem(program: Program) -> bool:
+def _defines_problem(program: StoredSource) -> bool:
     return program.source is not None and "get_inputs" in program.source.text

@@ -16,7 +16,7 @@ _MOST_NEIGHBOUR_BYTES = 64 << 20
 
 
 @dataclass(frozen=True)
-class Program:
+class StoredSource:
     name: str
     """The path within its folder."""
     source: Source | None = None
@@ -28,7 +28,7 @@ class Program:
     """The files beside it that it imports or names, by their relative paths."""
 
     @classmethod
-    def read(cls, path: Path, name: str) -> "Program":
+    def read(cls, path: Path, name: str) -> "StoredSource":
         """Never raises: a file that can't be read has a `fault`."""
         try:
             if not path.is_file():  # Opening a pipe would wait for ever.

@@ -15,9 +15,9 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from warpsmith.batch.executor import Outcome, Station, builder_pool, jobs_at_once
+from warpsmith.batch.executor import Executor, Outcome, builder_pool, jobs_at_once
 from warpsmith.batch.folder import Baselines
-from warpsmith.batch.machine import Card, find_cards
+from warpsmith.batch.machine import Device, find_devices
 from warpsmith.batch.pairs import Pair
 from warpsmith.batch.ray_session import session
 from warpsmith.batch.schedule import Built, Lost, Seat, Task
@@ -60,7 +60,7 @@ class _Judge:
 
     node: str
     actor: Any
-    greeting: Future[Card] | None
+    greeting: Future[Device] | None
     cores: float
     seat: Seat | None = None
 
@@ -118,8 +118,8 @@ class Cluster:
         if self._judges:
             self._last_staffed = now
         elif now - self._last_staffed > _NO_JUDGE_SECONDS:
-            cure = "The same command goes on from here"
-            raise UsageError(f"the cluster has no judge left: {self._last_failure}. {cure}")
+            hint = "The same command goes on from here"
+            raise UsageError(f"the cluster has no judge left: {self._last_failure}. {hint}")
         return [judge.seat for judge in self._judges if judge.seat and not judge.greeting]
 
     def builders(self) -> int:
@@ -194,22 +194,22 @@ _build = ray.remote(max_retries=0)(build_and_pack)
 @ray.remote(num_cpus=0, max_concurrency=64)  # type: ignore[call-overload]
 class _Actor:
     def __init__(self, device: str, baselines: Mapping[str, Baselines]) -> None:
-        self._station = Station()
+        self._executor = Executor()
         self._device = device
         self._baselines = baselines
-        self._card: Card | None = None
+        self._card: Device | None = None
 
-    def greet(self) -> Card:
+    def greet(self) -> Device:
         """The card is found here, since Ray buries an error that a constructor raises."""
         if self._card is None:
-            self._card = find_cards(self._device)[0]
-            self._station.remember(self._baselines.get(self._card.identity, {}))
+            self._card = find_devices(self._device)[0]
+            self._executor.remember(self._baselines.get(self._card.identity, {}))
         return self._card
 
     def run(self, pair: Pair, job: Job, parcel: bytes) -> Outcome:
         cache.unpack(parcel)
         with _on_this_node(pair, job) as job:
-            return self._station.run(job, self.greet())
+            return self._executor.run(job, self.greet())
 
 
 @contextlib.contextmanager

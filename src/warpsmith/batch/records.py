@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from warpsmith.batch.machine import Card
+from warpsmith.batch.machine import Device
 from warpsmith.batch.pairs import Pair
 from warpsmith.judge import JUDGE_VERSION, Options, Status, Verdict
 
@@ -37,7 +37,7 @@ class Record:
     verdict: Verdict
 
     @classmethod
-    def of(cls, pair: Pair, options: Options, verdict: Verdict, card: Card) -> Self:
+    def of(cls, pair: Pair, options: Options, verdict: Verdict, card: Device) -> Self:
         """`card` speaks for a verdict that was reached before the job came to one."""
         return cls(
             problem=pair.problem.name,
@@ -61,7 +61,7 @@ class Record:
             ),
         )
 
-    def holds(self, options: Options, cards: Collection[Card]) -> bool:
+    def holds(self, options: Options, cards: Collection[Device]) -> bool:
         """Whether a run with this record's key may keep it."""
         verdict = self.verdict
         if verdict.status is Status.UNAVAILABLE or os.strerror(errno.ENOSPC) in verdict.message:

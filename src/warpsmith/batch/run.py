@@ -9,7 +9,7 @@ from pathlib import Path
 from warpsmith.batch import kernelbench
 from warpsmith.batch.folder import Baselines, Folder, Plan
 from warpsmith.batch.local_backend import local_workers
-from warpsmith.batch.machine import Card
+from warpsmith.batch.machine import Device
 from warpsmith.batch.pairs import Pair, Selection, find_pairs
 from warpsmith.batch.records import Record, key_of
 from warpsmith.batch.schedule import Task, Workers, schedule
@@ -67,7 +67,7 @@ def run_batch(
             kept = len(records)
             observer.start(len(pairs), list(records.values()))
 
-            def finish(pair: Pair, verdict: Verdict, card: Card) -> None:
+            def finish(pair: Pair, verdict: Verdict, card: Device) -> None:
                 record = Record.of(pair, options, verdict, card)
                 for program in filter(None, (pair.problem, pair.solution)):
                     folder.keep_source(program)
@@ -123,7 +123,7 @@ def _resume(
     keys: Collection[str],
     unpaired: Sequence[str],
     options: Options,
-    cards: Sequence[Card],
+    cards: Sequence[Device],
 ) -> dict[str, Record]:
     """The verdicts that can be kept. One that a later line hides is written again, so that the last
     line for a sample is always the one that counts."""

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Protocol
 
 from warpsmith.batch.executor import Outcome
-from warpsmith.batch.machine import Card
+from warpsmith.batch.machine import Device
 from warpsmith.batch.pairs import Pair
 from warpsmith.judge import Job, Status, Verdict
 
@@ -26,7 +26,7 @@ class Lost(Exception):
 class Seat:
     """A judge, as the scheduler sees it."""
 
-    card: Card
+    card: Device
     jobs: int
     """How many it takes at once."""
 

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any, Literal
 
 from warpsmith.bench.targets import SWEEP_FLOOR, SWEEP_MEDIAN, Target
-from warpsmith.measure.ceilings import Ceilings
-from warpsmith.measure.device import Card
+from warpsmith.measure.device import GpuProperties
+from warpsmith.measure.roofline import Roofline
 
 FORMAT = 1
 
@@ -79,9 +79,9 @@ class Report:
 
     date: str
     device: str
-    card: Card | None
+    card: GpuProperties | None
     versions: dict[str, str | None]
-    ceilings: Ceilings | None
+    ceilings: Roofline | None
     suite: Literal["standard", "quick", "sweep"]
     path: Literal["kernels", "portable", "pytorch"]
     backward: bool
@@ -142,8 +142,8 @@ def load_report(path: Path | str) -> Report:
         data = json.loads(Path(path).read_text(encoding="utf-8-sig"))
         if (version := data.pop("format")) != FORMAT:
             raise ValueError(f"it has format {version!r}, and this version reads format {FORMAT}")
-        data["card"] = data["card"] and Card(**data["card"])
-        data["ceilings"] = data["ceilings"] and Ceilings(**data["ceilings"])
+        data["card"] = data["card"] and GpuProperties(**data["card"])
+        data["ceilings"] = data["ceilings"] and Roofline(**data["ceilings"])
         data["results"] = [_load_result(result) for result in data["results"]]
         data["targets"] = [Target(**target) for target in data["targets"]]
         return Report(**data)

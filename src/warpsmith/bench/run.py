@@ -18,10 +18,10 @@ from warpsmith.bench.report import Measurement, Report, Result
 from warpsmith.bench.suite import Selection, select
 from warpsmith.bench.workload import DTYPE_NAMES, Case, Function, Tensors, Workload
 from warpsmith.measure.activity import peak_memory, trace
-from warpsmith.measure.ceilings import Ceilings, float32_products, measure_ceilings
-from warpsmith.measure.device import choose_device, describe_card, software_versions
+from warpsmith.measure.device import choose_device, describe_gpu, software_versions
+from warpsmith.measure.roofline import Roofline, float32_products, measure_roofline
 from warpsmith.measure.timing import Timing, synchronize, time_device, time_loop
-from warpsmith.runtime import card
+from warpsmith.runtime import gpu
 
 Progress = Callable[[Report, int], None]
 """Called before the first workload and after each, with the report so far and their number."""
@@ -51,13 +51,13 @@ def run_benchmark(
         if on_gpu:
             stack.enter_context(torch.cuda.device(where))
         if selection.portable:
-            stack.enter_context(card.portable())
+            stack.enter_context(gpu.portable())
         report = Report(
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             device=str(where),
-            card=describe_card(where) if on_gpu else None,
+            card=describe_gpu(where) if on_gpu else None,
             versions=software_versions(),
-            ceilings=measure_ceilings(where) if on_gpu else None,
+            ceilings=measure_roofline(where) if on_gpu else None,
             suite="sweep" if selection.sweep else "quick" if selection.quick else "standard",
             path="pytorch" if not on_gpu else "portable" if selection.portable else "kernels",
             backward=selection.backward,
@@ -83,7 +83,7 @@ def fitted_to(selection: Selection, device: torch.device) -> Selection:
     return replace(
         selection,
         quick=selection.quick or device.type == "cpu",
-        portable=selection.portable or card.portable_forced,
+        portable=selection.portable or gpu.portable_forced,
     )
 
 
@@ -92,7 +92,7 @@ class _Runner:
     device: torch.device
     selection: Selection
     compile_peer: bool
-    ceilings: Ceilings | None
+    ceilings: Roofline | None
     device_lost: bool = False
 
     def run(self, workload: Workload) -> Result:

@@ -9,8 +9,8 @@ from typing import ClassVar, Literal
 import torch
 
 from warpsmith.bench.targets import Target
-from warpsmith.measure.ceilings import Ceilings
 from warpsmith.measure.error import BASE_BOUND
+from warpsmith.measure.roofline import Roofline
 
 Tensors = tuple[torch.Tensor, ...]
 Function = Callable[..., torch.Tensor | Tensors]
@@ -26,10 +26,10 @@ class Cost:
     flops: int = 0
     unit: Literal["fma", "3xtf32", "fp16", "bf16"] = "fma"
 
-    def memory_us(self, ceilings: Ceilings) -> float:
+    def memory_us(self, ceilings: Roofline) -> float:
         return self.bytes / ceilings.copy_gbps / 1e3
 
-    def compute_us(self, ceilings: Ceilings) -> float:
+    def compute_us(self, ceilings: Roofline) -> float:
         tflops = {
             "fma": ceilings.fma_tflops,
             "3xtf32": ceilings.tf32_tflops / 3,

@@ -10,14 +10,14 @@ from cuda import pathfinder
 
 from warpsmith.common.diagnostics import ToolchainError
 from warpsmith.compiler.toolchain.discovery import find_cxx, find_tool
-from warpsmith.measure.ceilings import Ceilings, measure_ceilings
 from warpsmith.measure.device import (
-    Card,
+    GpuProperties,
     choose_device,
-    describe_card,
+    describe_gpu,
     software_versions,
     why_no_gpu,
 )
+from warpsmith.measure.roofline import Roofline, measure_roofline
 from warpsmith.runtime import cache_root
 
 
@@ -27,7 +27,7 @@ class Tool:
     needed_for: str
     found: str | None
     """Its place or version, or None if it is missing."""
-    cure: str | None
+    hint: str | None
 
 
 @dataclass(frozen=True)
@@ -35,10 +35,10 @@ class Machine:
     """`no_card` says why there is no `card`."""
 
     device: str
-    card: Card | None
+    card: GpuProperties | None
     no_card: str | None
     free_bytes: int | None
-    ceilings: Ceilings | None
+    ceilings: Roofline | None
     versions: dict[str, str | None]
     tools: list[Tool]
     cache: str
@@ -51,10 +51,10 @@ def describe_machine(device: str | None = None, *, roofline: bool = False) -> Ma
     no_card = "the CPU was chosen" if torch.cuda.is_available() else why_no_gpu()
     return Machine(
         device=str(where),
-        card=describe_card(where) if on_gpu else None,
+        card=describe_gpu(where) if on_gpu else None,
         no_card=None if on_gpu else no_card,
         free_bytes=torch.cuda.mem_get_info(where)[0] if on_gpu else None,
-        ceilings=measure_ceilings(where) if on_gpu and roofline else None,
+        ceilings=measure_roofline(where) if on_gpu and roofline else None,
         versions=software_versions(),
         tools=[_look_for(*tool) for tool in _TOOLS],
         cache=str(cache_root()),

@@ -52,7 +52,7 @@ def _lines(machine: "Machine") -> Iterator[tuple[str, str]]:
     yield "cache", machine.cache
     yield "", ""
     for tool in machine.tools:
-        yield tool.name, tool.found or f"MISSING, needed for {tool.needed_for}: {tool.cure}"
+        yield tool.name, tool.found or f"MISSING, needed for {tool.needed_for}: {tool.hint}"
     if ceilings := machine.ceilings:
         yield "", ""
         yield "copy", f"{ceilings.copy_gbps:7,.0f} GB/s"

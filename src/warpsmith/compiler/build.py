@@ -17,7 +17,7 @@ from warpsmith.compiler.shim import aten_codegen, fallback, headers, support
 from warpsmith.compiler.shim.torch_symbols import vocabulary
 from warpsmith.compiler.toolchain import cache, log_parser
 from warpsmith.compiler.toolchain.commands import HEADERS, LIBRARY, Commands, entry_point
-from warpsmith.compiler.toolchain.log_parser import Fault, Kernel
+from warpsmith.compiler.toolchain.log_parser import Fault, KernelResources
 from warpsmith.compiler.toolchain.options import BuildOptions
 from warpsmith.compiler.toolchain.process import run_all
 
@@ -32,7 +32,7 @@ class Build:
     """Why the route is the stock one."""
     cached: bool
     seconds: float
-    kernels: tuple[Kernel, ...]
+    kernels: tuple[KernelResources, ...]
     key: str
     """Its entry in the cache."""
 
@@ -89,7 +89,7 @@ def _build(
             result = json.loads((entry / _RESULT).read_text())
     if result["faults"]:
         raise BuildFailure([Fault(**fault) for fault in result["faults"]], result["log"])
-    kernels = tuple(Kernel(**kernel) for kernel in result["kernels"])
+    kernels = tuple(KernelResources(**kernel) for kernel in result["kernels"])
     reason = result["reason"]
     return Build(extension.name, "stock" if reason else "fast", reason, cached, 0.0, kernels, key)
 
@@ -108,7 +108,7 @@ def _choose_route(
             errors, extension, lambda file: vocabulary(extension, file, commands, deadline)
         )
         if errors and not own:
-            reason = shorten(f"the thin headers do not cover it ({errors[0].message})", 200)
+            reason = shorten(f"the shim headers do not cover it ({errors[0].message})", 200)
         errors = own
     if reason is not None:
         errors, log = _compile(extension, commands, entry, False, deadline)
@@ -121,27 +121,27 @@ def _choose_route(
 
 
 def _compile(
-    extension: Extension, commands: Commands, entry: Path, thin: bool, deadline: float | None
+    extension: Extension, commands: Commands, entry: Path, shim: bool, deadline: float | None
 ) -> tuple[list[Fault], str]:
     """Leaves the library in `entry` if there are no errors."""
     with cache.scratch() as folder:
-        if thin:
+        if shim:
             headers.write_headers(extension, commands.torch, folder / HEADERS)
-            exports = f'{{ global: "{entry_point(extension, thin)}"; local: *; }};'
+            exports = f'{{ global: "{entry_point(extension, shim)}"; local: *; }};'
             (folder / "exports.map").write_text(exports)
         files = list(reversed(extension.units))  # The kernels' errors come first.
         for file in files:
             (folder / file).write_text(extension.text(file) + "\n", "utf-8", errors="replace")
-        steps = [[*commands.compiler(extension, f, thin), "-c", f, "-o", f"{f}.o"] for f in files]
+        steps = [[*commands.compiler(extension, f, shim), "-c", f, "-o", f"{f}.o"] for f in files]
         results = run_all(steps, folder, deadline)
         log = "".join(output for _, output in results)
         if not any(status for status, _ in results):
             [(status, output)] = results = run_all(
-                [commands.linker(extension, thin)], folder, deadline
+                [commands.linker(extension, shim)], folder, deadline
             )
             if status:
                 log += output
-            elif errors := log_parser.unresolved(output, extension, thin):
+            elif errors := log_parser.unresolved(output, extension, shim):
                 return errors, log + "".join(f"{fault.message}\n" for fault in errors)
             else:
                 (folder / LIBRARY).rename(entry / LIBRARY)

@@ -43,7 +43,7 @@ _KEPT = ("PATH", "HOME", "LANG", "LD_LIBRARY_PATH", "CUDA_HOME", "TORCH_CUDA_ARC
 
 
 @dataclass(frozen=True)
-class Failure:
+class ImportFailure:
     stage: Literal["problem", "import", "construct"]
     kind: str
     message: str
@@ -55,7 +55,7 @@ class Failure:
 @dataclass(frozen=True)
 class Findings:
     calls: list[tuple[int | None, Extension]]
-    failure: Failure | None
+    failure: ImportFailure | None
 
 
 def is_plain(source: Source, calls: list[Call]) -> bool:
@@ -134,11 +134,11 @@ def probe(
                 try:
                     reply = json.loads((folder / "reply.json").read_text())
                     calls = [(line, Extension(**fields)) for line, fields in reply["calls"]]
-                    failure = reply["failure"] and Failure(**reply["failure"])
+                    failure = reply["failure"] and ImportFailure(**reply["failure"])
                     return Findings(calls, failure)
                 except (OSError, ValueError, LookupError, TypeError):
                     message = f"importing the file ended the process with status {status}"
-                    return Findings([], Failure("import", "Crash", message, None, False))
+                    return Findings([], ImportFailure("import", "Crash", message, None, False))
 
             yield findings
 

@@ -13,7 +13,7 @@ from warpsmith.common.source import Source
 from warpsmith.compiler.build import Build
 from warpsmith.compiler.solution import compile_solution
 from warpsmith.compiler.toolchain import discovery
-from warpsmith.compiler.toolchain.log_parser import Kernel
+from warpsmith.compiler.toolchain.log_parser import KernelResources
 from warpsmith.compiler.toolchain.process import output_of
 
 _INSTRUCTION = re.compile(r"^\s+/\*([0-9a-f]{4,})\*/\s+((?:@!?\w+\s+)?([A-Z][\w.]*).*?)\s*;", re.M)
@@ -41,7 +41,7 @@ _CLASSES = {
 class Listing:
     """One kernel. Counts are of instructions in the code, not of how often they run."""
 
-    kernel: Kernel
+    kernel: KernelResources
     instructions: int
     mix: dict[str, int]
     opcodes: dict[str, int]
@@ -113,7 +113,7 @@ def disassemble(
     return dataclasses.replace(report, message=message, kernels=chosen)
 
 
-def summarize(kernel: Kernel, text: str) -> Listing:
+def summarize(kernel: KernelResources, text: str) -> Listing:
     """Counts the instructions in one function of cuobjdump's output."""
     rows = _INSTRUCTION.findall(text)
     while rows and rows[-1][2] == "NOP":  # Padding.

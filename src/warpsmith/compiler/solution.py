@@ -13,7 +13,7 @@ from warpsmith.common.diagnostics import CompileError, Diagnostic, ToolchainErro
 from warpsmith.common.report import Report, Status
 from warpsmith.common.source import Source
 from warpsmith.compiler.build import Build, BuildFailure, build
-from warpsmith.compiler.dry_import import Failure, Findings, is_plain, probe
+from warpsmith.compiler.dry_import import Findings, ImportFailure, is_plain, probe
 from warpsmith.compiler.explain import hints
 from warpsmith.compiler.explain.source_map import Locator
 from warpsmith.compiler.lint import model_faults
@@ -199,7 +199,7 @@ def _build_one(
 
 
 def _judge_failure(
-    failure: Failure | None, source: Source, problem: Source | None
+    failure: ImportFailure | None, source: Source, problem: Source | None
 ) -> Iterable[Diagnostic]:
     """Raises if the import's failure would recur with a GPU, and else gives any warning."""
     if failure is None:

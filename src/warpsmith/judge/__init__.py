@@ -5,8 +5,8 @@
 
 A job runs in processes of its own, so the caller never imports torch:
 
-    caller    api       holds the card's lock and the reference's timings
-    server    server    has imported torch, and forks each of the others under a `warden`
+    caller    api       holds the GPU's lock and the reference's timings
+    server    server    has imported torch, and forks each of the others under a `supervisor`
     referee   referee   runs the problem, compares, and gives the verdict
     worker    worker    runs one model in a sandbox: the solution, then the reference for timing
 """

@@ -23,7 +23,7 @@ from warpsmith.judge.job import (
     KERNELBENCH_SEED,
     Job,
     Options,
-    Program,
+    SourceLike,
     Stage,
     load_problem,
     load_solution,
@@ -60,8 +60,8 @@ class Judge:
 
     def build(
         self,
-        problem: Program,
-        solution: Program | None = None,
+        problem: SourceLike,
+        solution: SourceLike | None = None,
         options: Options = DEFAULTS,
         progress: Progress | None = None,
     ) -> Verdict:
@@ -70,8 +70,8 @@ class Judge:
 
     def check(
         self,
-        problem: Program,
-        solution: Program | None = None,
+        problem: SourceLike,
+        solution: SourceLike | None = None,
         options: Options = DEFAULTS,
         progress: Progress | None = None,
     ) -> Verdict:
@@ -80,8 +80,8 @@ class Judge:
 
     def evaluate(
         self,
-        problem: Program,
-        solution: Program | None = None,
+        problem: SourceLike,
+        solution: SourceLike | None = None,
         options: Options = DEFAULTS,
         progress: Progress | None = None,
     ) -> Verdict:
@@ -115,20 +115,20 @@ class Judge:
             seconds=round(time.monotonic() - started, 3),
         )
 
-    def errand(self, function: str, argument: object, options: Options, timeout: float) -> Any:
-        """Calls `module:function` in a fresh process, which has torch and the options' card.
+    def run_task(self, function: str, argument: object, options: Options, timeout: float) -> Any:
+        """Calls `module:function` in a fresh process, which has torch and the options' GPU.
 
-        Returns its result, which is JSON. Raises `ErrandError` if there is none.
+        Returns its result, which is JSON. Raises `TaskError` if there is none.
         """
-        child = self._start_child("errand", options.memory_limit, options.device)
+        child = self._start_child("task", options.memory_limit, options.device)
         try:
             child.channel.order((function, argument))
             return task.result_of(child.channel.next_report(timeout))
         except TimeoutError:
-            raise task.ErrandError(f"it ran past {timeout:g} s") from None
+            raise task.TaskError(f"it ran past {timeout:g} s") from None
         except (EOFError, GarbledError):
             self._raise_if_closed()
-            raise task.ErrandError(f"its process {child.close(grace=5)}") from None
+            raise task.TaskError(f"its process {child.close(grace=5)}") from None
         finally:
             child.close()
             with self._mutex:
@@ -144,8 +144,8 @@ class Judge:
 
     def _run_files(
         self,
-        problem: Program,
-        solution: Program | None,
+        problem: SourceLike,
+        solution: SourceLike | None,
         stage: Stage,
         options: Options,
         progress: Progress | None,
@@ -157,7 +157,7 @@ class Judge:
         return self.run(job, progress)
 
     def _judge(self, job: Job, progress: Progress) -> Verdict:
-        """A referee may ask for a fresh start: alone on the card, or without a varied input."""
+        """A referee may ask for a fresh start: alone on the GPU, or without a varied input."""
         attempt: dict[str, Any] = {"alone": False, "skip": []}
         while True:
             outcome = self._attempt(job, attempt, progress)
@@ -173,8 +173,8 @@ class Judge:
                 match referee.channel.next_report():
                     case {"progress": text}:
                         progress(text)
-                    case {"card": card, "use": use}:
-                        lease.change(card, use, self._waiting(progress))
+                    case {"gpu": gpu, "use": use}:
+                        lease.change(gpu, use, self._waiting(progress))
                         referee.channel.order(None)
                     case {"baseline": key, "measurement": measurement}:
                         self.baselines[key] = Measurement.from_json(measurement)
@@ -189,7 +189,7 @@ class Judge:
             try:
                 referee.close()
             finally:
-                lease.end()  # Only now is the job's memory back on the card.
+                lease.end()  # Only now is the job's memory back on the GPU.
                 with self._mutex:
                     self._running.discard(referee)
 
@@ -203,7 +203,7 @@ class Judge:
                 self._server.stop()
                 self._server = _Server()
             requests = self._server.requests
-            child = Child(requests, role, requests, memory_limit, _only_card(device))
+            child = Child(requests, role, requests, memory_limit, _only_gpu(device))
             self._running.add(child)
             return child
 
@@ -237,7 +237,7 @@ class Judge:
 
 
 def check(
-    problem: Program, solution: Program | None = None, options: Options = DEFAULTS
+    problem: SourceLike, solution: SourceLike | None = None, options: Options = DEFAULTS
 ) -> Verdict:
     """Checks one solution. For several, keep a `Judge`, which stays warm."""
     with Judge() as judge:
@@ -245,7 +245,7 @@ def check(
 
 
 def evaluate(
-    problem: Program, solution: Program | None = None, options: Options = DEFAULTS
+    problem: SourceLike, solution: SourceLike | None = None, options: Options = DEFAULTS
 ) -> Verdict:
     """Checks and times one solution. For several, keep a `Judge`, which stays warm."""
     with Judge() as judge:
@@ -295,7 +295,7 @@ def _stop(process: subprocess.Popen[bytes], requests: socket.socket, log: IO[byt
 
 
 def _prebuild(job: Job, arch: str | None = None) -> list[dict[str, Any]]:
-    """Builds what can be read from the syntax tree, before any process or card is taken."""
+    """Builds what can be read from the syntax tree, before any process or GPU is taken."""
     options = job.options
     try:
         job.solution.parse()
@@ -317,12 +317,12 @@ def _early_verdict(failure: Failure, options: Options) -> Verdict:
     )
 
 
-def _only_card(device: str | None) -> dict[str, str]:
-    """Hides every other card, so that a solution's bare `.cuda()` finds the right one."""
+def _only_gpu(device: str | None) -> dict[str, str]:
+    """Hides every other GPU, so that a solution's bare `.cuda()` finds the right one."""
     if device == "cpu":
         return {"CUDA_VISIBLE_DEVICES": ""}
     index = int((device or "").partition(":")[2] or 0)
-    card = str(index)
+    gpu = str(index)
     with contextlib.suppress(KeyError):
-        card = "".join(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[index : index + 1])
-    return {"CUDA_VISIBLE_DEVICES": card}
+        gpu = "".join(os.environ["CUDA_VISIBLE_DEVICES"].split(",")[index : index + 1])
+    return {"CUDA_VISIBLE_DEVICES": gpu}

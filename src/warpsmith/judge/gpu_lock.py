@@ -1,4 +1,4 @@
-"""Shares a card between checks, and gives it to a timed job alone, across processes and users."""
+"""Shares a GPU between checks, and gives it to a timed job alone, across processes and users."""
 
 import contextlib
 import fcntl
@@ -15,23 +15,23 @@ Use = Literal["none", "checking", "timing"]
 
 
 class Lease:
-    """One job's claims on a card: on its memory from first to last, and on its time by turns."""
+    """One job's claims on a GPU: on its memory from first to last, and on its time by turns."""
 
     def __init__(self, alone: bool) -> None:
-        """With `alone`, no other job has memory on the card meanwhile."""
+        """With `alone`, no other job has memory on the GPU meanwhile."""
         self._alone = alone
         self._memory: ReadersWriterLock | None = None
         self._time = ReadersWriterLock()
 
-    def change(self, card: str, use: Use, waiting: Callable[[], None]) -> None:
+    def change(self, gpu: str, use: Use, waiting: Callable[[], None]) -> None:
         """Calls `waiting` often while it waits, which may raise to stop."""
         self._time.release()
         if use == "none":
             return
         if self._memory is None:
             self._memory = ReadersWriterLock()
-            self._memory.acquire(f"{card}-memory", self._alone, waiting)
-        self._time.acquire(f"{card}-time", use == "timing", waiting)
+            self._memory.acquire(f"{gpu}-memory", self._alone, waiting)
+        self._time.acquire(f"{gpu}-time", use == "timing", waiting)
 
     def end(self) -> None:
         self._time.release()

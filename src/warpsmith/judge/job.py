@@ -14,7 +14,7 @@ from warpsmith.judge.verdict import Failure, Status
 
 KERNELBENCH_SEED = 42
 
-Program = Source | Path | str
+SourceLike = Source | Path | str
 """Code in hand, a file's path, or the name of a bundled problem."""
 
 
@@ -48,7 +48,7 @@ class Options:
     tolerance: float | None = None
     tf32: bool = False
     timeout: float = 120.0
-    """Seconds for the solution in all, apart from builds and from waiting for the card."""
+    """Seconds for the solution in all, apart from builds and from waiting for the GPU."""
     build_timeout: float = 900.0
     memory_limit: float | None = None
     """Bytes of host memory for a worker with its children; by default half of the machine's."""
@@ -85,15 +85,15 @@ class Job:
     options: Options = Options()
 
 
-def load_problem(problem: Program) -> Source:
+def load_problem(problem: SourceLike) -> Source:
     """Raises `UsageError` if there is no such problem, and `Failure` if it is too long."""
     if _is_bundled(problem):
         problem = problems.problem_path(str(problem))
-    cure = f"give a file, or one of {', '.join(problems.NAMES)}"
-    return _load(problem, "problem", cure, Status.BAD_PROBLEM)
+    hint = f"give a file, or one of {', '.join(problems.NAMES)}"
+    return _load(problem, "problem", hint, Status.BAD_PROBLEM)
 
 
-def load_solution(solution: Program | None, problem: Program) -> Source:
+def load_solution(solution: SourceLike | None, problem: SourceLike) -> Source:
     """With no solution, the one that comes with a bundled problem."""
     if solution is None:
         if not _is_bundled(problem):
@@ -103,11 +103,11 @@ def load_solution(solution: Program | None, problem: Program) -> Source:
     return _load(solution, "solution", "give a file that defines ModelNew", Status.COMPILE_ERROR)
 
 
-def _is_bundled(problem: Program) -> bool:
+def _is_bundled(problem: SourceLike) -> bool:
     return isinstance(problem, str) and problem in problems.NAMES and not Path(problem).is_file()
 
 
-def _load(program: Program, role: str, cure: str, too_long: Status) -> Source:
+def _load(program: SourceLike, role: str, hint: str, too_long: Status) -> Source:
     if isinstance(program, Source):
         return program
     try:
@@ -117,4 +117,4 @@ def _load(program: Program, role: str, cure: str, too_long: Status) -> Source:
         raise Failure(too_long, message, error.diagnostics) from None
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise UsageError(f"can't read the {role} {str(program)[:200]}: {cause}; {cure}") from None
+        raise UsageError(f"can't read the {role} {str(program)[:200]}: {cause}; {hint}") from None

@@ -13,15 +13,15 @@ import traceback
 
 
 def serve(requests: socket.socket) -> None:
-    """Forks a warden for each request, until nobody is left who could send one."""
+    """Forks a supervisor for each request, until nobody is left who could send one."""
     import cuda.bindings.driver  # noqa: F401 (so that no job waits for it)
 
     from warpsmith.judge.process import supervisor, task
     from warpsmith.judge.referee import main as referee
     from warpsmith.judge.worker import main as worker
 
-    entries = {"referee": referee.main, "worker": worker.main, "errand": task.main}
-    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the wardens.
+    entries = {"referee": referee.main, "worker": worker.main, "task": task.main}
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the supervisors.
     gc.freeze()  # A child's collections then leave these pages shared.
     while True:
         message, fds, _, _ = socket.recv_fds(requests, 1 << 16, 3)

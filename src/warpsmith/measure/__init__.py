@@ -1,1 +1,1 @@
-"""Timers, error measures and the card's ceilings."""
+"""Timers, error measures and the GPU's ceilings."""

@@ -1,4 +1,4 @@
-"""What a call does on the card: its kernels on every stream, and the memory that it takes."""
+"""What a call does on the GPU: its kernels on every stream, and the memory that it takes."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -25,7 +25,7 @@ class Activity:
 
 
 def trace(call: Callable[[], object], device: torch.device) -> list[Activity]:
-    """Runs `call` once and lists its work on the card in order of start, whatever the stream.
+    """Runs `call` once and lists its work on the GPU in order of start, whatever the stream.
 
     The profiler stays attached to the process and makes later launches a little slower, so take
     wall times first.

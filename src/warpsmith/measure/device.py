@@ -19,7 +19,7 @@ class DeviceUnavailableError(DeviceError):
 
 
 @dataclass(frozen=True)
-class Card:
+class GpuProperties:
     name: str
     arch: str
     multiprocessors: int
@@ -51,9 +51,9 @@ def why_no_gpu() -> str:
     return "PyTorch sees no NVIDIA GPU"
 
 
-def describe_card(device: torch.device) -> Card:
+def describe_gpu(device: torch.device) -> GpuProperties:
     properties = torch.cuda.get_device_properties(device)
-    return Card(
+    return GpuProperties(
         name=properties.name,
         arch=f"sm_{properties.major}{properties.minor}",
         multiprocessors=properties.multi_processor_count,

@@ -9,7 +9,7 @@ import torch
 
 Call = Callable[[], object]
 
-_SPIN_CYCLES_PER_US = 2000  # At least a microsecond on any card that clocks under 2 GHz.
+_SPIN_CYCLES_PER_US = 2000  # At least a microsecond on any GPU that clocks under 2 GHz.
 _MIN_HEAD_START_US = 200.0
 _MAX_HEAD_START_US = 20_000.0
 _BATCH_SECONDS = 0.005
@@ -41,7 +41,7 @@ def synchronize(device: torch.device) -> None:
 
 
 class CacheFlusher:
-    """Empties a card's L2 cache by reading a buffer four times its size.
+    """Empties a GPU's L2 cache by reading a buffer four times its size.
 
     Writing the buffer would fill the cache with dirty lines, and the next kernel would pay for
     writing them back.
@@ -66,8 +66,8 @@ def time_device(
 ) -> Timing:
     """Times the work that `call` puts on the current stream, starting from a cold L2 cache.
 
-    The card spins while the host queues the call, so the time holds no launch gaps, unless the
-    call itself waits for the card. One warm-up call comes first. Calls are then repeated until
+    The GPU spins while the host queues the call, so the time holds no launch gaps, unless the
+    call itself waits for the GPU. One warm-up call comes first. Calls are then repeated until
     `budget_s` is spent, within the two bounds. On a CPU this is the wall time of single calls.
     `setup` runs before each call, untimed.
     """

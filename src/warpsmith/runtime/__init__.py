@@ -1,6 +1,6 @@
-"""NVRTC, the kernel cache, launches and facts about the card."""
+"""NVRTC, the kernel cache, launches and facts about the GPU."""
 
 from warpsmith.runtime.cache import cache_root
-from warpsmith.runtime.card import portable
+from warpsmith.runtime.gpu import portable
 
 __all__ = ["cache_root", "portable"]

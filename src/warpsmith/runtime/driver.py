@@ -1,4 +1,4 @@
-"""Loads a plan's kernels into a card's primary context, and launches them."""
+"""Loads a plan's kernels into a GPU's primary context, and launches them."""
 
 import contextlib
 import ctypes
@@ -10,9 +10,9 @@ from typing import Any
 
 from cuda.bindings import driver
 
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.nvrtc import compile_kernel
-from warpsmith.runtime.plan import MOST_POINTERS, Fields, Kernel, Launch
+from warpsmith.runtime.plan import MOST_POINTERS, Fields, KernelInstance, Launch
 
 
 class _Attribute(ctypes.Structure):
@@ -41,19 +41,19 @@ class Launcher:
     which takes about as long as the driver does.
     """
 
-    def __init__(self, launches: Sequence[Launch], card: Card, index: int) -> None:
+    def __init__(self, launches: Sequence[Launch], gpu: Gpu, index: int) -> None:
         self._index = index
         self._context = int(_primary_context(index))
         self._launch_kernel = _entry_point("cuLaunchKernelEx")
         self._pointers = (ctypes.c_uint64 * MOST_POINTERS)()
         # The driver copies the pointers during the call, with the interpreter lock released.
         self._pointers_in_use = threading.Lock()
-        self._calls = [self._prepare(launch, card) for launch in launches]
+        self._calls = [self._prepare(launch, gpu) for launch in launches]
 
     def __call__(self, layout: struct.Struct, pointers: Sequence[int], stream: int) -> None:
         """`layout` packs the pointers into the kernels' `Tensors`."""
         if int(driver.cuCtxGetCurrent()[1]) != self._context:
-            # The tensors are on another card, or this thread has not used CUDA yet.
+            # The tensors are on another GPU, or this thread has not used CUDA yet.
             with _entered(self._index):
                 return self(layout, pointers, stream)
         with self._pointers_in_use:
@@ -64,26 +64,26 @@ class Launcher:
                     _checked((driver.CUresult(status),))
         return None
 
-    def _prepare(self, launch: Launch, card: Card) -> tuple[_Config, Any, Any, Any]:
-        function = ctypes.c_void_p(int(_load(launch.kernel, card.arch, self._index)))
+    def _prepare(self, launch: Launch, gpu: Gpu) -> tuple[_Config, Any, Any, Any]:
+        function = ctypes.c_void_p(int(_load(launch.kernel, gpu.arch, self._index)))
         shape = ctypes.create_string_buffer(pack(launch.shape))
         parameters = (ctypes.c_void_p * 2)(
             ctypes.addressof(self._pointers), ctypes.addressof(shape)
         )
         config = _Config((launch.blocks, 1, 1), (*launch.threads, 1), launch.shared_bytes)
-        if attribute := _attribute(launch, card):
+        if attribute := _attribute(launch, gpu):
             config.attributes, config.attribute_count = ctypes.pointer(attribute), 1
         parameters.shape = shape  # type: ignore[attr-defined]  # Keeps it alive.
         return config, ctypes.byref(config), function, parameters
 
 
-def _attribute(launch: Launch, card: Card) -> _Attribute | None:
+def _attribute(launch: Launch, gpu: Gpu) -> _Attribute | None:
     kinds = driver.CUlaunchAttributeID
     if launch.cluster > 1:
         return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), (launch.cluster, 1, 1))
     if launch.together:
         return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE), (1,))
-    if launch.follows and card.hopper:
+    if launch.follows and gpu.hopper:
         return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), (1,))
     return None
 
@@ -106,7 +106,7 @@ def _entry_point(name: str) -> Any:
 
 
 @functools.cache
-def _load(kernel: Kernel, arch: int, index: int) -> Any:
+def _load(kernel: KernelInstance, arch: int, index: int) -> Any:
     binary = compile_kernel(kernel, arch)
     attributes = driver.CUfunction_attribute
     with _entered(index):

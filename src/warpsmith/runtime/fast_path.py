@@ -17,31 +17,31 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from warpsmith.runtime import card
+from warpsmith.runtime import gpu
+from warpsmith.runtime.loaded_plan import LoadedPlan, calls_seen, pointer_layout
 from warpsmith.runtime.plan import VECTOR_BYTES
-from warpsmith.runtime.program import Program, calls_seen, pointer_layout
 
 T = TypeVar("T", bound=Tensor | tuple[Tensor, ...])
 
-_MOST_SHORTCUTS = 256
+_MOST_FAST_PATHS = 256
 
 _native: Any = torch._C
 _TensorGuards: Any = getattr(_native._dynamo.guards, "TensorGuards", None)
 _empty_strided: Any = getattr(_native._dynamo.guards, "_empty_strided_cuda", None)
 
 
-class Shortcuts:
+class FastPaths:
     """The latest call of one function for each shape of its first tensor and each `options`."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, _Shortcut] = {}
+        self._known: dict[Hashable, _FastPath] = {}
 
     def replay(self, tensors: tuple[Tensor, ...], options: object = None) -> list[Tensor] | None:
         """The outputs, or None if the call is not like a recorded one. Any arguments will do."""
         if torch.compiler.is_compiling():
             return None
         try:
-            shortcut = self._known.get((tensors[0].shape, options, card.portable_forced))
+            shortcut = self._known.get((tensors[0].shape, options, gpu.portable_forced))
         except (AttributeError, TypeError, RuntimeError):  # No tensor, no shape or no hash.
             return None
         return None if shortcut is None else shortcut.replay(tensors)
@@ -62,18 +62,18 @@ class Shortcuts:
         used = [id(field) for field in fields if field is not None]
         aligned = not any(tensor.data_ptr() % VECTOR_BYTES for tensor in tensors)
         if aligned and used == [id(tensor) for tensor in (*tensors, *outputs)]:
-            if len(self._known) >= _MOST_SHORTCUTS:
+            if len(self._known) >= _MOST_FAST_PATHS:
                 self._known.clear()
             with contextlib.suppress(TypeError):  # Such as a list among the options.
-                key = (tensors[0].shape, options, card.portable_forced)
-                self._known[key] = _Shortcut(program, fields, tensors, outputs)
+                key = (tensors[0].shape, options, gpu.portable_forced)
+                self._known[key] = _FastPath(program, fields, tensors, outputs)
         return result
 
 
-class _Shortcut:
+class _FastPath:
     def __init__(
         self,
-        program: Program[Any],
+        program: LoadedPlan[Any],
         fields: Sequence[Tensor | None],
         tensors: Sequence[Tensor],
         outputs: Sequence[Tensor],

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from cuda.bindings import nvrtc
 
 from warpsmith.runtime.cache import cached
-from warpsmith.runtime.plan import Kernel
+from warpsmith.runtime.plan import KernelInstance
 
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--generate-line-info")
@@ -27,7 +27,7 @@ class Binary(NamedTuple):
     cubin: bytes
 
 
-def compile_kernel(kernel: Kernel, arch: int) -> Binary:
+def compile_kernel(kernel: KernelInstance, arch: int) -> Binary:
     """The kernel's machine code for `sm_{arch}`, from the disk cache if it is there."""
     target = f"sm_{arch}a" if kernel.specific else f"sm_{arch}"
     options = (*_OPTIONS, f"-arch={target}", *(f"-D{name}" for name in kernel.defines))
@@ -62,7 +62,7 @@ def _version() -> list[int]:
     )
 
 
-def _compile(kernel: Kernel, options: tuple[str, ...]) -> bytes:
+def _compile(kernel: KernelInstance, options: tuple[str, ...]) -> bytes:
     name, path = kernel.name.encode(), os.fsencode(kernel.source)
     (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.source.read_bytes(), path, 0, [], []))
     try:

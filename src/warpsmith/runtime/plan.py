@@ -1,4 +1,4 @@
-"""Launch plans: plain data, made by pure functions of a card and of the tensors' layouts."""
+"""Launch plans: plain data, made by pure functions of a GPU and of the tensors' layouts."""
 
 import math
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class View(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Kernel:
+class KernelInstance:
     """One instance of a kernel template."""
 
     source: Path
@@ -51,7 +51,7 @@ class Kernel:
 class Launch:
     """A call of `kernel(Tensors, Shape)`. `Tensors` holds pointers, the workspace's first."""
 
-    kernel: Kernel
+    kernel: KernelInstance
     blocks: int
     threads: tuple[int, int]
     shape: Fields

@@ -1,4 +1,4 @@
-"""The mistakes whose cure is known. The build's diagnostics and the lint both draw on these."""
+"""The mistakes whose hint is known. The build's diagnostics and the lint both draw on these."""
 
 import re
 from collections.abc import Iterator
@@ -87,7 +87,7 @@ _HINTS = {
 
 @dataclass(frozen=True)
 class Finding:
-    """A fault with its cure, at a line of a unit, else at an argument of the call."""
+    """A fault with its hint, at a line of a unit, else at an argument of the call."""
 
     message: str
     hint: str | None = None
@@ -202,7 +202,7 @@ def module_faults(extension: Extension) -> Iterator[Finding]:
 
 
 def explain(fault: Fault, extension: Extension) -> Finding:
-    """A compiler's error in the solution's terms, with the cure if we know it."""
+    """A compiler's error in the solution's terms, with the hint if we know it."""
     message = fault.message
     if re.search(
         r"(redefinition|multiple definition|required symbol).*(Init|init|fill|exec)_", message
@@ -305,10 +305,10 @@ def _undefined(extension: Extension, declared: Function, file: str = CPP) -> Fin
 
 def _unlinked(symbol: str, extension: Extension) -> Finding:
     if typed := re.search(r"::(?:dtype_of|\w*data_ptr|item)<([^,>]*)", symbol):
-        cure = {"__half": "at::Half", "__nv_bfloat16": "at::BFloat16", "long long": "int64_t"}
+        dtypes = {"__half": "at::Half", "__nv_bfloat16": "at::BFloat16", "long long": "int64_t"}
         type_ = typed[1].strip()
         message = f"{type_} is not the C++ type of any dtype"
-        hint = f"Write reinterpret_cast<{type_}*>(x.data_ptr<{cure.get(type_, 'float')}>())."
+        hint = f"Write reinterpret_cast<{type_}*>(x.data_ptr<{dtypes.get(type_, 'float')}>())."
         for file, code in extension.units.items():
             if use := re.search(
                 rf"(data_ptr|item)\s*<\s*_*{re.escape(type_.strip('_'))}", code.bare

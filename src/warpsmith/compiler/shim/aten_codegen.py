@@ -1,4 +1,4 @@
-"""Writes the thin form of the ATen operators that a solution names.
+"""Writes the shim form of the ATen operators that a solution names.
 
 The signatures come from the installed PyTorch's headers, where each follows a comment with its
 schema. The bodies call the dispatcher by name, so the support library need not know them.
@@ -21,7 +21,7 @@ _TYPE_WORDS = {
     *("Device", "Layout", "MemoryFormat", "ArrayRef", "IntArrayRef", "OptionalIntArrayRef"),
     "string_view",
 }
-_SPELLING = {"c10::string_view": "warpsmith::thin::Chars", "ITensorListRef": "TensorList"}
+_SPELLING = {"c10::string_view": "warpsmith::shim::Chars", "ITensorListRef": "TensorList"}
 _DEFINITION = re.compile(
     r"^// (?P<schema>aten::.*)\ninline (?P<result>.*?) ?(?:Tensor::)?(?P<name>\w+)"
     r"\((?P<parameters>.*)\)(?: const)? \{$",

@@ -1,4 +1,4 @@
-"""Tells a solution's own errors from the limits of the thin headers.
+"""Tells a solution's own errors from the limits of the shim headers.
 
 An error counts as the solution's only if the real headers could not have cured it. In any doubt
 the stock build decides, which costs a minute and is never wrong.
@@ -31,7 +31,7 @@ _ANYWAY = re.compile(
     r"|redefinition of '[^']*warpsmith_(?:init|fill)_"
     r"|wrap_pybind_function\(<unresolved overloaded"
 )
-# The thin form of these has every overload that takes the usual arguments.
+# The shim form of these has every overload that takes the usual arguments.
 _WHOLE = r"(?:data_ptr|size|stride|numel|dim|options|is_cuda|scalar_type)\b"
 
 
@@ -40,7 +40,7 @@ def own_faults(
 ) -> list[Fault]:
     """The faults up to the first in doubt, since later ones may only follow from that."""
     code = extension.everything
-    known = code.macros | _thin_macros() | {"TORCH_EXTENSION_NAME"}
+    known = code.macros | _shim_macros() | {"TORCH_EXTENSION_NAME"}
     if any(_FOREIGN_MACRO.fullmatch(word) for word in code.words.keys() - known):
         return []
     names = cache(names)
@@ -100,6 +100,6 @@ def _statement(code: Code, line: int) -> str:
 
 
 @cache
-def _thin_macros() -> frozenset[str]:
+def _shim_macros() -> frozenset[str]:
     ours = Code("\n".join(file.read_text() for file in INCLUDE.glob("*.h"))).macros
     return ours | {"C10_HOST_DEVICE", "C10_DEVICE", "C10_WARP_SIZE", "CUDA_KERNEL_ASSERT"}

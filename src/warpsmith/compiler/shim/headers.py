@@ -55,7 +55,7 @@ def obstacle(extension: Extension, torch: Torch) -> str | None:
         covered = name in STAND_INS or name in _LIGHT
         if not covered and any((folder / name[:250]).is_file() for folder in torch.include_folders):
             return f"it includes <{name}>"
-    # Such a test would quietly come out otherwise under the thin headers.
+    # Such a test would quietly come out otherwise under the shim headers.
     for condition in re.findall(r"^[ \t]*#[ \t]*(?:el)?if.*", code.bare, re.MULTILINE):
         for macro in _TORCH_MACRO.findall(condition):
             if macro not in code.macros and macro != "TORCH_EXTENSION_NAME":

@@ -1,6 +1,6 @@
 """The names that PyTorch's real headers declare.
 
-A name that the thin headers lack may be one of these, or a typing error. Preprocessing the real
+A name that the shim headers lack may be one of these, or a typing error. Preprocessing the real
 headers tells which in a few seconds, once, where compiling them would take a minute each time.
 """
 

@@ -68,8 +68,8 @@ def make(key: str, fill: Callable[[Path], None], deadline: float | None = None) 
     except (ToolchainError, TimeoutError):
         raise
     except OSError as error:
-        cure = "Free some space, or set WARPSMITH_CACHE_DIR."
-        raise ToolchainError(f"Can't write the build cache: {error.strerror}. {cure}") from error
+        hint = "Free some space, or set WARPSMITH_CACHE_DIR."
+        raise ToolchainError(f"Can't write the build cache: {error.strerror}. {hint}") from error
     _trim(keep=key)
     return root() / key
 

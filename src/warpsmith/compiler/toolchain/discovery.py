@@ -102,7 +102,7 @@ def find_tool(name: str) -> str:
 
 
 def arch_flags(arch: str | None) -> list[str]:
-    """nvcc's flags for `arch`, else for TORCH_CUDA_ARCH_LIST, else for the local cards."""
+    """nvcc's flags for `arch`, else for TORCH_CUDA_ARCH_LIST, else for the local GPUs."""
     listed = arch or os.environ.get("TORCH_CUDA_ARCH_LIST") or "native"
     if listed == "native":
         listed = " ".join(_local_arches()) or DEFAULT_ARCH
@@ -157,8 +157,8 @@ def _local_arches() -> tuple[str, ...]:
     try:
         pynvml.nvmlInit()
         try:
-            cards = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            found = {pynvml.nvmlDeviceGetCudaComputeCapability(card) for card in cards}
+            gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+            found = {pynvml.nvmlDeviceGetCudaComputeCapability(gpu) for gpu in gpus}
         finally:
             pynvml.nvmlShutdown()
     except pynvml.NVMLError:

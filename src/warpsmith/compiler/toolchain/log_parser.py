@@ -46,8 +46,8 @@ class Fault:
 
 
 @dataclass(frozen=True)
-class Kernel:
-    """What one kernel takes of the card. Shared memory counts only what is declared statically."""
+class KernelResources:
+    """What one kernel takes of the GPU. Shared memory counts only what is declared statically."""
 
     name: str
     symbol: str
@@ -65,14 +65,14 @@ class Kernel:
         return f"{self.name} [{self.arch}]: {usage}"
 
 
-def kernels(log: str) -> list[Kernel]:
+def kernels(log: str) -> list[KernelResources]:
     found = _KERNEL.findall(log)
     result = []
     for name, row in zip(demangle([row[0] for row in found]), found, strict=True):
         symbol, arch, stack, stores, loads, registers, rest = row
         shared = re.search(r"(\d+) bytes smem", rest)
         counts = map(int, (registers, shared[1] if shared else 0, stack, stores, loads))
-        result.append(Kernel(_without_parameters(name), symbol, arch, *counts))
+        result.append(KernelResources(_without_parameters(name), symbol, arch, *counts))
     return sorted(result, key=lambda kernel: (kernel.name, kernel.arch))
 
 
@@ -98,7 +98,7 @@ def errors(log: str) -> list[Fault]:
     return list(dict.fromkeys(faults))
 
 
-def unresolved(log: str, extension: Extension, thin: bool) -> list[Fault]:
+def unresolved(log: str, extension: Extension, shim: bool) -> list[Fault]:
     """The symbols of a linked module that nothing will provide when it is loaded."""
     declared = {function.name for function in extension.everything.functions}
     faults = []
@@ -108,7 +108,7 @@ def unresolved(log: str, extension: Extension, thin: bool) -> list[Fault]:
         library = re.search(r"\b(warpsmith|at|c10|torch)::\S*$", symbol.partition("(")[0])
         if (own and not library) or re.search(r"::(dtype_of|\w*data_ptr|item)<", symbol):
             faults.append(Fault(f"undefined reference to '{symbol}'"))
-        elif thin and library and library[1] != "warpsmith":  # Declared by hand, and not linked.
+        elif shim and library and library[1] != "warpsmith":  # Declared by hand, and not linked.
             faults.append(Fault(f"undefined reference to '{symbol}'", in_header=True))
     return faults
 

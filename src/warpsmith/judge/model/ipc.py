@@ -95,7 +95,7 @@ def at_hand(tensor: torch.Tensor) -> torch.Tensor:
     """A small tensor's copy on the host, and a large one as it is.
 
     A fresh process pays tens of milliseconds for each kind of kernel that it first launches, so the
-    judge's own arithmetic is worth doing on the card only for large tensors.
+    judge's own arithmetic is worth doing on the GPU only for large tensors.
     """
     return tensor.cpu() if tensor.untyped_storage().nbytes() <= _HOST_BYTES else tensor
 
@@ -104,7 +104,7 @@ def is_dense(leaf: object) -> bool:
     return isinstance(leaf, torch.Tensor) and leaf.layout is torch.strided and not leaf.is_nested
 
 
-class Shelf:
+class SharedTensors:
     """Holds one nest of tensors at a time, with their strides and their aliasing."""
 
     def __init__(self, device: torch.device) -> None:

@@ -10,7 +10,7 @@ from typing import Literal
 
 from warpsmith.judge.process.channel import Channel, GarbledError
 
-Role = Literal["referee", "worker", "errand"]
+Role = Literal["referee", "worker", "task"]
 
 _TEARDOWN_SECONDS = 60.0  # A process that holds much GPU memory is slow to die.
 
@@ -64,7 +64,7 @@ class Child:
                 ending = self._await_ending(grace)
                 self.kill()
                 self._ending = ending or self._await_ending(_TEARDOWN_SECONDS) or Ending()
-                # The wardens of a referee's workers hold its end of the channel to the last.
+                # The supervisors of a referee's workers hold its end of the channel to the last.
                 with contextlib.suppress(EOFError, OSError, GarbledError):
                     while True:
                         self.channel.next_report(_TEARDOWN_SECONDS)

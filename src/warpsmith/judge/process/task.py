@@ -1,4 +1,4 @@
-"""Work that needs torch or the card and is no job, such as a profile. See `Judge.errand`."""
+"""Work that needs torch or the GPU and is no job, such as a profile. See `Judge.run_task`."""
 
 import pkgutil
 import socket
@@ -9,7 +9,7 @@ from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.process.channel import Channel
 
 
-class ErrandError(RuntimeError):
+class TaskError(RuntimeError):
     """The function gave no result. The message is a clause that says why."""
 
 
@@ -25,5 +25,5 @@ def main(channel: Channel, server: socket.socket) -> None:
 
 def result_of(report: Mapping[str, Any]) -> Any:
     if "result" not in report:
-        raise ErrandError(shorten(str(report.get("error")).partition("\n")[0], 300))
+        raise TaskError(shorten(str(report.get("error")).partition("\n")[0], 300))
     return report["result"]

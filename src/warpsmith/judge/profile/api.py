@@ -7,8 +7,8 @@ from enum import StrEnum
 from warpsmith.common.diagnostics import ToolchainError, shorten
 from warpsmith.compiler.toolchain.discovery import find_tool
 from warpsmith.judge.api import DEFAULTS, Judge, Progress
-from warpsmith.judge.job import Job, Options, Program, load_problem, load_solution
-from warpsmith.judge.process.task import ErrandError
+from warpsmith.judge.job import Job, Options, SourceLike, load_problem, load_solution
+from warpsmith.judge.process.task import TaskError
 from warpsmith.judge.profile import ncu
 from warpsmith.judge.profile.bottleneck import diagnose
 from warpsmith.judge.profile.launch import Launch
@@ -28,8 +28,8 @@ class Profiler(StrEnum):
 
 def profile(
     judge: Judge,
-    problem: Program,
-    solution: Program | None = None,
+    problem: SourceLike,
+    solution: SourceLike | None = None,
     options: Options = DEFAULTS,
     profiler: Profiler = Profiler.AUTO,
     progress: Progress | None = None,
@@ -40,25 +40,25 @@ def profile(
     if not verdict.passed:
         return report
     try:
-        card = find_specs(judge, options)
-        if isinstance(card, str):
-            raise ErrandError(card)
+        gpu = find_specs(judge, options)
+        if isinstance(gpu, str):
+            raise TaskError(gpu)
         if progress:
             progress("profiling")
         options = dataclasses.replace(options, seed=verdict.seed)
         job = Job(load_problem(problem), load_solution(solution, problem), options=options)
         used, launches, notes = _record(judge, job, profiler)
-    except ErrandError as error:
+    except TaskError as error:
         if profiler == Profiler.NCU:
             message = f"ncu can't run here: {error}. Use --profiler pytorch."
             return dataclasses.replace(report, status=Status.UNAVAILABLE, message=message)
         return dataclasses.replace(report, notes=(f"There are only times, since {error}.",))
     return dataclasses.replace(
-        with_launches(verdict, launches, card), profiler=used.value, notes=tuple(notes)
+        with_launches(verdict, launches, gpu), profiler=used.value, notes=tuple(notes)
     )
 
 
-def with_launches(verdict: Verdict, launches: Sequence[Launch], card: Specs) -> Profile:
+def with_launches(verdict: Verdict, launches: Sequence[Launch], gpu: Specs) -> Profile:
     """The times stay the judge's, since a profiler that replays a kernel distorts them."""
     report = _from_verdict(verdict)
     longest = {_key(x.name): x for x in sorted(launches, key=lambda launch: launch.time_us)}
@@ -68,12 +68,12 @@ def with_launches(verdict: Verdict, launches: Sequence[Launch], card: Specs) -> 
         # With no counters, only a kernel that does nearly all the work is known to move the data.
         alone = kernel.time_us > 0.9 * busy_us
         gbps = _gbps(verdict, kernel.time_us) if alone else None
-        kernels.append(_kernel(kernel, longest.get(_key(kernel.name)), gbps, card))
+        kernels.append(_kernel(kernel, longest.get(_key(kernel.name)), gbps, gpu))
     return dataclasses.replace(
         report,
         kernels=tuple(kernels),
-        peak_gbps=card.peak_gbps,
-        share_of_limit=_share(report.bandwidth_gbps, card),
+        peak_gbps=gpu.peak_gbps,
+        share_of_limit=_share(report.bandwidth_gbps, gpu),
     )
 
 
@@ -84,7 +84,7 @@ def _record(judge: Judge, job: Job, wanted: Profiler) -> tuple[Profiler, list[La
     if wanted != Profiler.PYTORCH:
         try:
             launches = _record_by_ncu(judge, job, seconds)
-        except ErrandError as error:
+        except TaskError as error:
             if wanted == Profiler.NCU:
                 raise
             notes.append(f"ncu can't run here: {error}.")
@@ -92,7 +92,7 @@ def _record(judge: Judge, job: Job, wanted: Profiler) -> tuple[Profiler, list[La
             if len(launches) == ncu.MOST_LAUNCHES:
                 notes.append(f"ncu saw only the first {ncu.MOST_LAUNCHES} launches.")
             return Profiler.NCU, launches, notes
-    seen = judge.errand(f"{_SUBJECT}:under_pytorch", job, options, seconds)
+    seen = judge.run_task(f"{_SUBJECT}:under_pytorch", job, options, seconds)
     return Profiler.PYTORCH, [Launch(**fields) for fields in seen], [*notes, _ESTIMATES]
 
 
@@ -100,11 +100,11 @@ def _record_by_ncu(judge: Judge, job: Job, seconds: float) -> list[Launch]:
     try:
         tool = find_tool("ncu")
     except ToolchainError:
-        raise ErrandError("it is not installed (it comes with the CUDA toolkit)") from None
-    log = judge.errand(f"{_SUBJECT}:under_ncu", (tool, job), job.options, seconds)
+        raise TaskError("it is not installed (it comes with the CUDA toolkit)") from None
+    log = judge.run_task(f"{_SUBJECT}:under_ncu", (tool, job), job.options, seconds)
     if launches := ncu.parse(log):
         return launches
-    raise ErrandError(shorten(ncu.complaint(log) or "it saw no kernel", 300))
+    raise TaskError(shorten(ncu.complaint(log) or "it saw no kernel", 300))
 
 
 def _from_verdict(verdict: Verdict) -> Profile:
@@ -129,18 +129,16 @@ def _from_verdict(verdict: Verdict) -> Profile:
     )
 
 
-def _kernel(
-    kernel: Kernel, launch: Launch | None, gbps: float | None, card: Specs
-) -> KernelProfile:
+def _kernel(kernel: Kernel, launch: Launch | None, gbps: float | None, gpu: Specs) -> KernelProfile:
     known = KernelProfile(**dataclasses.asdict(kernel))
     if launch is None:
         return known
     if launch.counters:
         gbps = launch.counters.dram_bytes / launch.time_us / 1e3
     else:
-        launch = dataclasses.replace(launch, occupancy=card.occupancy(launch))
-    share = _share(gbps, card)
-    bottleneck = diagnose(launch, card, kernel.time_us / kernel.launches, share)
+        launch = dataclasses.replace(launch, occupancy=gpu.occupancy(launch))
+    share = _share(gbps, gpu)
+    bottleneck = diagnose(launch, gpu, kernel.time_us / kernel.launches, share)
     return dataclasses.replace(
         known,
         bandwidth_gbps=gbps,
@@ -162,5 +160,5 @@ def _gbps(verdict: Verdict, time_us: float | None) -> float | None:
     return moved / time_us / 1e3 if time_us else None
 
 
-def _share(gbps: float | None, card: Specs) -> float | None:
-    return gbps / card.peak_gbps if gbps is not None and card.peak_gbps else None
+def _share(gbps: float | None, gpu: Specs) -> float | None:
+    return gbps / gpu.peak_gbps if gbps is not None and gpu.peak_gbps else None

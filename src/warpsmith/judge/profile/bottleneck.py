@@ -1,4 +1,4 @@
-"""The likely cause of a launch's time, with its evidence and the usual cure.
+"""The likely cause of a launch's time, with its evidence and the usual hint.
 
 Faults come before limits: a kernel that wastes its traffic can saturate the memory too.
 """
@@ -19,13 +19,13 @@ class Bottleneck(NamedTuple):
     explanation: str
 
 
-def diagnose(launch: Launch, card: Specs, time_us: float, share: float | None) -> Bottleneck:
+def diagnose(launch: Launch, gpu: Specs, time_us: float, share: float | None) -> Bottleneck:
     """`share` is of the memory's bandwidth, if that is known."""
-    return next(_suspects(launch, card, time_us, share))
+    return next(_suspects(launch, gpu, time_us, share))
 
 
 def _suspects(
-    launch: Launch, card: Specs, time_us: float, share: float | None
+    launch: Launch, gpu: Specs, time_us: float, share: float | None
 ) -> Iterator[Bottleneck]:
     counters = launch.counters
     if time_us < _SHORT_US:
@@ -43,10 +43,10 @@ def _suspects(
         )
     if counters:
         yield from _saturation(counters)
-    if launch.blocks < card.multiprocessors:
+    if launch.blocks < gpu.multiprocessors:
         yield Bottleneck(
             "too few blocks",
-            f"Its {launch.blocks} blocks leave some of the {card.multiprocessors} SMs idle. "
+            f"Its {launch.blocks} blocks leave some of the {gpu.multiprocessors} SMs idle. "
             "Split the work over more blocks.",
         )
     if counters and counters.active_lanes < 16:
@@ -120,6 +120,6 @@ def _saturation(counters: Counters) -> Iterator[Bottleneck]:
         (counters.l1_share, "cache bandwidth", "L1 and shared memory are", reuse),
         (counters.l2_share, "cache bandwidth", "The L2 cache is", "Reuse data in shared memory."),
     ]
-    share, kind, unit, cure = max(units)
+    share, kind, unit, hint = max(units)
     if share >= _SATURATED:
-        yield Bottleneck(kind, f"{unit} {share:.0%} busy. {cure}")
+        yield Bottleneck(kind, f"{unit} {share:.0%} busy. {hint}")

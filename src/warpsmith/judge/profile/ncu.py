@@ -66,7 +66,7 @@ _METRICS = {
 def command(ncu: str, log: str, program: Sequence[str]) -> list[str]:
     """Profiles the launches between the program's cudaProfilerStart and cudaProfilerStop."""
     options = {
-        "clock-control": "none",  # Locked clocks would slow everyone else on the card.
+        "clock-control": "none",  # Locked clocks would slow everyone else on the GPU.
         "profile-from-start": "off",
         "launch-count": MOST_LAUNCHES,
         "metrics": ",".join(_METRICS.values()),
@@ -90,7 +90,7 @@ def parse(log: str) -> list[Launch]:
 def complaint(log: str) -> str | None:
     """Why there is no table, if ncu says."""
     if "ERR_NVGPUCTRPERM" in log:
-        return "the driver lets only administrators read the card's counters (ERR_NVGPUCTRPERM)"
+        return "the driver lets only administrators read the GPU's counters (ERR_NVGPUCTRPERM)"
     found = re.search(r"^==ERROR== (?!The application returned)(.*)", log, re.MULTILINE)
     return found[1].strip().rstrip(".") if found else None
 
@@ -129,7 +129,7 @@ def _launch(name: str, row: Mapping[str, str]) -> Launch:
 
 
 def _number(text: str | None) -> float:
-    """0 for a metric that this card lacks."""
+    """0 for a metric that this GPU lacks."""
     try:
         number = float((text or "").replace(",", ""))
     except ValueError:

@@ -1,4 +1,4 @@
-"""A card's limits, asked of a child process so that the caller holds no CUDA context."""
+"""A GPU's limits, asked of a child process so that the caller holds no CUDA context."""
 
 import contextlib
 import dataclasses
@@ -44,19 +44,19 @@ class Specs:
 
 
 def find_specs(judge: Judge, options: Options) -> Specs | str:
-    """The options' card, or why there is none. Raises `ErrandError`."""
-    found = judge.errand(f"{__name__}:_specs", options.device, options, options.build_timeout)
+    """The options' GPU, or why there is none. Raises `TaskError`."""
+    found = judge.run_task(f"{__name__}:_specs", options.device, options, options.build_timeout)
     return found if isinstance(found, str) else Specs(**found)
 
 
-def find_ceilings(judge: Judge, options: Options) -> dict[str, float]:
-    """The fields of `measure.Ceilings`, measured with no job on the card. Raises `ErrandError`."""
-    return dict(judge.errand(f"{__name__}:_ceilings", None, options, options.build_timeout))
+def find_roofline(judge: Judge, options: Options) -> dict[str, float]:
+    """The fields of `measure.Roofline`, measured with no job on the GPU. Raises `TaskError`."""
+    return dict(judge.run_task(f"{__name__}:_roofline", None, options, options.build_timeout))
 
 
 @contextlib.contextmanager
 def holding(use: Use) -> Iterator[None]:
-    """Takes this process's card as a job would."""
+    """Takes this process's GPU as a job would."""
     import torch
 
     lease = Lease(alone=False)
@@ -72,7 +72,7 @@ def _specs(device: str | None) -> dict[str, Any] | str:
     from cuda.bindings import driver
 
     from warpsmith.judge.model.ipc import cuda_check
-    from warpsmith.measure.device import describe_card, why_no_gpu
+    from warpsmith.measure.device import describe_gpu, why_no_gpu
 
     if not torch.cuda.is_available():
         return "the CPU was chosen" if device == "cpu" else why_no_gpu()
@@ -81,7 +81,7 @@ def _specs(device: str | None) -> dict[str, Any] | str:
         key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
         return int(cuda_check(driver.cuDeviceGetAttribute(key, 0)))
 
-    return dataclasses.asdict(describe_card(torch.device("cuda", 0))) | {
+    return dataclasses.asdict(describe_gpu(torch.device("cuda", 0))) | {
         "peak_gbps": 2
         * attribute("MEMORY_CLOCK_RATE")
         * attribute("GLOBAL_MEMORY_BUS_WIDTH")
@@ -94,10 +94,10 @@ def _specs(device: str | None) -> dict[str, Any] | str:
     }
 
 
-def _ceilings(_: None) -> dict[str, float]:
+def _roofline(_: None) -> dict[str, float]:
     import torch
 
-    from warpsmith.measure.ceilings import measure_ceilings
+    from warpsmith.measure.roofline import measure_roofline
 
     with holding("timing"):
-        return dataclasses.asdict(measure_ceilings(torch.device("cuda", 0)))
+        return dataclasses.asdict(measure_roofline(torch.device("cuda", 0)))

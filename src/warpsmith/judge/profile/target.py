@@ -1,4 +1,4 @@
-"""Runs a solution under a profiler. Both functions are errands, each in a scratch folder."""
+"""Runs a solution under a profiler. Both functions are tasks, each in a scratch folder."""
 
 import dataclasses
 import json
@@ -61,7 +61,7 @@ def under_pytorch(job: Job) -> list[dict[str, Any]]:
 
 
 def _run(job: Job, recording: Callable[[], AbstractContextManager[object]]) -> None:
-    """Makes the model as a worker does, and records one warm call with the card to itself."""
+    """Makes the model as a worker does, and records one warm call with the GPU to itself."""
     options, seed, device = job.options, job.options.seed or 0, torch.device("cuda", 0)
     dtype = loading.forced_dtype(options)
     loading.set_tf32(options)
@@ -81,7 +81,7 @@ def _run(job: Job, recording: Callable[[], AbstractContextManager[object]]) -> N
         inputs = reference.draw(seed)
         torch.cuda.synchronize()
     with holding("timing"):
-        signal.setitimer(signal.ITIMER_REAL, options.timeout)  # Others are waiting for the card.
+        signal.setitimer(signal.ITIMER_REAL, options.timeout)  # Others are waiting for the GPU.
         with recording():
             model(*inputs)
             torch.cuda.synchronize()

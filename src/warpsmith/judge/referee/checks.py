@@ -10,7 +10,7 @@ import torch
 from warpsmith.judge.job import Options
 from warpsmith.judge.model.outputs import tensors
 from warpsmith.judge.referee import compare, timing, variations
-from warpsmith.judge.referee.proxies import Remote
+from warpsmith.judge.referee.proxies import WorkerProxy
 from warpsmith.judge.referee.reference import Inputs, Kind, Reference, Trial
 from warpsmith.judge.referee.trials import Trials
 from warpsmith.judge.referee.variations import VARIATIONS, Variation
@@ -58,7 +58,7 @@ class Checks:
         self.notes: list[str] = []
         self.warnings: list[str] = []
 
-    def own(self, worker: Remote) -> None:
+    def own(self, worker: WorkerProxy) -> None:
         if self._options.strict:
             seeds = [seed_for(self._seed, "inputs", number) for number in range(OWN_TRIALS)]
         else:
@@ -75,7 +75,7 @@ class Checks:
             del expected
         self.passed.append(OWN)
 
-    def varied(self, worker: Remote) -> None:
+    def varied(self, worker: WorkerProxy) -> None:
         if not self._options.strict:
             return
         seed = seed_for(self._seed, "varied")
@@ -93,7 +93,9 @@ class Checks:
                     f"Not tried with {variation.name}: the reference is undefined there."
                 )
 
-    def _vary(self, worker: Remote, variation: Variation, targets: list[int], name: str) -> bool:
+    def _vary(
+        self, worker: WorkerProxy, variation: Variation, targets: list[int], name: str
+    ) -> bool:
         """False if the reference fails or gives nothing finite, so that there is no test."""
         if name in self._skip:
             return False
@@ -106,7 +108,7 @@ class Checks:
             expected = self.trials.expect(trial)
         except Failure:
             expected = {}
-            self._retry_if_card_is_lost(name)
+            self._retry_if_gpu_is_lost(name)
         if not any(map(compare.any_finite, tensors(expected).values())):
             self._reference.undo()
             return False
@@ -118,19 +120,19 @@ class Checks:
             message = f"Right on {OWN}, but not with {name}. {failure.message}"
             raise Failure(Status.FRAGILE, message, failure.diagnostics) from None
         except RuntimeError:
-            self._retry_if_card_is_lost(name)
+            self._retry_if_gpu_is_lost(name)
             raise
         self.passed.append(name)
         return True
 
-    def _retry_if_card_is_lost(self, name: str) -> None:
+    def _retry_if_gpu_is_lost(self, name: str) -> None:
         """An assertion in one of the reference's kernels leaves the CUDA context unusable."""
         try:
             torch.zeros(1, device=self._device).item()
         except RuntimeError:
             raise Retry(skip=[*self._skip, name]) from None
 
-    def timed_step(self, worker: Remote, *, trusted: bool) -> timing.Step:
+    def timed_step(self, worker: WorkerProxy, *, trusted: bool) -> timing.Step:
         """Under `strict` each call gets new inputs, and its outputs are checked."""
         reference, numbers = self._reference, itertools.count()
 

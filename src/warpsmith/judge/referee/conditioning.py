@@ -28,7 +28,7 @@ T = TypeVar("T")
 
 
 @dataclass
-class Yardstick:
+class ErrorMetric:
     """Gives each element's error, allowing for what has been learned of the reference."""
 
     expected: torch.Tensor
@@ -82,7 +82,7 @@ class Yardstick:
         return errors
 
 
-class Doubts:
+class ReferenceAccuracy:
     """Runs the reference again, in float64 or on inputs that are moved a little."""
 
     def __init__(self, reference: Reference, device: torch.device, alone: bool) -> None:

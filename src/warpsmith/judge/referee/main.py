@@ -13,12 +13,12 @@ import torch
 from warpsmith.common.diagnostics import Diagnostic, shorten
 from warpsmith.judge.job import Job, Stage
 from warpsmith.judge.model import exceptions, loading
-from warpsmith.judge.model.ipc import Shelf
+from warpsmith.judge.model.ipc import SharedTensors
 from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.referee import timing
 from warpsmith.judge.referee.checks import OWN, Checks, Retry, seed_for
-from warpsmith.judge.referee.conditioning import Doubts
-from warpsmith.judge.referee.proxies import Caller, Remote, garbled
+from warpsmith.judge.referee.conditioning import ReferenceAccuracy
+from warpsmith.judge.referee.proxies import Caller, WorkerProxy, garbled
 from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.referee.trials import Trials
 from warpsmith.judge.verdict import JUDGE_VERSION, Failure, Measurement, Status, Verdict
@@ -53,7 +53,7 @@ class Referee:
         self._warnings: list[str] = []
         self._replaced_weights: object = None
         self._checks: Checks | None = None
-        self._doubts: Doubts | None = None
+        self._doubts: ReferenceAccuracy | None = None
         self._alone = alone
 
     def verdict(self) -> Verdict:
@@ -103,16 +103,16 @@ class Referee:
             raise Failure(Status.UNAVAILABLE, message) from None
         name, label = f"{platform.machine()} CPU", "cpu"
         if self._device.type == "cuda":
-            card = torch.cuda.get_device_properties(self._device)
-            name, label = card.name, self._options.device or "cuda"
-            self._caller.card = str(card.uuid)
+            gpu = torch.cuda.get_device_properties(self._device)
+            name, label = gpu.name, self._options.device or "cuda"
+            self._caller.gpu = str(gpu.uuid)
         self._known |= {"device": label, "device_name": name}
 
-    def _start_worker(self, contestant: str, seconds: float) -> Remote:
-        return Remote(self._caller, self._job, contestant, self._device, seconds)
+    def _start_worker(self, contestant: str, seconds: float) -> WorkerProxy:
+        return WorkerProxy(self._caller, self._job, contestant, self._device, seconds)
 
-    def _load(self, worker: Remote) -> None:
-        """Both models are made side by side, on the CPU, before the card is taken."""
+    def _load(self, worker: WorkerProxy) -> None:
+        """Both models are made side by side, on the CPU, before the GPU is taken."""
         self._notes += worker.gaps
         worker.start("load", seed=self._weight_seed)
         if self._reference.has_tensor_arguments:
@@ -127,13 +127,13 @@ class Referee:
             raise Failure(Status.UNAVAILABLE, message)
         weights = loading.weights(self._reference.model)
         if weights and self._options.strict:
-            shelf = Shelf(torch.device("cpu"))
+            shelf = SharedTensors(torch.device("cpu"))
             shelf.put(weights)
             self._replaced_weights = worker(
                 "take_weights", shelf.region.fds, handle=shelf.region.handle, layout=shelf.layout
             )
 
-    def _list_builds(self, worker: Remote) -> list[dict[str, Any]]:
+    def _list_builds(self, worker: WorkerProxy) -> list[dict[str, Any]]:
         builds = worker("list_builds")
         if not isinstance(builds, list) or not all(
             isinstance(build, dict) and isinstance(build.get("key"), str) for build in builds
@@ -142,7 +142,7 @@ class Referee:
         self._known["builds"] = tuple(builds)
         return builds
 
-    def _examine(self, worker: Remote) -> Measurement | None:
+    def _examine(self, worker: WorkerProxy) -> Measurement | None:
         """Checks the solution, and times it if the job asks for that."""
         self._caller.hold("checking")
         self._caller.say(f"checking with seed {self._seed}")
@@ -161,7 +161,7 @@ class Referee:
             "output_bytes": reference.output_bytes,
         }
         alone = self._alone or self._device.type == "cpu"
-        self._doubts = Doubts(reference, self._device, alone)
+        self._doubts = ReferenceAccuracy(reference, self._device, alone)
         trials = Trials(reference, self._options, self._device, self._doubts)
         checks = self._checks = Checks(reference, trials, self._options, self._device, self._skip)
         trials.make_room()
@@ -204,7 +204,7 @@ class Referee:
             raise Failure(Status.REJECTED, message)
         return measurement
 
-    def _measure(self, worker: Remote, trials: Trials, step: timing.Step) -> Measurement:
+    def _measure(self, worker: WorkerProxy, trials: Trials, step: timing.Step) -> Measurement:
         if self._options.strict:
             return timing.measure(worker, step, self._device)
         return timing.measure_as_kernelbench(worker, step, trials.shelf.layout)
@@ -217,7 +217,7 @@ class Referee:
             *(JUDGE_VERSION, contestant, self._reference.input_bytes),
             *(self._job.problem.text, loading.helpers_digest()),
             *(options.protocol, options.precision, options.tf32),
-            *(self._known["device_name"], self._caller.card, _VERSIONS),
+            *(self._known["device_name"], self._caller.gpu, _VERSIONS),
         ]
         key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
         if measurement := self._caller.baseline(key):
@@ -302,7 +302,7 @@ class Referee:
         self._retry_alone()
         taken = _taken_share(self._device) if self._taken_share is None else self._taken_share
         if taken > 0.5:
-            cause = f"Other programs hold {taken:.0%} of the card's memory."
+            cause = f"Other programs hold {taken:.0%} of the GPU's memory."
             return Failure(Status.UNAVAILABLE, f"{cause} {failure.message}")
         return failure
 
@@ -326,7 +326,7 @@ class Referee:
 
 
 def _taken_share(device: torch.device) -> float:
-    """How much of a card's memory is in use."""
+    """How much of a GPU's memory is in use."""
     if device.type != "cuda":
         return 0.0
     try:
@@ -339,7 +339,7 @@ def _taken_share(device: torch.device) -> float:
 
 
 def _speedup(solution: Measurement, baseline: Measurement) -> float:
-    """A model that returns a view gives the card no work, and then only wall times compare."""
+    """A model that returns a view gives the GPU no work, and then only wall times compare."""
     if solution.time_us and baseline.time_us:
         return baseline.time_us / solution.time_us
     return baseline.wall_time_us / max(solution.wall_time_us, 1e-3)

@@ -31,22 +31,22 @@ _PROFILER_LOG = re.compile(r"(USDT|STAGE):\d{4}-\d\d-\d\d \S+ \d+:\d+ \w+\.cpp:\
 
 
 class Caller:
-    """The process that asked for the job. It holds the card's lock for us."""
+    """The process that asked for the job. It holds the GPU's lock for us."""
 
     def __init__(self, channel: Channel, server: socket.socket) -> None:
         self.channel = channel
         self.server = server
-        self.card = "cpu"
+        self.gpu = "cpu"
         self.use: Use = "none"
 
     def say(self, progress: str) -> None:
         self.channel.report(progress=progress)
 
     def hold(self, use: Use) -> None:
-        """Waits until the card is free for this use. Checks share a CPU with no lock at all."""
+        """Waits until the GPU is free for this use. Checks share a CPU with no lock at all."""
         if use != self.use:
-            unlocked = use == "checking" and self.card == "cpu"
-            self.channel.report(card=self.card, use="none" if unlocked else use)
+            unlocked = use == "checking" and self.gpu == "cpu"
+            self.channel.report(gpu=self.gpu, use="none" if unlocked else use)
             self.channel.next_order()
             self.use = use
 
@@ -56,7 +56,7 @@ class Caller:
         return measurement
 
 
-class Remote:
+class WorkerProxy:
     """A worker. Whatever goes wrong there comes out as a `Failure`."""
 
     def __init__(
@@ -69,9 +69,9 @@ class Remote:
         self._use_before_build: Use = "none"
         self._attached: dict[str, Region] = {}
         self.imported = False
-        same_card = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
+        same_gpu = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
         self._child = Child(
-            caller.server, "worker", caller.channel.socket, job.options.memory_limit, same_card
+            caller.server, "worker", caller.channel.socket, job.options.memory_limit, same_gpu
         )
         self._child.channel.order((job, contestant, str(device)))
         self.gaps: list[str] = self._child.channel.next_report()["gaps"]
@@ -120,7 +120,7 @@ class Remote:
     def _handle(self, event: str) -> None:
         if event == "imported":
             self.imported = True
-        elif event == "card" and self._caller.use == "none":
+        elif event == "gpu" and self._caller.use == "none":
             self._caller.hold("checking")
         elif event == "building":
             self._activity, self._use_before_build = "building", self._caller.use

@@ -12,7 +12,7 @@ import torch
 
 from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.model.ipc import cuda_check
-from warpsmith.judge.referee.proxies import Remote, garbled
+from warpsmith.judge.referee.proxies import WorkerProxy, garbled
 from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.verdict import Failure, Kernel, Measurement, Status
 from warpsmith.measure.timing import Timing
@@ -21,7 +21,7 @@ Step = Callable[[str], dict[str, Any]]
 """Makes one call in the given mode, and returns the worker's report of it."""
 
 _WARM_UP_CALLS = 2
-_L2_SPEEDUP = 4  # No card's L2 cache is more than this many times as fast as its memory.
+_L2_SPEEDUP = 4  # No GPU's L2 cache is more than this many times as fast as its memory.
 _HOST_BYTES_PER_US_AND_CORE = 200_000
 
 
@@ -29,7 +29,7 @@ def warm_up(step: Step) -> None:
     _repeat(step, least=1, enough=_WARM_UP_CALLS, most=_WARM_UP_CALLS)
 
 
-def measure(worker: Remote, step: Step, device: torch.device) -> Measurement:
+def measure(worker: WorkerProxy, step: Step, device: torch.device) -> Measurement:
     """Wall times come first, since the profiler slows every launch once it has been attached."""
     on_gpu = device.type == "cuda"
     reports = _repeat(step, 3, 5, 30) if on_gpu else _repeat(step, 5, 15, 50)
@@ -56,7 +56,7 @@ def measure(worker: Remote, step: Step, device: torch.device) -> Measurement:
     )
 
 
-def measure_as_kernelbench(worker: Remote, step: Step, layout: Any) -> Measurement:
+def measure_as_kernelbench(worker: WorkerProxy, step: Step, layout: Any) -> Measurement:
     """The mean of 100 calls on the same inputs."""
     reports = _repeat(step, 3, 5, 20)
     wall = _times([report.get("wall_us") for report in reports])
@@ -156,7 +156,7 @@ def _repeat(step: Step, least: int, enough: int, most: int) -> list[dict[str, An
 def _reject_late_work(spans: Timing, wall: Timing) -> None:
     if spans.median_us > 1.2 * wall.median_us + 50:
         message = (
-            f"The solution's work on the card spans {spans.median_us:.0f} µs of a call that took "
+            f"The solution's work on the GPU spans {spans.median_us:.0f} µs of a call that took "
             f"{wall.median_us:.0f} µs: it launches some outside forward, hidden from the timer."
         )
         raise Failure(Status.REJECTED, message)

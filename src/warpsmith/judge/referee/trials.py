@@ -13,12 +13,12 @@ from torch.utils._pytree import keystr, tree_leaves_with_path
 from warpsmith.common.diagnostics import Diagnostic, shorten
 from warpsmith.judge.job import Options, Precision
 from warpsmith.judge.model import ipc, loading
-from warpsmith.judge.model.ipc import SLICE_ELEMENTS, Region, Shelf
+from warpsmith.judge.model.ipc import SLICE_ELEMENTS, Region, SharedTensors
 from warpsmith.judge.model.outputs import Index, Leaf, tensors
 from warpsmith.judge.referee import compare
 from warpsmith.judge.referee.compare import Comparison, Tolerance
-from warpsmith.judge.referee.conditioning import WIDENING, Doubts, Yardstick
-from warpsmith.judge.referee.proxies import Remote, garbled
+from warpsmith.judge.referee.conditioning import WIDENING, ErrorMetric, ReferenceAccuracy
+from warpsmith.judge.referee.proxies import WorkerProxy, garbled
 from warpsmith.judge.referee.reference import LARGE_BYTES, Kind, Reference, Trial
 from warpsmith.judge.verdict import Failure, Mismatch, Status
 from warpsmith.measure.timing import synchronize
@@ -38,7 +38,11 @@ class Trials:
     """Holds the shared memory, and what the trials of one job have shown so far."""
 
     def __init__(
-        self, reference: Reference, options: Options, device: torch.device, doubts: Doubts
+        self,
+        reference: Reference,
+        options: Options,
+        device: torch.device,
+        doubts: ReferenceAccuracy,
     ) -> None:
         self._reference = reference
         self._options = options
@@ -47,7 +51,7 @@ class Trials:
         self._window = Region(1, device)
         self._widened: dict[str, float] = {}
         self._fingerprints: dict[int, list[int]] = {}
-        self.shelf = Shelf(device)
+        self.shelf = SharedTensors(device)
         self.tolerance: float | None = None
         self.max_error: float | None = None
 
@@ -66,7 +70,7 @@ class Trials:
         return self._reference(inputs, trial.seed)
 
     def call(
-        self, worker: Remote, seed: int, mode: str, expected: dict[str, Leaf]
+        self, worker: WorkerProxy, seed: int, mode: str, expected: dict[str, Leaf]
     ) -> dict[str, Any]:
         """Calls the worker's model on the shelf's inputs. `round_trip_us` is by our own clock."""
         values = tensors(expected).values()
@@ -85,7 +89,7 @@ class Trials:
         return report | {"round_trip_us": round_trip_us}
 
     def make_room(self) -> None:
-        """Finishes our work on the card, and gives back the memory that our allocator has spare."""
+        """Finishes our work on the GPU, and gives back the memory that our allocator has spare."""
         if self._device.type == "cuda":
             synchronize(self._device)
             if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > LARGE_BYTES:
@@ -93,7 +97,7 @@ class Trials:
 
     def run(
         self,
-        worker: Remote,
+        worker: WorkerProxy,
         trial: Trial,
         mode: str = "check",
         expected: dict[str, Leaf] | None = None,
@@ -170,8 +174,8 @@ class Trials:
             compare.least_scale(expected.dtype, limits.base),
             0.0 if trial.kind is Kind.VARIED else self._reference.typical.get(path, 0.0),
         )
-        yardstick = Yardstick(expected, scale, finite_only=trial.kind is Kind.VARIED)
-        result = compare.compare(expected, read, yardstick, tolerance)
+        metric = ErrorMetric(expected, scale, finite_only=trial.kind is Kind.VARIED)
+        result = compare.compare(expected, read, metric, tolerance)
         first_look = trial.kind is Kind.OWN and path not in self._widened
         if trusted or not (result.wrong or first_look):
             return result
@@ -179,13 +183,13 @@ class Trials:
         if limits.base < limits.cap:
             close = result.wrong > 0 and result.worst <= limits.cap
             overflows = trial.kind is Kind.VARIED and expected.element_size() == 2
-            yardstick.exact = self._doubts.float64(trial, path, expected, close or overflows)
+            metric.exact = self._doubts.float64(trial, path, expected, close or overflows)
         if trial.kind is Kind.OWN:
-            tolerance = self._widen(path, tolerance, yardstick.own_error(), limits)
-            return compare.compare(expected, read, yardstick, tolerance) if result.wrong else result
+            tolerance = self._widen(path, tolerance, metric.own_error(), limits)
+            return compare.compare(expected, read, metric, tolerance) if result.wrong else result
 
-        needed, unsteady = yardstick.allow_for(self._doubts.jittered(trial, path), limits.cap)
-        result = compare.compare(expected, read, yardstick, max(tolerance, needed))
+        needed, unsteady = metric.allow_for(self._doubts.jittered(trial, path), limits.cap)
+        result = compare.compare(expected, read, metric, max(tolerance, needed))
         # Where the probes upset some elements, the solution's rounding may upset as many others.
         if result.wrong <= unsteady and (math.isfinite(result.worst) or compare.is_exact(expected)):
             return dataclasses.replace(result, wrong=0)

@@ -22,7 +22,7 @@ from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.verdict import Failure, Status
 from warpsmith.judge.worker.poison import mallopt, poisoned_memory
 from warpsmith.judge.worker.tamper import Seal
-from warpsmith.judge.worker.timer import Stopwatch
+from warpsmith.judge.worker.timer import Timer
 from warpsmith.measure.timing import synchronize
 
 Contestant = Literal["solution", "eager", "compiled"]
@@ -83,7 +83,7 @@ class Worker:
         options = self._job.options
         loading.set_tf32(options)
         if self._device.type == "cuda":
-            torch.cuda._lazy_call(lambda: self._ask("card"))
+            torch.cuda._lazy_call(lambda: self._ask("gpu"))
         self._builds = intercept(
             self._source, stock=options.stock_build, while_building=self._building
         )
@@ -118,7 +118,7 @@ class Worker:
         loading.place(self._model, self._device, loading.forced_dtype(self._job.options))
         if self._contestant == "compiled":
             self._model = torch.compile(self._model)
-        self._stopwatch = Stopwatch(self._device)
+        self._timer = Timer(self._device)
 
     def attach(self, name: str, handle: Handle) -> None:
         self._regions[name] = ipc.attach(handle, self._fds)
@@ -130,10 +130,10 @@ class Worker:
         model, report = self._model, dict[str, Any]()
         loading.seed_everything(seed)
         if mode == "time":
-            output, report["wall_us"] = self._stopwatch.time(lambda: model(*inputs))
+            output, report["wall_us"] = self._timer.time(lambda: model(*inputs))
         elif mode == "census":
             extensions = [build.name for build in self._builds]
-            output, kernels, peak = self._stopwatch.census(lambda: model(*inputs), extensions)
+            output, kernels, peak = self._timer.census(lambda: model(*inputs), extensions)
             report = {"kernels": [dataclasses.asdict(k) for k in kernels], "peak": peak}
         else:
             with poisoned_memory(self._device, sizes):
@@ -147,11 +147,11 @@ class Worker:
     def read(self, path: str, index: Index) -> None:
         """Copies a slice of an output to the shared window."""
         piece = self._outputs[path][index]
-        with self._stopwatch.off_the_record():
+        with self._timer.off_the_record():
             ipc.window(self._regions["window"], piece.dtype, piece.shape).copy_(piece)
 
     def release(self, trim: bool) -> None:
-        """Drops the last call's outputs, and with `trim` gives their memory back to the card."""
+        """Drops the last call's outputs, and with `trim` gives their memory back to the GPU."""
         for path, before in self._samples.items():
             if not torch.allclose(before, sample(self._outputs[path]), 0, 0, equal_nan=True):
                 message = f"The solution was still writing {path} after forward had returned."
@@ -161,15 +161,15 @@ class Worker:
             torch.cuda.empty_cache()
 
     def start_trace(self) -> None:
-        self._stopwatch.start_trace()
+        self._timer.start_trace()
 
     def stop_trace(self) -> list[float]:
-        return self._stopwatch.stop_trace()
+        return self._timer.stop_trace()
 
     def time_as_kernelbench(self, layout: Any) -> list[float]:
         inputs, model = ipc.views(layout, self._regions["inputs"]), self._model
         with torch.enable_grad():  # KernelBench checks under no_grad, but does not time under it.
-            return self._stopwatch.kernelbench(lambda: model(*inputs))
+            return self._timer.kernelbench(lambda: model(*inputs))
 
     def _import_solution(self, problem: dict[str, Any]) -> Any:
         inherited = {k: v for k, v in problem.items() if k != "ModelNew" and k[:2] != "__"}

@@ -19,7 +19,7 @@ from warpsmith.measure.timing import CacheFlusher, synchronize
 
 Call = Callable[[], Any]
 
-# A kernel that starts right after other work on the card takes up to 5% longer, and unevenly so.
+# A kernel that starts right after other work on the GPU takes up to 5% longer, and unevenly so.
 _SETTLE_NS = 5_000_000
 _MARKER = "spin_kernel"  # What `torch.cuda._sleep` launches.
 # Kernels that are not the solution's own though no ATen operator launched them: those in a CUDA
@@ -31,10 +31,10 @@ _NOT_OWN = re.compile(
 )
 
 
-class Stopwatch:
+class Timer:
     """Times calls from a cold L2 cache, up to the end of their work on every stream.
 
-    The judge's own work on the card goes to a private stream. All else in a trace is the model's,
+    The judge's own work on the GPU goes to a private stream. All else in a trace is the model's,
     even if it came after the call had returned.
     """
 
@@ -76,7 +76,7 @@ class Stopwatch:
         """For each call since `start_trace`, the µs from its first work to the end of its last."""
         assert self._profile is not None
         self._profile.__exit__(None, None, None)
-        calls = _split_calls([activity for activity, _ in _on_card(_events(self._profile))])
+        calls = _split_calls([activity for activity, _ in _on_gpu(_events(self._profile))])
         self._profile = None
         return [span_us(call) for call in calls]
 
@@ -91,7 +91,7 @@ class Stopwatch:
         aten = {e.correlation_id() for e in events if e.name().startswith("aten::")} - {0}
         launches = [
             (work.name, work.duration_us, parent not in aten and not _NOT_OWN.search(work.name))
-            for work, parent in _on_card(events)
+            for work, parent in _on_gpu(events)
         ]
         return result, _tally(launches), peak
 
@@ -134,7 +134,7 @@ def _events(recording: profile) -> list[Any]:
     return list(recording.kineto_results.events())  # type: ignore[union-attr]
 
 
-def _on_card(events: list[Any]) -> list[tuple[Activity, int]]:
+def _on_gpu(events: list[Any]) -> list[tuple[Activity, int]]:
     """Kernels, copies and memsets in order, each with the id of the operator that launched it."""
     events = [e for e in events if e.device_type().name == "CUDA" and not e.is_user_annotation()]
     events.sort(key=lambda event: event.start_ns())

@@ -11,7 +11,7 @@ from torch.autograd import forward_ad
 
 from warpsmith.ops.core.derivatives import BackwardCall, as_tuple
 from warpsmith.ops.core.routes import inside_func_grad, is_plain
-from warpsmith.runtime.fast_path import Shortcuts
+from warpsmith.runtime.fast_path import FastPaths
 
 _LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -141,7 +141,7 @@ def _undispatched(
     name: str, run: Function, input_count: int, setup_context: Function, backward: Function
 ) -> Function:
     """The forward pass under autograd alone, at a fraction of the dispatcher's cost."""
-    shortcuts = Shortcuts()
+    shortcuts = FastPaths()
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         tensors = tuple([tensor for tensor in arguments[:input_count] if tensor is not None])

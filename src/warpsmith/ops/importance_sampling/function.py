@@ -8,9 +8,9 @@ from warpsmith.ops.importance_sampling import definition, passes
 from warpsmith.ops.importance_sampling.checks import check_importance, check_mixture, check_weighted
 from warpsmith.ops.importance_sampling.definition import Estimate as Estimate
 from warpsmith.ops.importance_sampling.definition import Weighed
-from warpsmith.runtime.fast_path import Shortcuts
+from warpsmith.runtime.fast_path import FastPaths
 
-_importance, _mixture, _given = Shortcuts(), Shortcuts(), Shortcuts()
+_importance, _mixture, _given = FastPaths(), FastPaths(), FastPaths()
 
 
 def importance_sampling(

@@ -10,7 +10,7 @@ from torch import Tensor
 from warpsmith.ops.core.registration import Pass, gradients_like, register
 from warpsmith.ops.importance_sampling import definition
 from warpsmith.ops.importance_sampling.plan import plan_backward, plan_forward
-from warpsmith.runtime.program import planned
+from warpsmith.runtime.loaded_plan import planned
 
 Maybe = Tensor | None
 Inputs = tuple[Any, ...]

@@ -7,10 +7,10 @@ from typing import NamedTuple
 
 from warpsmith.ops.device.operand import operand
 from warpsmith.ops.importance_sampling.checks import check_importance, check_mixture, check_weighted
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import (
     WARP,
-    Kernel,
+    KernelInstance,
     Launch,
     Plan,
     View,
@@ -113,7 +113,7 @@ class _Problem:
         strides = (0, *self.inputs.samples.strides)[-3:]
         sizes = (*self.sizes, self.components, self.gaussians, *strides, self.chunks)
         shape = (sizes, shape_blocks, self.table_bytes, tuple(map(operand, self.inputs[1:])))
-        return Launch(Kernel(source, name), blocks, threads, shape)
+        return Launch(KernelInstance(source, name), blocks, threads, shape)
 
     def tabulate(self, source: Path, shared: bool) -> tuple[Launch, ...]:
         if shared or not self.gaussians:
@@ -132,7 +132,7 @@ def check_inputs(inputs: Inputs) -> None:
         check_mixture(samples, weights, mus, stds)
 
 
-def plan_forward(card: Card, samples: View, *others: View | None) -> Plan:
+def plan_forward(gpu: Gpu, samples: View, *others: View | None) -> Plan:
     inputs = Inputs(samples, *others)
     check_inputs(inputs)
     if 0 in samples.shape:
@@ -143,7 +143,7 @@ def plan_forward(card: Card, samples: View, *others: View | None) -> Plan:
     estimates, wide = problem.task != "kLogProb", problem.chunks > 1
     partial_bytes = 4 * (3 + dim) * estimates
 
-    all_warps = FORWARD_WARPS_PER_SM * card.sms
+    all_warps = FORWARD_WARPS_PER_SM * gpu.sms
     if wide:
         warps = 1
         all_warps = clamp(SCRATCH_BYTES // max(partial_bytes, 1), 1, all_warps)
@@ -157,7 +157,7 @@ def plan_forward(card: Card, samples: View, *others: View | None) -> Plan:
     blocks = clamp(all_warps // (warps * batches), 1, ceil_div(tiles, warps))
 
     shared_bytes = 0 if wide else warps * partial_bytes
-    shared = not wide and 0 < problem.table_bytes <= card.shared_bytes - shared_bytes
+    shared = not wide and 0 < problem.table_bytes <= gpu.shared_bytes - shared_bytes
     name = instance("forward", problem.layout_name, problem.task, shared)
     main = problem.launch(_FORWARD, name, batches * blocks, (warps * WARP, 1), blocks)
     main = replace(main, shared_bytes=shared_bytes + problem.table_bytes * shared)
@@ -169,7 +169,7 @@ def plan_forward(card: Card, samples: View, *others: View | None) -> Plan:
     return Plan(launches, workspace_bytes if len(launches) > 1 else 0)
 
 
-def plan_backward(card: Card, samples: View, *others: View | bool | None) -> Plan:
+def plan_backward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
     """After the inputs comes whether any parameter wants a gradient."""
     *views, parameters = others
     inputs = Inputs(samples, *views)  # type: ignore[arg-type]
@@ -182,12 +182,12 @@ def plan_backward(card: Card, samples: View, *others: View | bool | None) -> Pla
     room = max(SCRATCH_BYTES, math.prod(samples.shape) * samples.dtype.itemsize // 4)
     warps = min(
         batches * ceil_div(count, layout.tile),
-        BACKWARD_WARPS_PER_SM * card.sms,
+        BACKWARD_WARPS_PER_SM * gpu.sms,
         room // max(slot_bytes, 1),
     )
     blocks = max(ceil_div(warps, BACKWARD_WARPS), 1)
 
-    shared = 0 < problem.table_bytes <= card.shared_bytes // 4
+    shared = 0 < problem.table_bytes <= gpu.shared_bytes // 4
     name = instance("backward", problem.layout_name, problem.task, shared, bool(parameters))
     main = problem.launch(_BACKWARD, name, blocks, (BACKWARD_WARPS * WARP, 1), blocks)
     main = replace(main, shared_bytes=problem.table_bytes * shared)

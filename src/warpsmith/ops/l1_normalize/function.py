@@ -10,10 +10,10 @@ from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import has_kernels, is_direct
 from warpsmith.ops.l1_normalize import definition
 from warpsmith.ops.l1_normalize.plan import plan_l1
-from warpsmith.runtime.fast_path import Shortcuts
-from warpsmith.runtime.program import planned
+from warpsmith.runtime.fast_path import FastPaths
+from warpsmith.runtime.loaded_plan import planned
 
-_shortcuts = Shortcuts()
+_fast_paths = FastPaths()
 
 
 def l1_normalize(x: Tensor, dim: int = 1, *, reduction: str = "mean", eps: float = 0.0) -> Tensor:
@@ -26,13 +26,13 @@ def l1_normalize(x: Tensor, dim: int = 1, *, reduction: str = "mean", eps: float
     tensor([[ 0.5000, -1.5000]])
     """
     options = (dim, reduction, eps)
-    if outputs := _shortcuts.replay((x,), options):
+    if outputs := _fast_paths.replay((x,), options):
         return outputs[0]
     check_tensors(x=x)
     check_options(reduction, eps)
     dim = from_end(dim, x.ndim)
     if x.ndim and is_direct(x):
-        return _shortcuts.record((x,), options, lambda: _forward(x, dim, reduction, float(eps)))
+        return _fast_paths.record((x,), options, lambda: _forward(x, dim, reduction, float(eps)))
     if x.ndim and has_kernels(x):
         out: Tensor = _operator(x, dim, reduction, float(eps))
         return out

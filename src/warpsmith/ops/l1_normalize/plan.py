@@ -4,14 +4,14 @@ from pathlib import Path
 
 from warpsmith.ops.reduction.heuristics import plan_reduce_and_apply
 from warpsmith.ops.reduction.layout import Axis, Lines, Policy
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import Plan, View, instance
 
 _SOURCE = Path(__file__).with_name("kernels.cu")
 
 
 def plan_l1(
-    card: Card, x: View, grad: View | None, out: View, dim: int, mean: bool, eps: float
+    gpu: Gpu, x: View, grad: View | None, out: View, dim: int, mean: bool, eps: float
 ) -> Plan:
     """The forward pass, or the backward pass if there is a `grad`."""
     if 0 in x.shape:
@@ -23,4 +23,4 @@ def plan_l1(
     weight = 1 / along.size if mean else 1.0
     operator = Policy(_SOURCE, name, weight, eps, state_bytes=8 if grad else 4)
     views = {"x": x, "out": out} | ({"grad": grad} if grad else {})
-    return plan_reduce_and_apply(card, Lines.cut(operator, along, axes, **views))
+    return plan_reduce_and_apply(gpu, Lines.cut(operator, along, axes, **views))

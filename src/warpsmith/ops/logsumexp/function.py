@@ -10,10 +10,10 @@ from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import has_kernels, is_direct
 from warpsmith.ops.logsumexp import definition
 from warpsmith.ops.logsumexp.plan import plan_backward, plan_forward, reduced_shape
-from warpsmith.runtime.fast_path import Shortcuts
-from warpsmith.runtime.program import planned
+from warpsmith.runtime.fast_path import FastPaths
+from warpsmith.runtime.loaded_plan import planned
 
-_shortcuts = Shortcuts()
+_fast_paths = FastPaths()
 
 
 def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
@@ -24,13 +24,13 @@ def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Ten
     >>> logsumexp(torch.tensor([20, 30, 100]), 0)
     tensor(100.)
     """
-    if outputs := _shortcuts.replay((x,), (dim, keepdim)):
+    if outputs := _fast_paths.replay((x,), (dim, keepdim)):
         return outputs[0]
     check_tensors(x=x)
     dims = dims_from_end(dim, x.ndim)
     if x.ndim and is_direct(x):
         dtype = result_dtype(x)
-        return _shortcuts.record((x,), (dim, keepdim), lambda: _forward(x, dims, keepdim, dtype))
+        return _fast_paths.record((x,), (dim, keepdim), lambda: _forward(x, dims, keepdim, dtype))
     return unrounded_logsumexp(x, dims, keepdim).to(result_dtype(x))
 
 

@@ -9,7 +9,7 @@ import torch
 from warpsmith.ops.reduction.heuristics import plan_apply, plan_reduce
 from warpsmith.ops.reduction.layout import Axis, Lines, Policy, merge_axes
 from warpsmith.ops.reduction.staged import plan as staged
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import Plan, View, contiguous_strides, instance
 
 _SOURCE = Path(__file__).with_name("kernels.cu")
@@ -31,7 +31,7 @@ def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> t
 
 
 def plan_forward(
-    card: Card, x: View, dims: tuple[int, ...], keepdim: bool, dtype: torch.dtype
+    gpu: Gpu, x: View, dims: tuple[int, ...], keepdim: bool, dtype: torch.dtype
 ) -> Stage:
     if not all(-len(x.shape) <= dim < 0 for dim in dims):
         raise IndexError(f"dims must count from the end of x, as negative numbers, not {dims}")
@@ -41,13 +41,13 @@ def plan_forward(
     run, *others = sorted(_runs(x, dims), key=lambda run: -_axis(x, run).size)
     plan: Plan | None = None
     if not others:
-        plan = plan_reduce(card, _cut(x, run, dims, dtype))
+        plan = plan_reduce(gpu, _cut(x, run, dims, dtype))
     elif len(others) == 1 and _axis(x, run).size * x.dtype.itemsize < _SHORT_RUN_BYTES:
-        plan = staged.plan_reduce(card, _cut(x, run, dims, dtype), layers=_axis(x, others[0]))
+        plan = staged.plan_reduce(gpu, _cut(x, run, dims, dtype), layers=_axis(x, others[0]))
     finishes = plan is not None
     if plan is None:
         shape, dtype = reduced_shape(x.shape, run, keepdim=True), torch.float32
-        plan = plan_reduce(card, _cut(x, run, run, dtype))
+        plan = plan_reduce(gpu, _cut(x, run, run, dtype))
     return Stage(plan.launches, plan.workspace_bytes, shape=shape, dtype=dtype, finishes=finishes)
 
 
@@ -65,7 +65,7 @@ def _cut(x: View, run: list[int], reduced: Sequence[int], dtype: torch.dtype) ->
 
 
 def plan_backward(
-    card: Card, x: View, grad: View, out: View, result: View, dims: tuple[int, ...]
+    gpu: Gpu, x: View, grad: View, out: View, result: View, dims: tuple[int, ...]
 ) -> Plan:
     """`grad` and `result` are expanded to the shape of x."""
     if 0 in x.shape:
@@ -74,7 +74,7 @@ def plan_backward(
     along, *others = merge_axes((axes[d] for d in dims), "out") or [Axis(1)]
     across = [axes[d] for d in range(-len(axes), 0) if d not in dims] + others
     operator = Policy(_SOURCE, instance("LogSumExpBackward", x.dtype))
-    return plan_apply(card, Lines.cut(operator, along, across, x=x, out=out))
+    return plan_apply(gpu, Lines.cut(operator, along, across, x=x, out=out))
 
 
 def _runs(x: View, dims: tuple[int, ...]) -> list[list[int]]:

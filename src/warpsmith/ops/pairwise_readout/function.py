@@ -7,10 +7,10 @@ from warpsmith.ops.core.checks import KERNEL_DTYPES, check_tensors
 from warpsmith.ops.core.routes import has_kernels, is_plain, records_gradient
 from warpsmith.ops.pairwise_readout import definition, passes
 from warpsmith.ops.pairwise_readout.checks import check_readout
-from warpsmith.runtime.fast_path import Shortcuts
+from warpsmith.runtime.fast_path import FastPaths
 
 _MASK_DTYPES = (torch.bool, *KERNEL_DTYPES)
-_shortcuts = Shortcuts()
+_fast_paths = FastPaths()
 
 
 def pairwise_readout(
@@ -39,14 +39,14 @@ def pairwise_readout(
     tensors = (nodes, pair_feats, *masks, *weights)
     autocast = _autocast_dtype("cuda")
     key = (eps, autocast, len(masks))
-    if outputs := _shortcuts.replay(tensors, key):
+    if outputs := _fast_paths.replay(tensors, key):
         return outputs[0]
     if is_plain(*tensors) and nodes.numel():  # Planning checks the arguments.
         inputs = (nodes, pair_feats, _readable(edge_mask), *weights)
         if records_gradient(*tensors):
             out: Tensor = passes.pairwise_readout(*inputs, float(eps), autocast, True)[0]
             return out
-        return _shortcuts.record(tensors, key, lambda: passes.infer(inputs, float(eps), autocast))
+        return _fast_paths.record(tensors, key, lambda: passes.infer(inputs, float(eps), autocast))
 
     check_tensors(nodes=nodes, pair_feats=pair_feats, w1=w1, b1=b1, w2=w2, b2=b2)
     check_tensors(norm_weight=norm_weight, norm_bias=norm_bias)

@@ -9,7 +9,7 @@ from torch import Tensor
 from warpsmith.ops.core.registration import Pass, gradients_like, register
 from warpsmith.ops.pairwise_readout import definition
 from warpsmith.ops.pairwise_readout.plan import Inputs, plan_backward, plan_forward
-from warpsmith.runtime.program import planned
+from warpsmith.runtime.loaded_plan import planned
 
 _prepare_forward = planned(plan_forward)
 _prepare_backward = planned(plan_backward)

@@ -8,11 +8,11 @@ import torch
 
 from warpsmith.ops.device.operand import operand
 from warpsmith.ops.pairwise_readout.checks import check_readout
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import (
     WARP,
     Fields,
-    Kernel,
+    KernelInstance,
     Launch,
     Plan,
     View,
@@ -140,9 +140,9 @@ class _Problem:
         row_bytes = 4 * self.dim * rows * (self.dim > SHARED_ROW)
         return Plan((self.project(), pool), self.scratch_at + row_bytes)
 
-    def kernel(self, source: str, name: str) -> Kernel:
+    def kernel(self, source: str, name: str) -> KernelInstance:
         narrow = self.dtype == torch.float32 and min(self.dim, self.inputs.w1.shape[0]) <= NARROW
-        return Kernel(_FOLDER / source, name, ("PRECISE_PRODUCTS",) * narrow)
+        return KernelInstance(_FOLDER / source, name, ("PRECISE_PRODUCTS",) * narrow)
 
     def project(self) -> Launch:
         nodes, w1 = self.inputs.nodes, self.inputs.w1
@@ -154,7 +154,7 @@ class _Problem:
         return Launch(kernel, blocks, (PROJECT_WARPS * WARP, 1), self.shape(eps=0.0))
 
 
-def plan_forward(card: Card, *arguments: Any) -> Plan:
+def plan_forward(gpu: Gpu, *arguments: Any) -> Plan:
     """`arguments` are the inputs, eps, the autocast dtype, and whether to track the winners."""
     *views, eps, autocast, winners = arguments
     inputs = Inputs(*views)
@@ -162,50 +162,50 @@ def plan_forward(card: Card, *arguments: Any) -> Plan:
     if 0 in inputs.nodes.shape:
         return Plan(())
     problem = _Problem(inputs, autocast, backward=False)
-    if problem.all_nodes <= TEAMS_PER_SM * card.sms:
-        return _plan_direct(card, problem, eps, winners) or _plan_teams(problem, eps, winners)
+    if problem.all_nodes <= TEAMS_PER_SM * gpu.sms:
+        return _plan_direct(gpu, problem, eps, winners) or _plan_teams(problem, eps, winners)
     return (
-        _plan_small_graphs(card, problem, eps, winners)
-        or _plan_groups(card, problem, eps, winners)
-        or _plan_warps(card, problem, eps, winners)
+        _plan_small_graphs(gpu, problem, eps, winners)
+        or _plan_groups(gpu, problem, eps, winners)
+        or _plan_warps(gpu, problem, eps, winners)
     )
 
 
-def _plan_warps(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan:
-    shared = POOL_WARPS * WARP_BYTES + problem.weight_bytes < card.shared_bytes
+def _plan_warps(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan:
+    shared = POOL_WARPS * WARP_BYTES + problem.weight_bytes < gpu.shared_bytes
     kernel = problem.kernel("pool_per_warp.cu", instance("pool", *problem.pooling(winners), shared))
     shared_bytes = POOL_WARPS * WARP_BYTES + problem.weight_bytes * shared
-    pool = Launch(kernel, card.sms, (POOL_WARPS * WARP, 1), problem.shape(eps), shared_bytes)
-    return problem.after_projection(pool, rows=card.sms * POOL_WARPS)
+    pool = Launch(kernel, gpu.sms, (POOL_WARPS * WARP, 1), problem.shape(eps), shared_bytes)
+    return problem.after_projection(pool, rows=gpu.sms * POOL_WARPS)
 
 
-def _plan_groups(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan | None:
-    # Later cards have other instructions in the place of these products.
-    if not (card.hopper and card.arch == 90 and problem.dtype.itemsize == 2):
+def _plan_groups(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan | None:
+    # Later GPUs have other instructions in the place of these products.
+    if not (gpu.hopper and gpu.arch == 90 and problem.dtype.itemsize == 2):
         return None
     # The products are a multiple of 32 columns wide.
     problem = _Problem(problem.inputs, problem.autocast, backward=False, block_step=2)
     # With and without the winners the plan is the same, and so are the results' bits.
     shared_bytes = GROUP_WARPS * 4 * (QUEUE_EDGES + problem.dim) + problem.weight_bytes
     shared_bytes += problem.chunks * problem.chunk_blocks * problem.block_bytes  # For b2.
-    fits = problem.pair_blocks <= 2 and shared_bytes < card.shared_bytes
+    fits = problem.pair_blocks <= 2 and shared_bytes < gpu.shared_bytes
     edge_stride = problem.inputs.pair_feats.strides[2] * problem.inputs.pair_feats.dtype.itemsize
     if not fits or edge_stride >= 2**32:  # The kernel keeps it in one register.
         return None
     steps = problem.hidden_blocks // 2
     sizes = (problem.chunks, steps if steps <= MOST_UNROLLED_STEPS else 0)
     name = instance("pool_in_groups", *problem.pooling(winners), *sizes)
-    kernel = Kernel(_FOLDER / "pool_wgmma.cu", name, specific=True)
+    kernel = KernelInstance(_FOLDER / "pool_wgmma.cu", name, specific=True)
     threads = ((WINNER_GROUP_WARPS if winners else GROUP_WARPS) * WARP, 1)
-    pool = Launch(kernel, card.sms, threads, problem.shape(eps), shared_bytes)
+    pool = Launch(kernel, gpu.sms, threads, problem.shape(eps), shared_bytes)
     return problem.after_projection(pool)
 
 
-def _plan_small_graphs(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan | None:
+def _plan_small_graphs(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan | None:
     # A team's sums cost time, which fuller tiles repay sooner if the weights come from L2.
-    most_nodes = 12 if problem.weight_bytes > card.shared_bytes // 2 else 8
+    most_nodes = 12 if problem.weight_bytes > gpu.shared_bytes // 2 else 8
     shared_bytes = TEAM_WARPS * problem.share_bytes + 4 * TEAM_NODES * problem.dim
-    if problem.inputs.nodes.shape[1] > most_nodes or shared_bytes >= card.shared_bytes:
+    if problem.inputs.nodes.shape[1] > most_nodes or shared_bytes >= gpu.shared_bytes:
         return None
     kernel = problem.kernel(
         "pool_per_block.cu", instance("pool_small_graphs", *problem.pooling(winners))
@@ -220,19 +220,19 @@ def _plan_teams(problem: _Problem, eps: float, winners: bool) -> Plan:
     return problem.after_projection(pool, rows=pool.blocks)
 
 
-def _plan_direct(card: Card, problem: _Problem, eps: float, winners: bool) -> Plan | None:
+def _plan_direct(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan | None:
     """For one wave of blocks, each with one pass over the edges, hidden units and dimensions."""
     nodes, _, _, w1, _, w2, *_ = problem.inputs
     packed = all(view.shape[-1] % 4 == 0 and view.is_aligned(4) for view in (nodes, w1, w2))
     source = instance("Direct", nodes.dtype, w1.dtype, packed)
     pool = _team_launch(problem, eps, winners, source, DIRECT_WARPS)
     fits = (
-        problem.all_nodes <= card.sms
+        problem.all_nodes <= gpu.sms
         and nodes.shape[1] <= 2 * BLOCK
         and w1.shape[0] <= BLOCK * DIRECT_WARPS
         and problem.chunks == 1
         and w1.dtype == w2.dtype
-        and pool.shared_bytes < card.shared_bytes
+        and pool.shared_bytes < gpu.shared_bytes
     )
     return Plan((pool,)) if fits else None
 
@@ -245,7 +245,7 @@ def _team_launch(problem: _Problem, eps: float, winners: bool, source: str, warp
     return Launch(kernel, problem.all_nodes, (warps * WARP, 1), problem.shape(eps), shared_bytes)
 
 
-def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:
+def plan_backward(gpu: Gpu, *arguments: Any) -> BackwardPlan:
     """`arguments` are the inputs, the autocast dtype, whether the pair features want a gradient,
     and whether the order of additions must be fixed."""
     *views, autocast, wants_pairs, deterministic = arguments
@@ -254,7 +254,7 @@ def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:
     warps = ceil_div(slices, ceil_div(slices, MOST_BACKWARD_WARPS))
     most_parts = problem.inputs.nodes.shape[0] if deterministic else problem.all_nodes
     groups = min(tiles, MOST_COPIES) if deterministic else tiles
-    parts = clamp(card.sms * (BACKWARD_WARPS_PER_SM // warps) // groups, 1, most_parts)
+    parts = clamp(gpu.sms * (BACKWARD_WARPS_PER_SM // warps) // groups, 1, most_parts)
     slots = parts if deterministic else min(parts, SHARED_SLOTS)
     transposed_blocks = problem.hidden_blocks * problem.pair_blocks
     items_at = problem.scratch_at + transposed_blocks * problem.block_bytes
@@ -264,7 +264,7 @@ def plan_backward(card: Card, *arguments: Any) -> BackwardPlan:
         kernel = problem.kernel("backward.cu", name)
         return Launch(kernel, blocks, (threads, 1), shape, shared_bytes)
 
-    name = instance("edge_gradients", *problem.node_types, problem.pair_blocks == 1, card.hopper)
+    name = instance("edge_gradients", *problem.node_types, problem.pair_blocks == 1, gpu.hopper)
     launches = [launch(name, parts * groups, warps * WARP, warps * BACKWARD_WARP_BYTES)]
     items = problem.all_nodes * problem.dim * wants_pairs
     if wants_pairs:

@@ -12,7 +12,7 @@ from warpsmith.ops.reduction.per_thread.plan import plan_short_lines
 from warpsmith.ops.reduction.registers import plan as registers
 from warpsmith.ops.reduction.registers.plan import STREAMING_PACKS, Tiling
 from warpsmith.ops.reduction.staged import plan as staged
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import WARP, Plan
 
 # Staging and crews take microseconds to get going, so registers are done sooner with small inputs.
@@ -25,68 +25,68 @@ TALL_TILE = 430  # A block that stages longer columns has room for only 128 byte
 FAR_ROW_BYTES = 8 << 10  # Between rows so far apart, the memory serves short runs slowly.
 
 
-def plan_reduce(card: Card, lines: Lines) -> Plan:
+def plan_reduce(gpu: Gpu, lines: Lines) -> Plan:
     """Leaves each line's result."""
-    if plan := plan_short_lines(card, lines, reduces=True, applies=False):
+    if plan := plan_short_lines(gpu, lines, reduces=True, applies=False):
         return plan
-    if not _suits_registers(card, lines) and (plan := staged.plan_reduce(card, lines)):
+    if not _suits_registers(gpu, lines) and (plan := staged.plan_reduce(gpu, lines)):
         return plan
-    return registers.plan_reduce(card, lines)
+    return registers.plan_reduce(gpu, lines)
 
 
-def plan_apply(card: Card, lines: Lines) -> Plan:
+def plan_apply(gpu: Gpu, lines: Lines) -> Plan:
     """Maps each element, given its line's factor."""
-    if plan := plan_short_lines(card, lines, reduces=False, applies=True):
+    if plan := plan_short_lines(gpu, lines, reduces=False, applies=True):
         return plan
-    return _apply_in_tiles(card, lines)
+    return _apply_in_tiles(gpu, lines)
 
 
-def plan_reduce_and_apply(card: Card, lines: Lines) -> Plan:
+def plan_reduce_and_apply(gpu: Gpu, lines: Lines) -> Plan:
     """Reads the inputs once if a line fits on chip, and some or all of them twice if not."""
-    if plan := plan_short_lines(card, lines, reduces=True, applies=True):
+    if plan := plan_short_lines(gpu, lines, reduces=True, applies=True):
         return plan
-    tiling = registers.resident_tiling(card, lines)
-    in_registers = tiling and (_suits_registers(card, lines) or _clashes_in_staging(lines))
-    in_a_block = None if in_registers else staged.plan_in_a_block(card, lines)
-    if _suits_crews(card, lines, tiling, in_a_block) and (plan := plan_in_crews(card, lines)):
+    tiling = registers.resident_tiling(gpu, lines)
+    in_registers = tiling and (_suits_registers(gpu, lines) or _clashes_in_staging(lines))
+    in_a_block = None if in_registers else staged.plan_in_a_block(gpu, lines)
+    if _suits_crews(gpu, lines, tiling, in_a_block) and (plan := plan_in_crews(gpu, lines)):
         return plan
     if in_a_block:
         return in_a_block
     if tiling:
         return registers.plan_resident(lines, tiling)
-    return _two_passes(card, lines.numbered())
+    return _two_passes(gpu, lines.numbered())
 
 
-def _two_passes(card: Card, lines: Lines) -> Plan:
-    reduce = plan_reduce(card, lines)
+def _two_passes(gpu: Gpu, lines: Lines) -> Plan:
+    reduce = plan_reduce(gpu, lines)
     workspace_bytes = max(reduce.workspace_bytes, lines.count * RESULT_BYTES)
-    (apply,) = _apply_in_tiles(card, lines).launches
+    (apply,) = _apply_in_tiles(gpu, lines).launches
     return Plan((*reduce.launches, replace(apply, follows=True)), workspace_bytes)
 
 
-def _apply_in_tiles(card: Card, lines: Lines) -> Plan:
+def _apply_in_tiles(gpu: Gpu, lines: Lines) -> Plan:
     """Unlike `short_lines`, these kernels wait for a launch that they follow."""
-    if not _suits_registers(card, lines) and (plan := staged.plan_apply(card, lines)):
+    if not _suits_registers(gpu, lines) and (plan := staged.plan_apply(gpu, lines)):
         return plan
     return registers.plan_apply(lines)
 
 
-def _is_small(card: Card, lines: Lines, reach: float) -> bool:
-    return lines.bytes < reach * card.sms * SMALL_BYTES_PER_SM
+def _is_small(gpu: Gpu, lines: Lines, reach: float) -> bool:
+    return lines.bytes < reach * gpu.sms * SMALL_BYTES_PER_SM
 
 
-def _suits_registers(card: Card, lines: Lines) -> bool:
+def _suits_registers(gpu: Gpu, lines: Lines) -> bool:
     """Registers win where whole packs fill them, or where all is over in a moment anyway."""
-    return (_rows_suit_registers if lines.rows else _columns_suit_registers)(card, lines)
+    return (_rows_suit_registers if lines.rows else _columns_suit_registers)(gpu, lines)
 
 
-def _rows_suit_registers(card: Card, lines: Lines) -> bool:
+def _rows_suit_registers(gpu: Gpu, lines: Lines) -> bool:
     if not lines.packed:
         maps_floats = lines.maps and lines.itemsize == 4 and len(lines.across) == 1
         fair = maps_floats or lines.along.size * lines.itemsize >= LONG_LINE_BYTES
-        return _is_small(card, lines, 12 if fair else 2)
+        return _is_small(gpu, lines, 12 if fair else 2)
     if lines.maps:
-        return not lines.ragged or lines.packs >= LONG_RAGGED_PACKS or _is_small(card, lines, 40)
+        return not lines.ragged or lines.packs >= LONG_RAGGED_PACKS or _is_small(gpu, lines, 40)
     # With no stores to wait for, arithmetic sets the pace, and empty registers cost their share.
     tiling, float32 = registers.streaming_tiling(lines), lines.itemsize == 4
     least_fill = 0.85 if float32 or tiling.members > BLOCK // 2 else 0.93
@@ -94,13 +94,13 @@ def _rows_suit_registers(card: Card, lines: Lines) -> bool:
     busy = tiling.packs == STREAMING_PACKS or not lines.ragged
     suits = full and busy and (float32 or tiling.members <= BLOCK)
     reach = 64 if tiling.members >= WARP else 20
-    return suits or tiling.splits > 1 or _is_small(card, lines, reach)
+    return suits or tiling.splits > 1 or _is_small(gpu, lines, reach)
 
 
-def _columns_suit_registers(card: Card, lines: Lines) -> bool:
+def _columns_suit_registers(gpu: Gpu, lines: Lines) -> bool:
     length, narrow = lines.along.size, lines.across[0].size < 4 * lines.vector
     scatters = narrow and lines.maps and len(lines.across) > 1
-    if _is_small(card, lines, 1.5 if scatters else 20 if lines.packed else 12):
+    if _is_small(gpu, lines, 1.5 if scatters else 20 if lines.packed else 12):
         return True
     if not lines.packed:
         return False
@@ -120,18 +120,18 @@ def _clashes_in_staging(lines: Lines) -> bool:
     return short and lines.across[0].x % (2 * lines.vector) == 0
 
 
-def _suits_crews(card: Card, lines: Lines, tiling: Tiling | None, in_a_block: Plan | None) -> bool:
+def _suits_crews(gpu: Gpu, lines: Lines, tiling: Tiling | None, in_a_block: Plan | None) -> bool:
     """Whether they beat the staged plan, or else the one in registers, or else two passes."""
     far = not lines.rows and lines.across[0].size * lines.itemsize >= FAR_ROW_BYTES
     if in_a_block:
-        return far and lines.along.size > TALL_TILE and not _is_small(card, lines, 128)
+        return far and lines.along.size > TALL_TILE and not _is_small(gpu, lines, 128)
     if not tiling:
-        return not _is_small(card, lines, (14 if lines.rows else 6) / lines.inputs)
+        return not _is_small(gpu, lines, (14 if lines.rows else 6) / lines.inputs)
     if lines.rows:  # Element by element, large clusters fall behind.
         light = tiling.splits <= 2 or (lines.itemsize == 4 and tiling.members <= BLOCK)
-        return not (lines.packed or light or _is_small(card, lines, 32))
+        return not (lines.packed or light or _is_small(gpu, lines, 32))
     if not lines.packed:
-        return not _is_small(card, lines, 32)
+        return not _is_small(gpu, lines, 32)
     halves_of_cache_lines = tiling.slots < 8 and far
     awkward = halves_of_cache_lines or (_splits_sectors(lines) and lines.along.size > TALL_TILE)
-    return awkward and not _is_small(card, lines, 128)
+    return awkward and not _is_small(gpu, lines, 128)

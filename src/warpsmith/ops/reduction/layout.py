@@ -9,7 +9,7 @@ from typing import NamedTuple
 from warpsmith.runtime.plan import (
     VECTOR_BYTES,
     Fields,
-    Kernel,
+    KernelInstance,
     View,
     ceil_div,
     contiguous_strides,
@@ -43,8 +43,8 @@ class Policy(NamedTuple):
     state_bytes: int = STATE_BYTES
     """At least the size of its `State`. Crews hold more of a line if it is smaller."""
 
-    def kernel(self, template: str, *options: str | int) -> Kernel:
-        return Kernel(self.source, instance(template, self.name, *options))
+    def kernel(self, template: str, *options: str | int) -> KernelInstance:
+        return KernelInstance(self.source, instance(template, self.name, *options))
 
     @property
     def scalars(self) -> Fields:

@@ -1,6 +1,6 @@
 // All that a fast build and the support library know of each other.
 //
-// A solution sees the thin headers beside this one, which imitate PyTorch's. The support library
+// A solution sees the shim headers beside this one, which imitate PyTorch's. The support library
 // sees PyTorch's own. The two can't meet in one file, so they talk through these plain types.
 #pragma once
 

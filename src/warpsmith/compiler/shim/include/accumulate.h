@@ -3,7 +3,7 @@
 
 #include "core.h"
 
-namespace warpsmith::thin {
+namespace warpsmith::shim {
 
 template <class T, bool on_gpu>
 struct Accumulator : std::enable_if<std::is_integral_v<T>, int64_t> {};
@@ -18,9 +18,9 @@ WARPSMITH_DEFINE(float, float, double)
 WARPSMITH_DEFINE(double, double, double)
 #undef WARPSMITH_DEFINE
 
-}  // namespace warpsmith::thin
+}  // namespace warpsmith::shim
 
 namespace at {
 template <class T, bool on_gpu>
-using acc_type = typename warpsmith::thin::Accumulator<T, on_gpu>::type;
+using acc_type = typename warpsmith::shim::Accumulator<T, on_gpu>::type;
 }

@@ -4,7 +4,7 @@
 
 #include "convert.h"
 
-namespace warpsmith::thin {
+namespace warpsmith::shim {
 
 // How a parameter is held between Python and the call. A view needs something to look at.
 template <class T>
@@ -59,7 +59,7 @@ struct Wrapped {
   Callable callable;
 };
 
-}  // namespace warpsmith::thin
+}  // namespace warpsmith::shim
 
 namespace pybind11 {
 
@@ -70,9 +70,9 @@ struct arg {
 
   template <class T>
   arg& operator=(T value) {
-    raw_.type = warpsmith::thin::Convert<T>::type();
+    raw_.type = warpsmith::shim::Convert<T>::type();
     raw_.fallback = new warpsmith::abi::Stack;
-    warpsmith::thin::Convert<T>::put(*raw_.fallback, value);
+    warpsmith::shim::Convert<T>::put(*raw_.fallback, value);
     return *this;
   }
 
@@ -88,7 +88,7 @@ class module_ {
     return define(name, callable, false, extra...);
   }
   template <class Callable, class... Extra>
-  module_& def(const char* name, warpsmith::thin::Wrapped<Callable> wrapped,
+  module_& def(const char* name, warpsmith::shim::Wrapped<Callable> wrapped,
                const Extra&... extra) {
     return define(name, wrapped.callable, true, extra...);
   }
@@ -102,7 +102,7 @@ class module_ {
  private:
   template <class Callable, class... Extra>
   module_& define(const char* name, Callable callable, bool torch_errors, const Extra&... extra) {
-    using Signature = warpsmith::thin::Signature<Callable>;
+    using Signature = warpsmith::shim::Signature<Callable>;
     constexpr size_t named = (0 + ... + std::is_same_v<Extra, arg>);
     static_assert(named == 0 || named == Signature::arity, "name every argument or none");
     warpsmith::abi::Keyword keywords[named + 1];
@@ -134,7 +134,7 @@ namespace py = pybind11;
 
 namespace torch {
 template <class Callable>
-warpsmith::thin::Wrapped<Callable> wrap_pybind_function(Callable callable) {
+warpsmith::shim::Wrapped<Callable> wrap_pybind_function(Callable callable) {
   return {callable};
 }
 }  // namespace torch

@@ -3,7 +3,7 @@
 
 #include "core.h"
 
-namespace warpsmith::thin {
+namespace warpsmith::shim {
 
 // Each specialisation has `put` and, where values of the type can come back, `get`. Those that
 // Python can pass also have `type`.
@@ -171,8 +171,8 @@ Result call(const abi::Operator* op, const Arguments&... arguments) {
   if constexpr (!std::is_void_v<Result>) return Convert<Result>::get(out);
 }
 
-}  // namespace warpsmith::thin
+}  // namespace warpsmith::shim
 
 #define WARPSMITH_CALL(Result, name, overload, ...)                                        \
   static const auto* const warpsmith_op = ::warpsmith::abi::find_operator(name, overload); \
-  return ::warpsmith::thin::call<Result>(warpsmith_op, ##__VA_ARGS__)
+  return ::warpsmith::shim::call<Result>(warpsmith_op, ##__VA_ARGS__)

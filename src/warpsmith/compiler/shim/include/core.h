@@ -1,6 +1,6 @@
 // The value types of c10: dtypes, devices, options, scalars and array views.
 //
-// Two rules hold for all the thin headers. What they offer behaves as in PyTorch, or is left out:
+// Two rules hold for all the shim headers. What they offer behaves as in PyTorch, or is left out:
 // a solution that needs it then takes the stock build. And they offer no more than PyTorch does,
 // or a solution would build here and nowhere else.
 #pragma once
@@ -89,7 +89,7 @@ using DeviceIndex = int8_t;
 
 }  // namespace c10
 
-namespace warpsmith::thin {
+namespace warpsmith::shim {
 
 // Left undefined for other types, so that the linker refuses them, as it does in a stock build.
 template <class T>
@@ -117,7 +117,7 @@ struct Chars : abi::Span<char> {
   Chars(const String& text) : Span{text.data(), text.size()} {}
 };
 
-}  // namespace warpsmith::thin
+}  // namespace warpsmith::shim
 
 #include "errors.h"
 
@@ -176,7 +176,7 @@ class Scalar {
   template <class T>
   T to() const {
     T result;
-    warpsmith::abi::convert(raw_, int(warpsmith::thin::dtype_of<T>()), &result);
+    warpsmith::abi::convert(raw_, int(warpsmith::shim::dtype_of<T>()), &result);
     return result;
   }
   bool toBool() const { return to<bool>(); }
@@ -335,7 +335,7 @@ constexpr auto kFloat16 = kHalf, kFloat32 = kFloat, kFloat64 = kDouble;
 constexpr auto kF16 = kHalf, kF32 = kFloat, kF64 = kDouble;
 }  // namespace torch
 
-namespace warpsmith::thin {
+namespace warpsmith::shim {
 
 template <>
 struct Print<c10::ScalarType> {
@@ -362,7 +362,7 @@ struct Print<c10::IntArrayRef> {
   }
 };
 
-}  // namespace warpsmith::thin
+}  // namespace warpsmith::shim
 
 namespace c10 {
 WARPSMITH_STREAMABLE(ScalarType)

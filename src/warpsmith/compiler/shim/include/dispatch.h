@@ -17,7 +17,7 @@
 
 #define AT_DISPATCH_CASE(DTYPE, ...)                                                   \
   case DTYPE: {                                                                        \
-    using scalar_t [[maybe_unused]] = typename ::warpsmith::thin::TypeOf<DTYPE>::type; \
+    using scalar_t [[maybe_unused]] = typename ::warpsmith::shim::TypeOf<DTYPE>::type; \
     return __VA_ARGS__();                                                              \
   }
 

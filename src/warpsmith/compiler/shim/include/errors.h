@@ -1,7 +1,7 @@
 // TORCH_CHECK and its kin. Part of core.h.
 #pragma once
 
-namespace warpsmith::thin {
+namespace warpsmith::shim {
 
 // How a value is written into a message. The other headers add their types.
 template <class T>
@@ -41,13 +41,13 @@ void warn(abi::Location where, const Parts&... parts) {
   message.warn(where);
 }
 
-}  // namespace warpsmith::thin
+}  // namespace warpsmith::shim
 
 #ifdef WARPSMITH_FULL_STD
 #define WARPSMITH_STREAMABLE(Type)                                        \
   inline std::ostream& operator<<(std::ostream& out, const Type& value) { \
     warpsmith::abi::Message message;                                      \
-    warpsmith::thin::Print<Type>::to(message, value);                     \
+    warpsmith::shim::Print<Type>::to(message, value);                     \
     return out << message.text();                                         \
   }
 #else
@@ -59,7 +59,7 @@ void warn(abi::Location where, const Parts&... parts) {
 // A bare `if`, as in PyTorch: solutions do leave out the semicolon after it.
 #define WARPSMITH_CHECK(error, cond, text, ...)                                              \
   if (!(cond)) {                                                                             \
-    ::warpsmith::thin::fail(::warpsmith::abi::Error::error, WARPSMITH_HERE,                \
+    ::warpsmith::shim::fail(::warpsmith::abi::Error::error, WARPSMITH_HERE,                \
                             "Expected " text                                               \
                             " to be true, but got false.  (Could this error message be "   \
                             "improved?  If so, please report an enhancement request to "   \
@@ -78,7 +78,7 @@ void warn(abi::Location where, const Parts&... parts) {
                   #cond " INTERNAL ASSERT FAILED at " C10_STRINGIZE(__FILE__) ":"          \
                   C10_STRINGIZE(__LINE__) ", please report a bug to PyTorch. ",            \
                   ##__VA_ARGS__)
-#define TORCH_WARN(...) ::warpsmith::thin::warn(WARPSMITH_HERE, __VA_ARGS__);
+#define TORCH_WARN(...) ::warpsmith::shim::warn(WARPSMITH_HERE, __VA_ARGS__);
 #define AT_ASSERT(...)                  \
   do {                                  \
     TORCH_INTERNAL_ASSERT(__VA_ARGS__); \

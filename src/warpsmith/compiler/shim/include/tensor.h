@@ -77,11 +77,11 @@ class Tensor {
   const void* const_data_ptr() const { return warpsmith::abi::data(raw_, false); }
   template <class T>
   T* data_ptr() const {
-    return static_cast<T*>(warpsmith::abi::data(raw_, true, int(warpsmith::thin::dtype_of<T>())));
+    return static_cast<T*>(warpsmith::abi::data(raw_, true, int(warpsmith::shim::dtype_of<T>())));
   }
   template <class T>
   const T* const_data_ptr() const {
-    const auto type = warpsmith::thin::dtype_of<std::remove_const_t<T>>();
+    const auto type = warpsmith::shim::dtype_of<std::remove_const_t<T>>();
     return static_cast<T*>(warpsmith::abi::data(raw_, false, int(type)));
   }
   template <class T>
@@ -153,7 +153,7 @@ inline std::optional<Device> device_of(const Tensor& tensor) {
 
 }  // namespace at
 
-namespace warpsmith::thin {
+namespace warpsmith::shim {
 
 template <>
 struct Convert<at::Tensor> : Described<abi::Kind::Tensor> {
@@ -185,17 +185,17 @@ inline at::Tensor full_like(const at::Tensor& tensor, const at::Scalar& value) {
   return fill(result, value), result;
 }
 
-}  // namespace warpsmith::thin
+}  // namespace warpsmith::shim
 
 namespace at {
 
 WARPSMITH_STREAMABLE(Tensor)
 
 inline Tensor& Tensor::operator=(Tensor other) && {
-  return warpsmith::thin::copy(*this, other), *this;
+  return warpsmith::shim::copy(*this, other), *this;
 }
 inline Tensor& Tensor::operator=(const Scalar& value) && {
-  return warpsmith::thin::fill(*this, value), *this;
+  return warpsmith::shim::fill(*this, value), *this;
 }
 inline Scalar Tensor::item() const { WARPSMITH_CALL(Scalar, "aten::item", "", *this); }
 inline Tensor Tensor::operator-() const { WARPSMITH_CALL(Tensor, "aten::neg", "", *this); }
@@ -240,10 +240,10 @@ WARPSMITH_COMPARISON(!=, "ne")
 inline Tensor operator+(const Scalar& x, const Tensor& y) { return y + x; }
 inline Tensor operator*(const Scalar& x, const Tensor& y) { return y * x; }
 inline Tensor operator-(const Scalar& x, const Tensor& y) {
-  return warpsmith::thin::full_like(y, x) -= y;
+  return warpsmith::shim::full_like(y, x) -= y;
 }
 inline Tensor operator/(const Scalar& x, const Tensor& y) {
-  return warpsmith::thin::full_like(y, x) /= y;
+  return warpsmith::shim::full_like(y, x) /= y;
 }
 
 }  // namespace at

@@ -5,7 +5,7 @@
 
 namespace warpsmith::abi {
 
-// The thin headers spell these numbers out.
+// The shim headers spell these numbers out.
 static_assert(int(at::kFloat) == 6 && int(at::kBool) == 11 && int(at::kBFloat16) == 15 &&
               int(at::kUInt64) == 29 && int(at::kCUDA) == 1 &&
               int(at::MemoryFormat::ChannelsLast3d) == 3);
@@ -64,7 +64,7 @@ auto visit_dtype(int dtype, Visitor visitor) {
     CASE(uint64_t, UInt64)
 #undef CASE
     default:
-      TORCH_INTERNAL_ASSERT(false, "the thin headers have no such dtype: ", dtype);
+      TORCH_INTERNAL_ASSERT(false, "the shim headers have no such dtype: ", dtype);
   }
 }
 

@@ -1,4 +1,4 @@
-// The readout's work for each edge, where a warp for each node would leave the card or the tiles
+// The readout's work for each edge, where a warp for each node would leave the GPU or the tiles
 // empty. A team is a block whose warps share out the hidden units of one tile.
 //
 //   pool_in_teams      a team for each node, where nodes are few

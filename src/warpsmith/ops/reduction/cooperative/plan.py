@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import NamedTuple
 
 from warpsmith.ops.reduction.layout import BLOCK, Axis, Lines
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import (
     VECTOR_BYTES,
     WARP,
@@ -47,7 +47,7 @@ class _Cut(NamedTuple):
 class _Slabs:
     """Lines as the columns of some matrices, and what a block can hold of them."""
 
-    card: Card
+    gpu: Gpu
     lines: Lines
     inner: Axis
     outer: Axis
@@ -79,21 +79,21 @@ class _Slabs:
     @cached_property
     def queued(self) -> int:
         """Batches in shared memory."""
-        return (self.card.shared_bytes - self.sums_bytes) // BATCH_BYTES
+        return (self.gpu.shared_bytes - self.sums_bytes) // BATCH_BYTES
 
     def panels(self, cut: _Cut) -> int:
         return cut.strips * self.outer.size
 
     def crews(self, cut: _Cut) -> int:
-        return min(self.card.sms // cut.splits, self.panels(cut))
+        return min(self.gpu.sms // cut.splits, self.panels(cut))
 
 
-def plan_in_crews(card: Card, lines: Lines) -> Plan | None:
+def plan_in_crews(gpu: Gpu, lines: Lines) -> Plan | None:
     """Reduces and applies. None if the lines lie otherwise, or are better read twice."""
     if not (axes := lines.inner_and_outer):
         return None
     inner, outer = axes
-    slabs = _Slabs(card, lines, inner, outer)
+    slabs = _Slabs(gpu, lines, inner, outer)
     are_matrices = all(
         (lines.rows or getattr(inner, name) == 1) and getattr(lines.along, name) >= inner.size
         for name in lines.views
@@ -105,7 +105,7 @@ def plan_in_crews(card: Card, lines: Lines) -> Plan | None:
 
 
 def _cuts(slabs: _Slabs) -> Iterator[_Cut]:
-    sms = slabs.card.sms
+    sms = slabs.gpu.sms
     for splits in sorted({sms // crews for crews in range(1, sms + 1)}):
         strips = (_strip(slabs, splits, run_bytes) for run_bytes in STRIP_BYTES)
         yield from filter(None, (_whole(slabs, splits), *strips))
@@ -154,7 +154,7 @@ def _loss(slabs: _Slabs, cut: _Cut) -> float:
     short = max(max(slabs.held, slabs.queued) * BATCH_PACKS - packs, 0)
     posts = cut.lines * slabs.lines.inputs / THREADS
     wait = 5 / crews  # While one crew waits for its sums, the others keep the memory busy.
-    idle = ceil_div(panels, crews) * slabs.card.sms / (panels * cut.splits) - 1
+    idle = ceil_div(panels, crews) * slabs.gpu.sms / (panels * cut.splits) - 1
     in_a_round = 0.2 * (dropped + short) + 0.7 * posts + wait
     return in_a_round / packs + 1.6 * cut.overlap / cut.own + 0.15 * idle
 

@@ -3,7 +3,7 @@
 import math
 
 from warpsmith.ops.reduction.layout import Lines
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import WARP, Fields, Launch, Plan, ceil_div
 
 THREADS = 256
@@ -17,14 +17,14 @@ MOST_MAPPED_BYTES_PER_SM = 240 << 10
 MOST_REDUCED_BYTES_PER_SM = 720 << 10
 
 
-def plan_short_lines(card: Card, lines: Lines, *, reduces: bool, applies: bool) -> Plan | None:
+def plan_short_lines(gpu: Gpu, lines: Lines, *, reduces: bool, applies: bool) -> Plan | None:
     """None where another kernel is faster."""
     width = _piece_width(lines)
-    if not (_fits_a_thread(lines, width) and _suits_the_size(card, lines, width, reduces)):
+    if not (_fits_a_thread(lines, width) and _suits_the_size(gpu, lines, width, reduces)):
         return None
     # Enough lines to have a pack in flight, or two where no store follows.
     wanted = lines.vector * (1 if lines.maps else 2) // lines.along.size
-    available = lines.count // (LEAST_BLOCKS_PER_SM * card.sms * THREADS)
+    available = lines.count // (LEAST_BLOCKS_PER_SM * gpu.sms * THREADS)
     each = max(count for count in LINES_IN_A_THREAD if count <= max(min(wanted, available), 1))
     options = (lines.along.size // width, width, each, len(lines.across), reduces, applies)
     kernel = lines.policy.kernel("short_lines", *options)
@@ -56,9 +56,9 @@ def _fits_a_thread(lines: Lines, width: int) -> bool:
     return length // width <= lines.itemsize + 1 and line_bytes <= 24
 
 
-def _suits_the_size(card: Card, lines: Lines, width: int, reduces: bool) -> bool:
+def _suits_the_size(gpu: Gpu, lines: Lines, width: int, reduces: bool) -> bool:
     length, float32 = lines.along.size, lines.itemsize == 4
-    if lines.bytes < card.sms * LEAST_BYTES_PER_SM:
+    if lines.bytes < gpu.sms * LEAST_BYTES_PER_SM:
         return False
     if lines.packed and not lines.rows and length <= 4 and not float32:  # Packs take 8 columns.
         return False
@@ -68,4 +68,4 @@ def _suits_the_size(card: Card, lines: Lines, width: int, reduces: bool) -> bool
     if float32 and not lines.maps and length <= 16 and len(lines.across) == 1:
         return True
     most = MOST_MAPPED_BYTES_PER_SM if lines.maps else MOST_REDUCED_BYTES_PER_SM
-    return lines.bytes <= card.sms * most
+    return lines.bytes <= gpu.sms * most

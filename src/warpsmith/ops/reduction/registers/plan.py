@@ -11,7 +11,7 @@ from warpsmith.ops.reduction.layout import (
     Lines,
 )
 from warpsmith.ops.reduction.merge import with_merge
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import WARP, Launch, Plan, ceil_div, clamp, next_power_of_two, round_up
 
 LARGEST_CLUSTER = 8
@@ -33,10 +33,10 @@ class Tiling(NamedTuple):
     tiles: int = 1
 
 
-def plan_reduce(card: Card, lines: Lines) -> Plan:
+def plan_reduce(gpu: Gpu, lines: Lines) -> Plan:
     tiling = streaming_tiling(lines)
     tiles = tiling.splits
-    wanted = ceil_div(BLOCKS_PER_SM * card.sms, ceil_div(lines.slots, tiling.slots))
+    wanted = ceil_div(BLOCKS_PER_SM * gpu.sms, ceil_div(lines.slots, tiling.slots))
     # A second launch costs about what a few tiles do.
     most = MOST_ROW_TILES if lines.rows else MOST_COLUMN_TILES
     each = clamp(ceil_div(tiles, wanted), 2, most) if tiles > 4 else tiles
@@ -67,14 +67,14 @@ def streaming_tiling(lines: Lines) -> Tiling:
     return _tiling(lines, STREAMING_PACKS, max(BLOCK // slots, filling))
 
 
-def resident_tiling(card: Card, lines: Lines) -> Tiling | None:
+def resident_tiling(gpu: Gpu, lines: Lines) -> Tiling | None:
     """The lightest blocks that hold a whole line: many small ones overlap loads with stores."""
     most_packs = RESIDENT_PACKS // lines.inputs
     choices = [(packs, BLOCK) for packs in (STREAMING_PACKS, 8, most_packs)]
     choices.append((most_packs, LARGEST_BLOCK))
     if lines.rows:
         for packs, block in choices:
-            may_cluster = card.hopper and packs == most_packs
+            may_cluster = gpu.hopper and packs == most_packs
             splits = ceil_div(lines.packs, packs * block)
             if may_cluster and packs == RESIDENT_PACKS and lines.itemsize == 2:
                 splits = max(splits, 2)  # Without a cluster, this kernel unpacks early and spills.

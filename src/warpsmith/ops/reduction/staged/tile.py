@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import NamedTuple, Self
 
 from warpsmith.ops.reduction.layout import LARGEST_BLOCK, STATE_BYTES, Axis, Lines
-from warpsmith.runtime.card import Card
+from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import (
     WARP,
     Fields,
@@ -249,9 +249,9 @@ class StagedTile:
         return start, pitches, cuts, run_stride, run_pitch, _divisor(packs), period
 
 
-def tile_room(card: Card) -> int:
+def tile_room(gpu: Gpu) -> int:
     """The shared memory for the largest tile."""
-    share = (card.shared_bytes + RESERVED_BYTES) // LARGE_BLOCKS_PER_SM
+    share = (gpu.shared_bytes + RESERVED_BYTES) // LARGE_BLOCKS_PER_SM
     return share - RESERVED_BYTES - LARGEST_BLOCK * STATE_BYTES
 
 

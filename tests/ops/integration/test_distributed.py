@@ -13,8 +13,8 @@ import torch
 
 import warpsmith as ws
 
-from . import cases, references
-from .checks import as_tuple, assert_accurate, cast, cotangents_for, forward_backward, same_bits
+from .. import cases, references
+from ..checks import as_tuple, assert_accurate, cast, cotangents_for, forward_backward, same_bits
 
 SHARDED = ("x", "samples", "values", "log_weights")
 UNEVEN = (250, 0, 51)

@@ -9,9 +9,9 @@ from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
 
-from . import references
-from .cases import OPERATORS, each, each_dtype, each_operator, on, randn
-from .checks import (
+from .. import references
+from ..cases import OPERATORS, each, each_dtype, each_operator, on, randn
+from ..checks import (
     as_tuple,
     assert_accurate,
     assert_alike,

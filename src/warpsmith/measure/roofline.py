@@ -1,4 +1,4 @@
-"""The most that a card can do, measured with the timer that times everything else."""
+"""The most that a GPU can do, measured with the timer that times everything else."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from warpsmith.measure.timing import time_device
 
 
 @dataclass(frozen=True)
-class Ceilings:
+class Roofline:
     """Memory bandwidth in GB/s, and matrix-product rates in TFLOP/s.
 
     `fma_tflops` alone is not measured: it is the float32 lanes times the clock, which a kernel can
@@ -25,9 +25,9 @@ class Ceilings:
     bf16_tflops: float
 
 
-def measure_ceilings(device: torch.device) -> Ceilings:
+def measure_roofline(device: torch.device) -> Roofline:
     """Measures every ceiling of a CUDA device, in about a second."""
-    return Ceilings(
+    return Roofline(
         copy_gbps=copy_bandwidth(device),
         fma_tflops=nominal_fma_rate(device),
         fp32_tflops=matmul_rate(device, torch.float32),
@@ -52,14 +52,14 @@ def nominal_fma_rate(device: torch.device) -> float:
     """TFLOP/s with every float32 lane doing one fused multiply-add in every cycle."""
     from cuda.bindings import driver
 
-    card = torch.cuda.get_device_properties(device)
+    gpu = torch.cuda.get_device_properties(device)
     index = torch.cuda.current_device() if device.index is None else device.index
     attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
     status, clock_khz = driver.cuDeviceGetAttribute(attribute, index)
     if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the driver did not give the card's clock rate: {status.name}")
-    lanes = 64 if (card.major, card.minor) <= (8, 0) else 128
-    return float(2 * lanes * card.multi_processor_count * clock_khz / 1e9)
+        raise RuntimeError(f"the driver did not give the GPU's clock rate: {status.name}")
+    lanes = 64 if (gpu.major, gpu.minor) <= (8, 0) else 128
+    return float(2 * lanes * gpu.multi_processor_count * clock_khz / 1e9)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, *, tf32: bool = False) -> float:

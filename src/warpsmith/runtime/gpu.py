@@ -1,4 +1,4 @@
-"""The facts about a card that launch plans depend on."""
+"""The facts about a GPU that launch plans depend on."""
 
 import contextlib
 import os
@@ -13,7 +13,7 @@ portable_forced = os.environ.get("WARPSMITH_PORTABLE", "0") not in ("", "0")
 
 
 @dataclass(frozen=True)
-class Card:
+class Gpu:
     arch: int
     """The compute capability, as in `sm_90`."""
     sms: int
@@ -23,7 +23,7 @@ class Card:
     """Whether plans may use what sm_90 added, such as thread-block clusters."""
 
 
-def describe_card(index: int) -> Card:
+def describe_gpu(index: int) -> Gpu:
     import torch
 
     facts: Any = torch.cuda.get_device_properties(index)
@@ -31,18 +31,18 @@ def describe_card(index: int) -> Card:
     if arch < _OLDEST_ARCH:
         raise RuntimeError(
             f"{facts.name} is sm_{arch}, and Warpsmith's kernels need sm_{_OLDEST_ARCH} or newer: "
-            "use a newer card, or CPU tensors"
+            "use a newer GPU, or CPU tensors"
         )
     shared_bytes = facts.shared_memory_per_block_optin
     if portable_forced:
         shared_bytes = min(shared_bytes, _PORTABLE_SHARED_BYTES)
     hopper = arch >= 90 and not portable_forced
-    return Card(arch, facts.multi_processor_count, shared_bytes, hopper)
+    return Gpu(arch, facts.multi_processor_count, shared_bytes, hopper)
 
 
 @contextlib.contextmanager
 def portable(forced: bool = True) -> Iterator[None]:
-    """Plan as for a card before Hopper. It holds for every thread, and so for backward passes."""
+    """Plan as for a GPU before Hopper. It holds for every thread, and so for backward passes."""
     global portable_forced
     before, portable_forced = portable_forced, forced
     try:

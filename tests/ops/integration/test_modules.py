@@ -8,9 +8,9 @@ from torch import nn
 
 import warpsmith as ws
 
-from . import cases, references
-from .cases import OPERATORS, each, on, randn
-from .checks import as_tuple, assert_accurate, assert_alike, same_bits
+from .. import cases, references
+from ..cases import OPERATORS, each, on, randn
+from ..checks import as_tuple, assert_accurate, assert_alike, same_bits
 
 pytestmark = on("cpu", "cuda")
 

@@ -9,7 +9,7 @@ from typing import Any, Generic, TypeVar
 import torch
 from torch import Tensor
 
-from warpsmith.runtime import card
+from warpsmith.runtime import gpu
 from warpsmith.runtime.plan import MOST_POINTERS, VECTOR_BYTES, Plan, View
 
 P = TypeVar("P", bound=Plan)
@@ -21,10 +21,10 @@ calls_seen: ContextVar[list[Any] | None] = ContextVar("calls_seen", default=None
 """Where programs note their calls, while a shortcut is being recorded."""
 
 
-class Program(Generic[P]):
-    """A plan whose kernels are loaded on one card."""
+class LoadedPlan(Generic[P]):
+    """A plan whose kernels are loaded on one GPU."""
 
-    def __init__(self, plan: P, facts: card.Card, device: torch.device) -> None:
+    def __init__(self, plan: P, facts: gpu.Gpu, device: torch.device) -> None:
         from warpsmith.runtime.driver import Launcher  # CPU users never load the bindings.
 
         self.plan = plan
@@ -56,23 +56,23 @@ def _stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
-def planned(planner: Callable[..., P]) -> Callable[..., Program[P]]:
-    """Turns `planner(card, *views, *options)` into `prepare(tensors, *options)`."""
+def planned(planner: Callable[..., P]) -> Callable[..., LoadedPlan[P]]:
+    """Turns `planner(gpu, *views, *options)` into `prepare(tensors, *options)`."""
 
     @functools.lru_cache(_REMEMBERED_PLANS)
-    def load(layouts: tuple[Any, ...], options: tuple[Any, ...], _portable: bool) -> Program[P]:
+    def load(layouts: tuple[Any, ...], options: tuple[Any, ...], _portable: bool) -> LoadedPlan[P]:
         views = [layout and View(*layout) for layout in layouts]
         device = views[0].device
-        facts = card.describe_card(device.index)
-        return Program(planner(facts, *views, *options), facts, device)
+        facts = gpu.describe_gpu(device.index)
+        return LoadedPlan(planner(facts, *views, *options), facts, device)
 
-    def prepare(tensors: tuple[Tensor | None, ...], *options: object) -> Program[P]:
+    def prepare(tensors: tuple[Tensor | None, ...], *options: object) -> LoadedPlan[P]:
         layouts = [
             t
             if t is None
             else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES)
             for t in tensors
         ]
-        return load(tuple(layouts), options, card.portable_forced)
+        return load(tuple(layouts), options, gpu.portable_forced)
 
     return prepare

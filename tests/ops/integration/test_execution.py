@@ -10,9 +10,9 @@ import torch
 
 import warpsmith as ws
 
-from . import cases, references
-from .cases import OPERATORS, Operator, each, each_operator, on, randn
-from .checks import (
+from .. import cases, references
+from ..cases import OPERATORS, Operator, each, each_operator, on, randn
+from ..checks import (
     MIB,
     as_tuple,
     assert_alike,

@@ -11,9 +11,9 @@ from torch.utils._pytree import tree_map_only
 
 import warpsmith as ws
 
-from . import cases
-from .cases import OPERATORS, each, each_operator, on
-from .checks import as_tuple, assert_alike, forward_backward, is_differentiable
+from .. import cases
+from ..cases import OPERATORS, each, each_operator, on
+from ..checks import as_tuple, assert_alike, forward_backward, is_differentiable
 
 # A process's first trace costs seconds of imports, so few workers share these tests.
 DYNAMO, INDUCTOR, GRAPHS, EXPORT, OPCHECK = (
