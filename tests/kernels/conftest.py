@@ -62,7 +62,7 @@ class EmulatedLauncher:
         for launch in self.launches:
             self.launched.add(launch.kernel.name.partition("<")[0])
             shape = driver.pack(launch.shape)
-            at_once = launch.blocks if launch.together else launch.cluster
+            at_once = launch.blocks if launch.cooperative else launch.cluster
             sizes = (launch.blocks, *launch.threads, launch.shared_bytes, at_once)
             sizes = (ctypes.c_int * 6)(*sizes, len(shape))
             build(launch.kernel)(sizes, tensors, shape)

@@ -224,8 +224,8 @@ void await_copy_groups() {
     *to = words;
   }
 }
-inline void admit_follower() {}
-inline void await_leader() {}
+inline void launch_dependents() {}
+inline void await_prior_grid() {}
 inline void publish(uint2* address, uint2 words) {
   __atomic_store(address, &words, __ATOMIC_RELAXED);
 }
@@ -303,7 +303,7 @@ inline bool group_any(bool vote) {
 }
 
 template <int kWords>
-struct ClusterMail {
+struct ClusterExchange {
   unsigned from[8][kWords];
 
   void open(int) {}

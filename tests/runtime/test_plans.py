@@ -86,7 +86,7 @@ def assert_launchable(gpu, plans):
             assert launch.shared_bytes <= gpu.shared_bytes
             assert 1 <= launch.cluster <= (8 if gpu.hopper else 1)
             assert launch.blocks % launch.cluster == 0
-            if launch.together:  # The driver keeps 1 KiB for each block.
+            if launch.cooperative:  # The driver keeps 1 KiB for each block.
                 per_sm = math.ceil(launch.blocks / gpu.sms)
                 assert per_sm * round_up(threads, 32) <= 512  # At 128 registers each.
                 assert per_sm * (launch.shared_bytes + 1024) <= gpu.shared_bytes + 1024
@@ -123,7 +123,7 @@ def test_a_row_too_long_for_the_gpu_is_read_twice():
     plan, _ = l1_plans(HOPPER, view(16, 2**26), -1)
     names = [launch.kernel.name.partition("<")[0] for launch in plan.launches]
     assert names == ["reduce", "merge", "apply"]
-    assert [launch.follows for launch in plan.launches] == [False, True, True]
+    assert [launch.dependent for launch in plan.launches] == [False, True, True]
 
 
 @pytest.mark.parametrize("stride", [0, 8, 8184])
@@ -132,7 +132,7 @@ def test_rows_that_overlap_get_no_crews(stride):
     out = view(8192, 8192)
     assert plan_l1(HOPPER, out, None, out, -2, True, 0.0).launches[-1].together
     plan = plan_l1(HOPPER, out._replace(strides=(stride, 1)), None, out, -2, True, 0.0)
-    assert not any(launch.together for launch in plan.launches)
+    assert not any(launch.cooperative for launch in plan.launches)
 
 
 @pytest.mark.parametrize("length", [8563, 12289, 16389, 20001])
@@ -148,7 +148,7 @@ def test_tiny_slabs_get_no_crews(length, inner):
     out = view(12_000_000, length, inner, dtype=F16)
     x = out._replace(strides=(5 * length * inner, inner, 1))
     plan = plan_l1(HOPPER, x, None, out, -2, True, 0.0)
-    assert not any(launch.together for launch in plan.launches)
+    assert not any(launch.cooperative for launch in plan.launches)
 
 
 def test_small_calls_take_few_launches():

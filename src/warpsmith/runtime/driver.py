@@ -81,9 +81,9 @@ def _attribute(launch: Launch, gpu: Gpu) -> _Attribute | None:
     kinds = driver.CUlaunchAttributeID
     if launch.cluster > 1:
         return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), (launch.cluster, 1, 1))
-    if launch.together:
+    if launch.cooperative:
         return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE), (1,))
-    if launch.follows and gpu.hopper:
+    if launch.dependent and gpu.hopper:
         return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), (1,))
     return None
 

@@ -57,11 +57,11 @@ class Launch:
     shape: Fields
     shared_bytes: int = 0
     cluster: int = 1
-    together: bool = False
+    cooperative: bool = False
     """Whether all blocks must run at once, because they wait for each other."""
-    follows: bool = False
-    """Whether it may start before the plan's previous launch ends: see `ptx::await_leader`.
-    It does not in a cluster, or together."""
+    dependent: bool = False
+    """Programmatic dependent launch: it may start before the plan's previous launch ends (see
+    `ptx::await_prior_grid`). A cluster or cooperative launch ignores this."""
 
 
 @dataclass(frozen=True)

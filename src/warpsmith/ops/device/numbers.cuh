@@ -60,31 +60,31 @@ __device__ T from_float(float x) {
   }
 }
 
-// N neighbouring elements, moved by one instruction and left packed in their registers.
+// A vector: N neighbouring elements, moved by one instruction and left packed in their registers.
 template <class T, int N = 16 / sizeof(T)>
-struct alignas(N * sizeof(T)) Pack {
+struct alignas(N * sizeof(T)) Vec {
   static constexpr int kSize = N;
   static constexpr int kWords = N * sizeof(T) / 4;
   u32 words[kWords];
 
   template <class Element>
-  __device__ static Pack of(Element element) {
-    Pack pack;
+  __device__ static Vec of(Element element) {
+    Vec vec;
     UNROLL for (int w = 0; w < kWords; ++w) {
       if constexpr (kSame<T, float>) {
-        pack.words[w] = __float_as_uint(element(w));
+        vec.words[w] = __float_as_uint(element(w));
       } else {
-        pack.words[w] = to_pair<T>(element(2 * w), element(2 * w + 1));
+        vec.words[w] = to_pair<T>(element(2 * w), element(2 * w + 1));
       }
     }
-    return pack;
+    return vec;
   }
 
-  __device__ static Pack filled(float value) {
+  __device__ static Vec filled(float value) {
     return of([=](int) { return value; });
   }
 
-  __device__ static Pack load(const T* first) {
+  __device__ static Vec load(const T* first) {
     if constexpr (kWords == 2) {
       const uint2 raw = __ldg(reinterpret_cast<const uint2*>(first));
       return {raw.x, raw.y};

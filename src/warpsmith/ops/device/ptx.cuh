@@ -122,16 +122,16 @@ __device__ void await_copy_groups() {
   asm volatile("cp.async.wait_group %0;" ::"n"(kLatest) : "memory");
 }
 
-// From sm_90 on, a launch that `follows` may start once every block of the launch before it has
-// called the first of these, or ended. The second waits for that launch's end, and its results.
-// Read those with plain loads: the compiler moves an __ldg across the wait, either way.
-__device__ inline void admit_follower() {
+// Programmatic dependent launch (sm_90 on): a dependent grid may start once every block of the
+// prior grid has called the first of these, or ended. The second waits for the prior grid's end.
+// Read its results with plain loads: the compiler moves an __ldg across the wait, either way.
+__device__ inline void launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
 }
 
-__device__ inline void await_leader() {
+__device__ inline void await_prior_grid() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
@@ -248,7 +248,7 @@ __device__ inline bool group_any(bool vote) {
 // Shared memory through which the blocks of a cluster (sm_90 and newer) send each other kWords
 // words, once. A cluster barrier would do too, but costs a fence over all of global memory.
 template <int kWords>
-struct ClusterMail {
+struct ClusterExchange {
   unsigned long long arrivals;
   unsigned from[8][kWords];
 

@@ -119,7 +119,7 @@ __device__ void store_gradient(typename L::T* batch, const SampleTile<L>& tile, 
       if (tile.sample(s) >= tile.shape.count || d >= tile.shape.dim) continue;
       T* const to = batch + tile.sample(s) * tile.shape.dim + d;
       if constexpr (L::kPacked) {
-        Pack<T, 4>::of([&](int i) { return dx[s][e + i]; }).store(to);
+        Vec<T, 4>::of([&](int i) { return dx[s][e + i]; }).store(to);
       } else {
         *to = from_float<T>(dx[s][e]);
       }

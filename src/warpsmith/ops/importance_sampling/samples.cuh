@@ -297,9 +297,9 @@ struct SampleTile {
           sample(s) < shape.count ? min(shape.dim - chunk * L::kChunk, i64(L::kChunk)) : 0;
       if constexpr (L::kPacked) {
         UNROLL for (int e = 0; e < L::kDims; e += 4) {
-          auto pack = Pack<T, 4>::filled(0.0f);
-          if (int(dimension(0, e)) < dim) pack = Pack<T, 4>::load(row + dimension(chunk, e));
-          UNROLL for (int i = 0; i < 4; ++i) x[s][e + i] = pack[i];
+          auto vec = Vec<T, 4>::filled(0.0f);
+          if (int(dimension(0, e)) < dim) vec = Vec<T, 4>::load(row + dimension(chunk, e));
+          UNROLL for (int i = 0; i < 4; ++i) x[s][e + i] = vec[i];
         }
       } else {
         UNROLL for (int e = 0; e < L::kDims; ++e) {

@@ -61,7 +61,7 @@ def _two_passes(gpu: Gpu, lines: Lines) -> Plan:
     reduce = plan_reduce(gpu, lines)
     workspace_bytes = max(reduce.workspace_bytes, lines.count * RESULT_BYTES)
     (apply,) = _apply_in_tiles(gpu, lines).launches
-    return Plan((*reduce.launches, replace(apply, follows=True)), workspace_bytes)
+    return Plan((*reduce.launches, replace(apply, dependent=True)), workspace_bytes)
 
 
 def _apply_in_tiles(gpu: Gpu, lines: Lines) -> Plan:

@@ -16,8 +16,8 @@ __global__ void merge(const LineTensors<Op> tensors, const MergeShape shape) {
   static_assert(sizeof(Total) <= kTotalBytes, "Op::Total is larger than plans allow");
   const i64 line = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const auto* const partials = partial_states(tensors, shape.lines) + line;
-  ptx::admit_follower();
-  ptx::await_leader();
+  ptx::launch_dependents();
+  ptx::await_prior_grid();
   Total total[1];
   if (line < shape.lines) {
     _Pragma("unroll 4") for (i64 split = threadIdx.y; split < shape.splits; split += blockDim.y) {

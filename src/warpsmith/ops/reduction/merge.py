@@ -20,6 +20,6 @@ def with_merge(lines: Lines, reduce: Launch, splits: int) -> Plan:
         threads=(width, height),
         shape=(lines.count, splits, lines.policy.scalars),
         shared_bytes=width * height * TOTAL_BYTES,
-        follows=True,
+        dependent=True,
     )
     return Plan((reduce, merge), lines.count * (RESULT_BYTES + splits * STATE_BYTES))

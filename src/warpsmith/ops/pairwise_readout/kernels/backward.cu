@@ -99,9 +99,9 @@ class ItemTile {
                                      float* gradients) {
     float hidden[2][2][4];
     UNROLL for (int b = 0; b < 2; ++b) {
-      const auto own = Pack<float>::load(node.own + unit(b));
+      const auto own = Vec<float>::load(node.own + unit(b));
       UNROLL for (int r = 0; r < 2; ++r) {
-        const auto other = Pack<float>::load(node.other(max(j[r], 0)) + unit(b));
+        const auto other = Vec<float>::load(node.other(max(j[r], 0)) + unit(b));
         UNROLL for (int i = 0; i < 4; ++i) {
           hidden[b][i / 2][2 * r + i % 2] = j[r] < 0 ? 0.0f : own[i] + other[i];
         }
@@ -318,15 +318,15 @@ __global__ void scatter_pair_gradients(const Tensors tensors, const BackwardShap
     for (int e = d; e <= last; ++e) {
       if (__ldg(winners + e) != j) continue;
       UNROLL for (int p = 0; p < 16; p += 4) {
-        const auto pack =
-            Pack<float>::load(item_pairs(tensors, sizes) + (node * dim + e) * pitch + first_p + p);
-        UNROLL for (int k = 0; k < 4; ++k) sums[p + k] += pack[k];
+        const auto vec =
+            Vec<float>::load(item_pairs(tensors, sizes) + (node * dim + e) * pitch + first_p + p);
+        UNROLL for (int k = 0; k < 4; ++k) sums[p + k] += vec[k];
       }
     }
     UNROLL for (int p = 0; p < 16; p += 4) {
       if (shape.pair_dim % 4 == 0) {
         if (first_p + p >= shape.pair_dim) continue;
-        Pack<Pair, 4>::of([&](int k) { return sums[p + k]; }).store(to + first_p + p);
+        Vec<Pair, 4>::of([&](int k) { return sums[p + k]; }).store(to + first_p + p);
       } else {
         UNROLL for (int k = p; k < p + 4; ++k) {
           if (first_p + k < shape.pair_dim) to[first_p + k] = from_float<Pair>(sums[k]);

@@ -23,15 +23,15 @@ __device__ void add_messages(const Node& node, const Queue& queue, const uint4* 
   const uint4* out_weights = weights + threadIdx.x % kWarp + first_out * WeightBlock<T>::kSize;
 
   const T* others[2 * kRows];
-  Pack<T> next_others[2 * kRows];
+  Vec<T> next_others[2 * kRows];
   const float* own = node.own + begin * 16 + Hidden<T>::unit(0, t);
-  Pack<float> next_own[kStep];
+  Vec<float> next_own[kStep];
   UNROLL for (int step = 0; step < kStep; ++step) {
-    next_own[step] = Pack<float>::load(own + 4 * step);
+    next_own[step] = Vec<float>::load(own + 4 * step);
   }
   UNROLL for (int r = 0; r < 2 * kRows; ++r) {
     others[r] = node.other(queue.edge(r)) + begin * 16 + Hidden<T>::unit(0, t);
-    next_others[r] = Pack<T>::load(others[r]);
+    next_others[r] = Vec<T>::load(others[r]);
   }
   const auto load_pairs = [&](int m, int block) {
     const auto load = [&](int r) {
@@ -56,11 +56,11 @@ __device__ void add_messages(const Node& node, const Queue& queue, const uint4* 
     }
     // The last step reads a little past its rows, for which the workspace has room.
     UNROLL for (int r = 0; r < 2 * kRows; ++r) {
-      next_others[r] = Pack<T>::load(others[r] += 16 * kStep);
+      next_others[r] = Vec<T>::load(others[r] += 16 * kStep);
     }
     own += 16 * kStep;
     UNROLL for (int step = 0; step < kStep; ++step) {
-      next_own[step] = Pack<float>::load(own + 4 * step);
+      next_own[step] = Vec<float>::load(own + 4 * step);
     }
 
     UNROLL for (int step = 0; step < kStep; ++step) {

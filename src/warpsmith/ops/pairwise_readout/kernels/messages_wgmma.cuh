@@ -121,8 +121,8 @@ class Tile {
   // Starts the loads of own[i] and other[j] for one step after another. After the last step it
   // reads a little past the rows, for which the workspace has room.
   __device__ void load_terms() {
-    UNROLL for (int r = 0; r < 2; ++r) others_[r] = Pack<T>::load(others_at_[r] + unit_);
-    UNROLL for (int b = 0; b < kStep; ++b) own_[b] = Pack<float>::load(own_at_ + unit_ + 4 * b);
+    UNROLL for (int r = 0; r < 2; ++r) others_[r] = Vec<T>::load(others_at_[r] + unit_);
+    UNROLL for (int b = 0; b < kStep; ++b) own_[b] = Vec<float>::load(own_at_ + unit_ + 4 * b);
     unit_ += 16 * kStep;
   }
 
@@ -138,8 +138,8 @@ class Tile {
   const float* own_at_;
   const T* others_at_[2];
   u32 unit_ = 0;
-  Pack<float> own_[kStep];
-  Pack<T> others_[2];
+  Vec<float> own_[kStep];
+  Vec<T> others_[2];
   typename Mma<T>::B pairs_[kPairBlocks][2];
 };
 

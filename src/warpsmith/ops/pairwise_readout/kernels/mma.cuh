@@ -17,9 +17,9 @@ template <bool kPacked, class T>
 __device__ Quad load_quad(const T* row, int first, int size, i64 stride) {
   Quad quad;
   if constexpr (kPacked) {
-    auto pack = Pack<T, 4>::filled(0.0f);
-    if (first < size) pack = Pack<T, 4>::load(row + first);
-    UNROLL for (int i = 0; i < 4; ++i) quad.at[i] = pack[i];
+    auto vec = Vec<T, 4>::filled(0.0f);
+    if (first < size) vec = Vec<T, 4>::load(row + first);
+    UNROLL for (int i = 0; i < 4; ++i) quad.at[i] = vec[i];
   } else {
     UNROLL for (int i = 0; i < 4; ++i) {
       T element = {};

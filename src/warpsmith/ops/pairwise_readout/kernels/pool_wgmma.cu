@@ -29,7 +29,7 @@ struct NarrowMaxima {
   __device__ operator Maxima<kBlocks, false>() const {
     Maxima<kBlocks, false> wide;
     UNROLL for (int i = 0; i < 4 * kBlocks; ++i) {
-      wide.best[i].value = Pack<T, 2>{best[i / 2]}[i % 2];
+      wide.best[i].value = Vec<T, 2>{best[i / 2]}[i % 2];
     }
     return wide;
   }

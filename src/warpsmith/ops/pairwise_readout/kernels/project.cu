@@ -128,11 +128,11 @@ __global__ void __launch_bounds__(kProjectWarps* kWarp, kPacked ? 3 : 2)
       return Hidden<T>::kScale * sums[2 * block + i / 2][2 * r + i % 2];
     };
     if (side == 0) {
-      Pack<float>::of(sum).store(reinterpret_cast<float*>(tensors.workspace + shape.own_at) +
-                                 node * width + unit);
+      Vec<float>::of(sum).store(reinterpret_cast<float*>(tensors.workspace + shape.own_at) +
+                                node * width + unit);
     } else {
-      Pack<Other, 4>::of(sum).store(reinterpret_cast<Other*>(tensors.workspace + shape.other_at) +
-                                    node * width + unit);
+      Vec<Other, 4>::of(sum).store(reinterpret_cast<Other*>(tensors.workspace + shape.other_at) +
+                                   node * width + unit);
     }
   }
 }

@@ -27,7 +27,7 @@ struct Shape {
 // A lane loads 16 bytes of other[j] at a time: its four hidden units of kBlocks blocks.
 template <class T>
 struct Hidden {
-  static constexpr int kBlocks = Pack<T>::kSize / 4;
+  static constexpr int kBlocks = Vec<T>::kSize / 4;
 
   // The first of the four units that lane 4g + t has of a block.
   __device__ static int unit(int block, int t) {

@@ -38,7 +38,7 @@ __global__ void clear_posts(const LineTensors<Op> tensors, const i64 count) {
 // The whole block uses it, for one round.
 template <class State, class T>
 class CrewSums {
-  static constexpr int kVector = Pack<T>::kSize;
+  static constexpr int kVector = Vec<T>::kSize;
 
  public:
   // A crew's rounds take turns with two boards: a block is never two rounds ahead of another. A

@@ -32,8 +32,8 @@ struct Batches {
 };
 
 template <class T>
-__device__ __noinline__ void store_part(Pack<T> pack, T* to, int begin, int end) {
-  UNROLL for (int i = 0; i < Pack<T>::kSize; ++i) {
+__device__ __noinline__ void store_part(Vec<T> pack, T* to, int begin, int end) {
+  UNROLL for (int i = 0; i < Vec<T>::kSize; ++i) {
     if (i >= begin && i < end) to[i] = from_float<T>(pack[i]);
   }
 }
@@ -44,8 +44,8 @@ template <class Op, class T>
 __device__ void write(const StepPacks<Op>& packs, const typename Op::Factor* factors, T* to,
                       int begin, int end) {
   const auto results =
-      Pack<T>::of([&](int i) { return Op::apply(factors[i], packs.x[i], packs.grad_at(i)); });
-  if (begin == 0 && end >= Pack<T>::kSize) {
+      Vec<T>::of([&](int i) { return Op::apply(factors[i], packs.x[i], packs.grad_at(i)); });
+  if (begin == 0 && end >= Vec<T>::kSize) {
     results.store_streaming(to);
   } else if (begin < end) {
     store_part(results, to, begin, end);
@@ -59,7 +59,7 @@ __global__ void __launch_bounds__(kCrewThreads, 1)
   using State = typename Op::State;
   using Queue = CrewQueue<Op, kQueued, kShifted>;
   static_assert(sizeof(State) <= kStateRoom, "Op::State is larger than the plan's state_bytes");
-  constexpr int kVector = Pack<T>::kSize, kSteps = Queue::kSteps;
+  constexpr int kVector = Vec<T>::kSize, kSteps = Queue::kSteps;
   const u32 crews = gridDim.x / u32(shape.splits);
   const u32 crew = blockIdx.x % crews, split = blockIdx.x / crews;
   const Batches<kHeld, kQueued> batches = {int(shape.batches)};

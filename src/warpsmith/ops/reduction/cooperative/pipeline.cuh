@@ -9,7 +9,7 @@
 // What a thread has of the inputs at one step.
 template <class Op>
 struct StepPacks {
-  using Packed = Pack<typename Op::T>;
+  using Packed = Vec<typename Op::T>;
   Packed x, grad;
 
   __device__ float grad_at(int i) const { return Op::kReadsGrad ? grad[i] : 0.0f; }
@@ -26,7 +26,7 @@ struct StepPacks {
 template <class Op, int kQueued, bool kShifted>
 class CrewQueue {
   using T = typename Op::T;
-  static constexpr int kVector = Pack<T>::kSize, kPacks = 4;
+  static constexpr int kVector = Vec<T>::kSize, kPacks = 4;
 
  public:
   static constexpr int kSteps = kPacks / (1 + Op::kReadsGrad);
@@ -50,7 +50,7 @@ class CrewQueue {
 
   // Where other shared memory may start.
   __device__ static void* end() {
-    return ptx::shared_memory<Pack<T>>() + kQueued * kPacks * kCrewThreads;
+    return ptx::shared_memory<Vec<T>>() + kQueued * kPacks * kCrewThreads;
   }
 
   __device__ explicit CrewQueue(const CrewShape& shape) : step_(shape.step) {}
@@ -76,12 +76,12 @@ class CrewQueue {
   __device__ StepPacks<Op> read(const Source& source, int step, int passed = 0) const {
     const int batch = oldest_ + passed - (oldest_ + passed < kQueued ? 0 : kQueued);
     return {read(place(batch, step), source.x.shift),
-            Op::kReadsGrad ? read(place(batch, kSteps + step), source.grad.shift) : Pack<T>{}};
+            Op::kReadsGrad ? read(place(batch, kSteps + step), source.grad.shift) : Vec<T>{}};
   }
 
  private:
-  __device__ static Pack<T>* place(int batch, int pack) {
-    return ptx::shared_memory<Pack<T>>() + (batch * kPacks + pack) * kCrewThreads + threadIdx.x;
+  __device__ static Vec<T>* place(int batch, int pack) {
+    return ptx::shared_memory<Vec<T>>() + (batch * kPacks + pack) * kCrewThreads + threadIdx.x;
   }
 
   // Starts a batch's copies from x or from grad, with padding for what lies outside the slab.
@@ -90,7 +90,7 @@ class CrewQueue {
     constexpr float kPadding = kIsX ? Op::kPadding : 0.0f;
     const i64 stride = kIsX ? step_.x : step_.grad;
     const T* from = input.first + batch * kSteps * stride;
-    Pack<T>* to = place(oldest_, kIsX ? 0 : kSteps);
+    Vec<T>* to = place(oldest_, kIsX ? 0 : kSteps);
     int begin = batch == 0 ? input.head : 0, end = input.left(batch * kSteps);
     if (begin == 0 && (end >= kSteps * kVector || (kPadding == 0.0f && end % kVector == 0))) {
       UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCrewThreads) {
@@ -102,7 +102,7 @@ class CrewQueue {
       if (begin == 0 && end >= kVector) {
         ptx::start_copy_if(true, to, from, stay);
       } else {
-        *to = Pack<T>::filled(kPadding);
+        *to = Vec<T>::filled(kPadding);
         NO_UNROLL for (int i = begin; i < end && i < kVector; ++i) reinterpret_cast<T*>(to)[i] =
             from[i];
       }
@@ -110,7 +110,7 @@ class CrewQueue {
     }
   }
 
-  __device__ static Pack<T> read(const Pack<T>* own, int shift) {
+  __device__ static Vec<T> read(const Vec<T>* own, int shift) {
     if constexpr (!kShifted) return *own;
     // A warp's last two lanes write nothing. They step back, so as to read only the warp's packs.
     const int bytes = shift * sizeof(T), spare = max(int(threadIdx.x % kWarp) - (kWarp - 3), 0);
@@ -118,7 +118,7 @@ class CrewQueue {
     const uint2 a = pairs[0], b = pairs[1], c = pairs[2];
     u32 words[] = {a.x, a.y, b.x, b.y, c.x, c.y};
     UNROLL for (int w = 0; w < 5; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
-    Pack<T> pack;
+    Vec<T> pack;
     UNROLL for (int w = 0; w < 4; ++w) {
       pack.words[w] =
           sizeof(T) == 4 ? words[w] : __funnelshift_r(words[w], words[w + 1], 8 * bytes & 16);

@@ -184,7 +184,7 @@ def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
     state_bytes = lines.policy.state_bytes
     kernel = lines.policy.kernel("in_crews", held, queued, slabs.shifted, state_bytes)
     shared_bytes = queued * BATCH_BYTES + slabs.sums_bytes
-    main = Launch(kernel, crews * cut.splits, (THREADS, 1), shape, shared_bytes, together=True)
+    main = Launch(kernel, crews * cut.splits, (THREADS, 1), shape, shared_bytes, cooperative=True)
 
     # Two boards for each crew. Each word of a state is posted with one for its round.
     posted_words = 2 * crews * (cut.splits + 1) * cut.lines * state_bytes // 4

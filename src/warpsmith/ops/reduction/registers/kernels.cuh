@@ -27,7 +27,7 @@ __global__ void __launch_bounds__(512)
     resident(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
   using Tile = LineTile<Op, kWalk, kPacks>;
   static_assert(Tile::kRows || !kClustered);
-  __shared__ ptx::ClusterMail<sizeof(typename Op::State) / 4> mail;
+  __shared__ ptx::ClusterExchange<sizeof(typename Op::State) / 4> mail;
   if constexpr (kClustered) mail.open(shape.splits);
   Tile tile(tensors, shape, blockIdx.x);
   tile.load(tile.split);
@@ -48,7 +48,7 @@ template <class Op, Walk kWalk, int kPacks, int kRank>
 __global__ void __launch_bounds__(512)
     reduce(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
   using Tile = LineTile<Op, kWalk, kPacks>;
-  ptx::admit_follower();
+  ptx::launch_dependents();
   Tile tile(tensors, shape, blockIdx.x);
   typename Op::State states[Tile::kLines];
   NO_UNROLL for (int step = 0; step < int(shape.tiles); ++step) {
@@ -92,7 +92,7 @@ __global__ void __launch_bounds__(512)
   Tile tile(tensors, shape, gridDim.x - 1 - blockIdx.x);
   if (!tile.live) return;
   tile.load(tile.split);
-  ptx::await_leader();
+  ptx::await_prior_grid();
   typename Op::Factor factors[Tile::kLines];
   const Places& stride = shape.across[0].stride;
   UNROLL for (int line = 0; line < Tile::kLines; ++line) {

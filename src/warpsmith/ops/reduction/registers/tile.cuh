@@ -28,7 +28,7 @@ template <class Op, Walk kWalk, int kPacks>
 class LineTile {
   using T = typename Op::T;
   static constexpr bool kPacked = kWalk == kRowPacks || kWalk == kColumnPacks;
-  static constexpr int kVector = Pack<T>::kSize;
+  static constexpr int kVector = Vec<T>::kSize;
   // A unit is one step along the line: a pack, or an element.
   static constexpr int kUnits = kPacked ? kPacks : 4 * kPacks;
 
@@ -116,7 +116,7 @@ class LineTile {
   }
 
  private:
-  using Held = Pack<Either<kPacked, T, float>>;
+  using Held = Vec<Either<kPacked, T, float>>;
 
   struct Values {
     Held packs[kPacks];

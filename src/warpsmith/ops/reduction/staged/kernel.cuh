@@ -44,7 +44,7 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
 
   typename Op::State state;
   if constexpr (!kApplies && !kLength) {  // With several tiles, each slot has one line at most.
-    ptx::admit_follower();
+    ptx::launch_dependents();
     const u32 last = min(along + u32(shape.tiles), u32(shape.boxes[kAlong])) - 1;
     NO_UNROLL for (; along < last; ++along) {
       const Tile tile(tensors, shape, inner, along, outer);
@@ -65,7 +65,7 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
     return factor;
   };
   tile.start_loading();
-  if constexpr (!kReduces) ptx::await_leader();
+  if constexpr (!kReduces) ptx::await_prior_grid();
   auto next_factor = factor_of(Tile::slot());  // It arrives with the tile.
   tile.await_load();
   const int end = tile.lines() + (kLength ? 0 : Tile::slot());  // All threads take part in sums.
