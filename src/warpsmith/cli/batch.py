@@ -13,15 +13,15 @@ from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, T
 from typer import Argument, Option
 
 from warpsmith.batch import Observer, Record, Scores, Selection, Summary, run_batch
-from warpsmith.cli import judge
-from warpsmith.cli.printing import echo, usage_errors
+from warpsmith.cli.options import JsonOption, takes_judge_options
+from warpsmith.cli.printing import echo
 from warpsmith.common.diagnostics import printable
 from warpsmith.judge import Options, Status, UsageError
 
-_DEFAULTS = Options()
 _MOST_NAMED = 5
 
 
+@takes_judge_options
 def batch(
     problems: Annotated[
         Path, Argument(metavar="PROBLEMS", help="A folder of problems, or of level1/, level2/…")
@@ -45,55 +45,26 @@ def batch(
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="A Ray cluster's address, or `local`.")
     ] = None,
-    device: Annotated[
-        str | None, Option(metavar="cpu|cuda[:N]", help="Every visible GPU, if there is one.")
-    ] = None,
     jobs: Annotated[int | None, Option(metavar="N", help="Checks that share a card.")] = None,
     builders: Annotated[int | None, Option(metavar="N", help="Builds at once.")] = None,
-    precision: judge.PrecisionOption = _DEFAULTS.precision,
-    protocol: judge.ProtocolOption = _DEFAULTS.protocol,
-    seed: judge.SeedOption = None,
-    tolerance: judge.ToleranceOption = None,
-    tf32: judge.Tf32Option = False,
-    timeout: judge.TimeoutOption = _DEFAULTS.timeout,
-    build_timeout: judge.BuildTimeoutOption = _DEFAULTS.build_timeout,
-    memory_limit: judge.MemoryOption = None,
-    require_kernel: judge.RequireKernelOption = False,
-    stock_build: judge.StockBuildOption = False,
-    against_compile: Annotated[
-        bool, Option("--compile", help="Also time the references under torch.compile.")
-    ] = False,
-    as_json: judge.JsonOption = False,
+    as_json: JsonOption = False,
+    *,
+    options: Options,
 ) -> None:
     """Evaluate a folder of solutions. The same command continues a run that was stopped."""
-    with usage_errors():
-        options = Options(
-            protocol=protocol,
-            precision=precision,
-            device=device,
-            seed=seed,
-            tolerance=tolerance,
-            tf32=tf32,
-            timeout=timeout,
-            build_timeout=build_timeout,
-            memory_limit=None if memory_limit is None else memory_limit * 2**30,
-            require_kernel=require_kernel,
-            against_compile=against_compile,
-            stock_build=stock_build,
+    selection = Selection(list(map(_level, _terms(level))), _terms(only), samples)
+    with _Display() as display:
+        summary = run_batch(
+            problems,
+            solutions,
+            out,
+            options,
+            selection,
+            ray=ray,
+            jobs=jobs,
+            builders=builders,
+            observer=display,
         )
-        selection = Selection(list(map(_level, _terms(level))), _terms(only), samples)
-        with _Display() as display:
-            summary = run_batch(
-                problems,
-                solutions,
-                out,
-                options,
-                selection,
-                ray=ray,
-                jobs=jobs,
-                builders=builders,
-                observer=display,
-            )
     echo(json.dumps(summary.to_json()) if as_json else "\n".join(_describe(summary, out)))
     raise typer.Exit(2 if Status.UNAVAILABLE in summary.scores.counts else 0)
 

@@ -17,6 +17,10 @@ def echo(text: str, err: bool = False) -> None:
     typer.echo(printable(text).encode(encoding, "backslashreplace").decode(encoding), err=err)
 
 
+def show_progress(step: str) -> None:
+    echo(f"{step}...", err=True)
+
+
 @contextlib.contextmanager
 def usage_errors() -> Iterator[None]:
     try:

@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Argument
 
 from warpsmith.batch.folder import FORMAT
-from warpsmith.cli.judge import JsonOption
+from warpsmith.cli.options import JsonOption
 from warpsmith.cli.printing import echo, usage_errors
 
 

@@ -10,10 +10,9 @@ import typer
 from typer import Argument, Option
 
 from warpsmith.agent import TOOLS, Backend, Settings
-from warpsmith.cli import judge as shared
-from warpsmith.cli.printing import echo, require, usage_errors
+from warpsmith.cli.options import JsonOption, takes_judge_options
+from warpsmith.cli.printing import echo, require
 from warpsmith.judge import Options, Status, UsageError
-from warpsmith.judge.api import DEFAULTS
 from warpsmith.problems import NAMES
 
 _USUAL_KEY = "OPENAI_API_KEY"
@@ -24,6 +23,7 @@ def _option(panel: str, text: str, metavar: str | None = None, **limits: Any) ->
     return Option(help=text, metavar=metavar, rich_help_panel=panel, **limits)
 
 
+@takes_judge_options
 def solve(
     problems: Annotated[
         list[str],
@@ -56,61 +56,44 @@ def solve(
     top_p: Annotated[float | None, _option(_SAMPLING, "By default the server's.")] = None,
     reasoning_effort: Annotated[str | None, _option(_SAMPLING, "Such as low or high.")] = None,
     extra_body: Annotated[str, _option(_SAMPLING, "More fields for each request.", "JSON")] = "{}",
-    device: shared.DeviceOption = None,
-    precision: shared.PrecisionOption = DEFAULTS.precision,
-    protocol: shared.ProtocolOption = DEFAULTS.protocol,
-    tolerance: shared.ToleranceOption = None,
-    tf32: shared.Tf32Option = False,
-    timeout: shared.TimeoutOption = DEFAULTS.timeout,
-    build_timeout: shared.BuildTimeoutOption = DEFAULTS.build_timeout,
-    require_kernel: shared.RequireKernelOption = False,
-    as_json: shared.JsonOption = False,
+    as_json: JsonOption = False,
+    *,
+    options: Options,
 ) -> None:
     """Let a language model write the solution, through any OpenAI-compatible server."""
-    with usage_errors():
-        require("openai", "agent")
-        from warpsmith.agent import run
-        from warpsmith.agent.chat import Endpoint
-        from warpsmith.cli.turns import LiveTurns
+    require("openai", "agent")
+    from warpsmith.agent import run
+    from warpsmith.agent.chat import Endpoint
+    from warpsmith.cli.turns import LiveTurns
 
-        endpoint = Endpoint(
-            base_url=os.environ.get("OPENAI_BASE_URL") or None if base_url is None else base_url,
-            key=_take_key(api_key_env),
-            retries=retries,
-            timeout=request_timeout,
-        )
-        settings = Settings(
-            model=model,
-            backend=backend,
-            tools=tuple(TOOLS if tools == "all" else tools.replace(",", " ").split()),
-            max_turns=max_turns,
-            max_tool_calls=max_tool_calls,
-            rounds=rounds,
-            samples=samples,
-            max_tokens=max_tokens,
-            token_budget=token_budget,
-            temperature=temperature,
-            top_p=top_p,
-            reasoning_effort=reasoning_effort,
-            extra_body=_json_object(extra_body),
-        )
-        options = Options(
-            device=device,
-            precision=precision,
-            protocol=protocol,
-            tolerance=tolerance,
-            tf32=tf32,
-            timeout=timeout,
-            build_timeout=build_timeout,
-            require_kernel=require_kernel,
-        )
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
-        try:
-            with LiveTurns() as watch:
-                results = run.solve(problems, out, endpoint, settings, options, parallel, watch)
-        except KeyboardInterrupt:
-            echo("Stopped. The same command resumes the run.", err=True)
-            raise typer.Exit(130) from None
+    endpoint = Endpoint(
+        base_url=os.environ.get("OPENAI_BASE_URL") or None if base_url is None else base_url,
+        key=_take_key(api_key_env),
+        retries=retries,
+        timeout=request_timeout,
+    )
+    settings = Settings(
+        model=model,
+        backend=backend,
+        tools=tuple(TOOLS if tools == "all" else tools.replace(",", " ").split()),
+        max_turns=max_turns,
+        max_tool_calls=max_tool_calls,
+        rounds=rounds,
+        samples=samples,
+        max_tokens=max_tokens,
+        token_budget=token_budget,
+        temperature=temperature,
+        top_p=top_p,
+        reasoning_effort=reasoning_effort,
+        extra_body=_json_object(extra_body),
+    )
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        with LiveTurns() as watch:
+            results = run.solve(problems, out, endpoint, settings, options, parallel, watch)
+    except KeyboardInterrupt:
+        echo("Stopped. The same command resumes the run.", err=True)
+        raise typer.Exit(130) from None
     summary = run.summary(results, options)
     if as_json:
         echo(json.dumps(summary))

@@ -1,0 +1,74 @@
+"""The arguments that commands share, and the judge's options, which are defined here alone."""
+
+import functools
+import inspect
+from collections.abc import Callable
+from typing import Annotated, Any
+
+from typer import Argument, Option
+
+from warpsmith.cli.printing import usage_errors
+from warpsmith.judge import Options, Precision, Protocol
+from warpsmith.problems import NAMES
+
+ProblemArgument = Annotated[
+    str, Argument(metavar="PROBLEM", help=f"A file, or one of {', '.join(NAMES)}.")
+]
+SolutionArgument = Annotated[
+    str | None,
+    Argument(metavar="[SOLUTION]", help="A file with ModelNew. A bundled problem brings its own."),
+]
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def _option(text: str, *flags: str, metavar: str | None = None) -> Any:
+    return Option(*flags, help=text, metavar=metavar, rich_help_panel="Judge")
+
+
+def _read_options(
+    device: Annotated[
+        str | None, _option("By default a GPU, or all for many jobs.", metavar="cpu|cuda[:N]")
+    ] = None,
+    precision: Annotated[Precision, _option("The dtype of inputs and weights.")] = Precision.FP32,
+    protocol: Annotated[Protocol, _option("Our rules, or KernelBench's.")] = Protocol.STRICT,
+    seed: Annotated[int | None, _option("Repeat a run. By default each has a fresh seed.")] = None,
+    tolerance: Annotated[float | None, _option("Replaces the tolerance of the dtype.")] = None,
+    tf32: Annotated[bool, _option("Allow TF32, with a tolerance to match.", "--tf32")] = False,
+    timeout: Annotated[
+        float, _option("For a solution in all, apart from its builds.", metavar="SECONDS")
+    ] = Options.timeout,
+    build_timeout: Annotated[
+        float, _option("For its builds.", metavar="SECONDS")
+    ] = Options.build_timeout,
+    memory_limit: Annotated[
+        float | None, _option("Its host memory. By default half of the machine's.", metavar="GIB")
+    ] = None,
+    require_kernel: Annotated[
+        bool, _option("Reject a solution that launches no kernel of its own.", "--require-kernel")
+    ] = False,
+    stock_build: Annotated[
+        bool, _option("Build with PyTorch's own headers and flags, slowly.", "--stock-build")
+    ] = False,
+    against_compile: Annotated[
+        bool, _option("When timing, also time the reference under torch.compile.", "--compile")
+    ] = False,
+) -> Options:
+    """Each parameter is a flag, and the field of `Options` with the same name."""
+    memory_limit = None if memory_limit is None else memory_limit * 2**30
+    return Options(**locals())
+
+
+def takes_judge_options(command: Callable[..., None]) -> Callable[..., None]:
+    """Shows Typer the judge's flags in place of the command's parameter `options`."""
+    flags = inspect.signature(_read_options).parameters
+    own = [p for p in inspect.signature(command).parameters.values() if p.name != "options"]
+
+    @functools.wraps(command, assigned=("__name__", "__doc__"))
+    def run(**arguments: Any) -> None:
+        with usage_errors():
+            options = _read_options(**{name: arguments.pop(name) for name in flags})
+            command(**arguments, options=options)
+
+    parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *flags.values())]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    return run
