@@ -10,7 +10,7 @@ import pytest
 from typer.testing import CliRunner
 
 from warpsmith.cli import app
-from warpsmith.cli import judge as commands
+from warpsmith.cli.commands import judge as commands
 from warpsmith.common.source import Source
 from warpsmith.judge import Options, UsageError
 

@@ -8,15 +8,15 @@ from typing import Annotated
 import typer
 
 from warpsmith import __version__
-from warpsmith.cli.batch import batch
-from warpsmith.cli.bench import bench
-from warpsmith.cli.compile import compile_, disassemble, lint
-from warpsmith.cli.gpu import gpu
-from warpsmith.cli.judge import check, evaluate
-from warpsmith.cli.mcp import mcp
-from warpsmith.cli.profile import profile
-from warpsmith.cli.report import report
-from warpsmith.cli.solve import solve
+from warpsmith.cli.commands.batch import batch
+from warpsmith.cli.commands.bench import bench
+from warpsmith.cli.commands.compile import compile_, disassemble, lint
+from warpsmith.cli.commands.gpu import gpu
+from warpsmith.cli.commands.judge import check, evaluate
+from warpsmith.cli.commands.mcp import mcp
+from warpsmith.cli.commands.profile import profile
+from warpsmith.cli.commands.report import report
+from warpsmith.cli.commands.solve import solve
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
