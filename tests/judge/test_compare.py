@@ -53,14 +53,14 @@ def test_the_scale_leaves_out_what_is_not_finite(scale):
     assert compare.root_mean_square(values) == pytest.approx(3 * scale, rel=1e-6, abs=0)
 
 
-def test_the_shelf_keeps_aliases_and_notices_a_swap(device):
+def test_shared_tensors_keep_aliases_and_notice_a_swap(device):
     base = torch.randn(6, 7, device=device)
-    shelf = SharedTensors(torch.device(device))
-    shelf.put([base, base[2:].t(), 3])
-    whole, part, number = views(shelf.layout, shelf.region.storage)
+    shared = SharedTensors(torch.device(device))
+    shared.put([base, base[2:].t(), 3])
+    whole, part, number = views(shared.layout, shared.region.storage)
     assert torch.equal(part, base[2:].t()) and number == 3
-    before = shelf.fingerprints()
-    assert shelf.fingerprints() == before
+    before = shared.fingerprints()
+    assert shared.fingerprints() == before
     whole[5, :2] = whole[5, :2].flip(0)
     assert part[0, 3] == base[5, 1]
-    assert shelf.fingerprints() != before
+    assert shared.fingerprints() != before

@@ -1,4 +1,4 @@
-"""Which inputs a solution is tried on: the problem's own, varied ones, and those of timed calls."""
+"""The second stage: the problem's own inputs, varied ones, and those of the timed calls."""
 
 import functools
 import hashlib
@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from warpsmith.judge.job import Options
 from warpsmith.judge.model.outputs import tensors
 from warpsmith.judge.referee import compare, timing, variations
+from warpsmith.judge.referee.conditioning import ReferenceAccuracy
+from warpsmith.judge.referee.context import Context, Retry
 from warpsmith.judge.referee.proxies import WorkerProxy
 from warpsmith.judge.referee.reference import Inputs, Kind, Reference, Trial
 from warpsmith.judge.referee.trials import Trials
@@ -23,13 +24,6 @@ KERNELBENCH_TRIALS = 5
 _MOST_SINGLE_INPUTS = 4
 
 
-class Retry(BaseException):
-    """The job must start again in fresh processes, with these changes. It is no error."""
-
-    def __init__(self, **changes: Any) -> None:
-        self.changes = changes
-
-
 def seed_for(seed: int, *purpose: object) -> int:
     """Hashed, so that the seeds which a worker is told say nothing of the inputs to come."""
     return int.from_bytes(hashlib.sha256(repr((seed, *purpose)).encode()).digest()[:7])
@@ -38,25 +32,28 @@ def seed_for(seed: int, *purpose: object) -> int:
 class Checks:
     """Each check raises `Failure` at the first fault."""
 
-    def __init__(
-        self,
-        reference: Reference,
-        trials: Trials,
-        options: Options,
-        device: torch.device,
-        skip: list[str],
-    ) -> None:
+    def __init__(self, context: Context, reference: Reference, skip: list[str]) -> None:
         """`skip` names the variations that broke the reference's CUDA context in earlier tries."""
+        options, device = context.job.options, context.device
         assert options.seed is not None
         self._reference = reference
         self._options = options
         self._seed = options.seed
         self._device = device
+        self._findings = context.findings
         self._skip = skip
-        self.trials = trials
+        self._accuracy = ReferenceAccuracy(reference, device, context.alone or device.type == "cpu")
+        self.trials = Trials(reference, options, device, self._accuracy)
         self.passed: list[str] = []
-        self.notes: list[str] = []
-        self.warnings: list[str] = []
+
+    def report(self) -> None:
+        """Adds what the trials have shown to the findings."""
+        self._findings.notes += self._accuracy.notes.values()
+        self._findings.fields |= {
+            "checked": tuple(self.passed),
+            "tolerance": self.trials.tolerance,
+            "max_error": self.trials.max_error,
+        }
 
     def own(self, worker: WorkerProxy) -> None:
         if self._options.strict:
@@ -70,7 +67,9 @@ class Checks:
             trial = Trial(Kind.OWN, OWN, functools.partial(self._reference.draw, seed), call_seed)
             expected = self.trials.expect(trial)
             if number == 0 and not any(map(compare.any_finite, tensors(expected).values())):
-                self.warnings.append("The reference gives no finite value, so a pass says little.")
+                self._findings.warnings.append(
+                    "The reference gives no finite value, so a pass says little."
+                )
             self.trials.run(worker, trial, expected=expected)
             del expected
         self.passed.append(OWN)
@@ -89,7 +88,7 @@ class Checks:
             singles = targets[:_MOST_SINGLE_INPUTS] if len(targets) > 1 else []
             names = {i: f"{variation.name} in input {i}" for i in singles}
             if not [i for i in singles if self._vary(worker, variation, [i], names[i])]:
-                self.notes.append(
+                self._findings.notes.append(
                     f"Not tried with {variation.name}: the reference is undefined there."
                 )
 
@@ -154,5 +153,5 @@ class Checks:
 
         if self._options.strict:
             return checked
-        self.trials.shelf.put(reference.draw(self._seed))
+        self.trials.shared.put(reference.draw(self._seed))
         return unchecked

@@ -53,7 +53,7 @@ class Reference:
         self._job = job
         self._device = device
         self._dtype = loading.forced_dtype(job.options)
-        self._seed = seed
+        self.seed = seed
         self._draws_on_device = device.type == "cuda"
         self._before_call: Any = None
         self._last_draw: dict[int, Inputs] = {}
@@ -83,7 +83,7 @@ class Reference:
     def construct(self) -> None:
         with self._problem_code("fails in Model.__init__"):
             arguments = loading.cast(self._arguments, self._dtype, self._device)
-            self.model = loading.construct(self._problem.Model, arguments, self._seed)
+            self.model = loading.construct(self._problem.Model, arguments, self.seed)
 
     def place(self) -> None:
         with self._problem_code("can't be moved to the device"):
@@ -112,7 +112,7 @@ class Reference:
             return self._draw(seed)
 
     def study(self, seeds: Callable[[int], int]) -> None:
-        """Learns the reference's habits from a twin, so that its own state stays untouched."""
+        """Learns how the reference behaves from a twin, so that its own state stays untouched."""
         twin = self._twin(self.model)
         inputs = self.draw(seeds(0))
         with self._problem_code("has an input that can't be sent to the solution's process"):

@@ -42,47 +42,47 @@ class Trials:
         reference: Reference,
         options: Options,
         device: torch.device,
-        doubts: ReferenceAccuracy,
+        accuracy: ReferenceAccuracy,
     ) -> None:
         self._reference = reference
         self._options = options
         self._device = device
-        self._doubts = doubts
+        self._accuracy = accuracy
         self._window = Region(1, device)
         self._widened: dict[str, float] = {}
         self._fingerprints: dict[int, list[int]] = {}
-        self.shelf = SharedTensors(device)
+        self.shared = SharedTensors(device)
         self.tolerance: float | None = None
         self.max_error: float | None = None
 
     def expect(self, trial: Trial) -> dict[str, Leaf]:
-        """Puts the inputs on the shelf, and runs the reference."""
+        """Puts the inputs in shared memory, and runs the reference."""
         inputs = trial.make()
-        self.shelf.put(inputs)
+        self.shared.put(inputs)
         if self._reference.input_bytes > LARGE_BYTES and not self._reference.writes:
             # A private copy is safer from the worker, but it is one large tensor more.
-            inputs = ipc.views(self.shelf.layout, self.shelf.region.storage)
+            inputs = ipc.views(self.shared.layout, self.shared.region.storage)
             # Give its block back now: a small tensor that is cut from it would pin all of it.
             gc.collect()
             self.make_room()
         if self._options.strict:
-            self._fingerprints = self.shelf.fingerprints()
+            self._fingerprints = self.shared.fingerprints()
         return self._reference(inputs, trial.seed)
 
     def call(
         self, worker: WorkerProxy, seed: int, mode: str, expected: dict[str, Leaf]
     ) -> dict[str, Any]:
-        """Calls the worker's model on the shelf's inputs. `round_trip_us` is by our own clock."""
+        """Calls the worker's model on the shared inputs. `round_trip_us` is by our own clock."""
         values = tensors(expected).values()
         size = max((min(t.numel(), SLICE_ELEMENTS) * t.element_size() for t in values), default=0)
         if size > self._window.handle.size:
             self._window = Region(1 << (size - 1).bit_length(), self._device)
         self.make_room()
-        worker.attach("inputs", self.shelf.region)
+        worker.attach("inputs", self.shared.region)
         worker.attach("window", self._window)
         sizes = [tensor.nbytes for tensor in values]
         started = time.perf_counter_ns()
-        report = worker("call", layout=self.shelf.layout, seed=seed, mode=mode, sizes=sizes)
+        report = worker("call", layout=self.shared.layout, seed=seed, mode=mode, sizes=sizes)
         round_trip_us = (time.perf_counter_ns() - started) / 1e3
         if not isinstance(report, dict) or not isinstance(report.get("kinds"), dict):
             raise garbled()
@@ -123,13 +123,13 @@ class Trials:
                 raise self._wrong_values(trial, path, result)
             if trial.kind is Kind.OWN:
                 self.max_error = max(self.max_error or 0.0, result.worst)
-        self._doubts.forget()
+        self._accuracy.forget()
         worker("release", trim=mode == "check" and self._reference.output_bytes > LARGE_BYTES)
         return report
 
     def _check_inputs(self, report: dict[str, Any]) -> None:
-        after = self.shelf.fingerprints()
-        leaves = tree_leaves_with_path(self.shelf.layout)
+        after = self.shared.fingerprints()
+        leaves = tree_leaves_with_path(self.shared.layout)
         may_change = {leaves[i][1].start for i in self._reference.writes if i in after}
         for i, (path, leaf) in enumerate(leaves):
             if after.get(i) != self._fingerprints.get(i) and leaf.start not in may_change:
@@ -183,12 +183,12 @@ class Trials:
         if limits.base < limits.cap:
             close = result.wrong > 0 and result.worst <= limits.cap
             overflows = trial.kind is Kind.VARIED and expected.element_size() == 2
-            metric.exact = self._doubts.float64(trial, path, expected, close or overflows)
+            metric.exact = self._accuracy.float64(trial, path, expected, close or overflows)
         if trial.kind is Kind.OWN:
             tolerance = self._widen(path, tolerance, metric.own_error(), limits)
             return compare.compare(expected, read, metric, tolerance) if result.wrong else result
 
-        needed, unsteady = metric.allow_for(self._doubts.jittered(trial, path), limits.cap)
+        needed, unsteady = metric.allow_for(self._accuracy.jittered(trial, path), limits.cap)
         result = compare.compare(expected, read, metric, max(tolerance, needed))
         # Where the probes upset some elements, the solution's rounding may upset as many others.
         if result.wrong <= unsteady and (math.isfinite(result.worst) or compare.is_exact(expected)):
@@ -208,7 +208,7 @@ class Trials:
         self.tolerance = max(self._widened.values())
         if self._widened[path] > tolerance:
             capped = ", its cap" if self._widened[path] == limits.cap else ""
-            self._doubts.notes[path] = (
+            self._accuracy.notes[path] = (
                 f"The reference's own error against float64 is {error:.2g} in {path}, which widens "
                 f"the tolerance to {self._widened[path]:.2g}{capped}."
             )

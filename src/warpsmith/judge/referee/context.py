@@ -1,0 +1,67 @@
+"""What the stages of one job share: where it runs, and the verdict as far as it is known."""
+
+import platform
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from warpsmith.common.diagnostics import Diagnostic
+from warpsmith.judge.job import Job
+from warpsmith.judge.referee.proxies import Caller, WorkerProxy
+from warpsmith.judge.verdict import Failure, Status
+from warpsmith.measure.device import DeviceError, choose_device, software_versions, why_no_gpu
+
+VERSIONS = software_versions()
+
+
+class Retry(BaseException):
+    """The job must start again in fresh processes, with these changes. It is no error."""
+
+    def __init__(self, **changes: Any) -> None:
+        self.changes = changes
+
+
+@dataclass
+class Findings:
+    """Each stage adds to them as it goes, so that a failure still reports what came before it."""
+
+    fields: dict[str, Any] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def as_verdict_fields(self) -> dict[str, Any]:
+        warnings = tuple(Diagnostic(None, warning) for warning in self.warnings)
+        return self.fields | {"notes": tuple(self.notes), "warnings": warnings}
+
+
+@dataclass
+class Context:
+    caller: Caller
+    job: Job
+    alone: bool
+    """Whether the job has the GPU to itself, after it ran out of memory beside others."""
+    findings: Findings = field(default_factory=Findings)
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+
+    def choose_device(self) -> None:
+        wanted = self.job.options.device
+        try:
+            self.device = choose_device(wanted and wanted.split(":")[0])
+        except DeviceError:
+            message = f"Can't use {wanted}: {why_no_gpu()}. Use --device cpu."
+            raise Failure(Status.UNAVAILABLE, message) from None
+        name, label = f"{platform.machine()} CPU", "cpu"
+        if self.device.type == "cuda":
+            gpu = torch.cuda.get_device_properties(self.device)
+            name, label = gpu.name, wanted or "cuda"
+            self.caller.gpu = str(gpu.uuid)
+        self.findings.fields |= {"device": label, "device_name": name}
+
+    def start_worker(self, contestant: str, seconds: float) -> WorkerProxy:
+        return WorkerProxy(self.caller, self.job, contestant, self.device, seconds)
+
+    def retry_alone(self) -> None:
+        """Returns only if no other job can have been in the way."""
+        if self.device.type == "cuda" and not self.alone:
+            raise Retry(alone=True)
