@@ -11,8 +11,8 @@ from warpsmith.common.source import Source
 
 pytest.importorskip("openai", reason="needs the agent extra")
 
-from warpsmith.agent.calls import fenced_code, find_requests, read_arguments
-from warpsmith.agent.chat import Completion, Request
+from warpsmith.agent.chat.calls import fenced_code, find_calls, read_arguments
+from warpsmith.agent.chat.client import Completion, ToolCall
 
 CODE = 'a = "b"\nModelNew = Model\n'
 CALL = json.dumps({"name": "static_check", "arguments": {"kernel_code": CODE}})
@@ -23,7 +23,7 @@ PROBLEM = Source(
 
 
 def reply(content, finish_reason="stop"):
-    counts = {"tokens_in": 0, "tokens_out": 0, "requests": ()}
+    counts = {"tokens_in": 0, "tokens_out": 0, "calls": ()}
     return Completion(
         content=content, reasoning="", reasoning_field=None, finish_reason=finish_reason, **counts
     )
@@ -40,14 +40,14 @@ def reply(content, finish_reason="stop"):
     ],
 )
 def test_arguments_with_one_reading_are_mended(arguments):
-    assert read_arguments(Request("", "static_check", arguments), cut_off=False).code == CODE
+    assert read_arguments(ToolCall("", "static_check", arguments), cut_off=False).code == CODE
 
 
 @pytest.mark.parametrize(
     "text", [CALL, f"```json\n{CALL}\n```", f"Ok <tool_call>{CALL}</tool_call>"]
 )
 def test_a_call_that_the_server_left_in_the_text(text):
-    [request] = find_requests(reply(text))
+    [request] = find_calls(reply(text))
     assert (request.name, read_arguments(request, cut_off=False).code) == ("static_check", CODE)
 
 
@@ -64,7 +64,7 @@ def test_only_a_whole_solution_is_taken_from_a_fence():
     ).map("".join)
 )
 def test_no_text_breaks_the_reading(text):
-    for request in [*find_requests(reply(text)), Request("", "static_check", text)]:
+    for request in [*find_calls(reply(text)), ToolCall("", "static_check", text)]:
         arguments = read_arguments(request, cut_off=False)
         assert not (arguments.code and arguments.fault)
         (arguments.code or "").encode()

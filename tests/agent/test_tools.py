@@ -109,7 +109,7 @@ def test_the_prompts_example_is_right(judge, language):
 
 
 @pytest.mark.gpu
-def test_the_gpus_specs_and_ceilings(judge):
+def test_the_gpus_specs_and_roofline(judge):
     import torch
 
     toolbox = Toolbox(judge)

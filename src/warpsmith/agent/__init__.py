@@ -3,15 +3,13 @@
     with Judge() as judge:
         reply = Toolbox(judge, "logsumexp").call("run_correctness", {"kernel_code": code})
 
-The tools need no SDK. `run.solve` needs `openai`, and `server.serve` needs `mcp`.
+The tools need no SDK. `run.solve` needs `openai`, and `mcp_server.serve` needs `mcp`.
 
-    tools         the tools, defined once for the loop, for MCP and for Python callers
-    run           many episodes side by side, in one folder
-    episode       one model's attempts at one problem
-    transcript    an episode's records, which are also all of its state
-    conversation  those records as the messages of a request
-    chat          the server, with its retries
-    calls         the calls in a reply, however the model wrote them
+    tools       the tools, defined once for the loop, for MCP and for Python callers
+    run         many episodes side by side, in one folder
+    episode     one model's attempts at one problem
+    transcript  an episode's records, which are also all of its state
+    chat        the exchange with the model's server
 """
 
 from warpsmith.agent.settings import Backend, Settings

@@ -8,9 +8,10 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
 from pathlib import Path
 
-from warpsmith.agent import conversation, prompt
-from warpsmith.agent.calls import fenced_code, find_requests, read_arguments
-from warpsmith.agent.chat import UNREADABLE, Chat, Completion, ContextFullError, Request
+from warpsmith.agent import prompt
+from warpsmith.agent.chat import conversation
+from warpsmith.agent.chat.calls import fenced_code, find_calls, read_arguments
+from warpsmith.agent.chat.client import UNREADABLE, Chat, Completion, ContextFullError, ToolCall
 from warpsmith.agent.folder import Problem, write_whole
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.standalone import standalone
@@ -41,14 +42,14 @@ _ENDINGS = {
 
 
 @dataclasses.dataclass(frozen=True)
-class Trouble:
+class Retrying:
     """A setback that the episode is getting over by itself."""
 
     message: str
 
 
-News = str | Trouble | Turn | Outcome
-"""What an episode tells its watcher. A string says what it is doing now."""
+Event = str | Retrying | Turn | Outcome
+"""What an episode reports to its watcher. A string says what it is doing now."""
 
 
 class CannotJudgeError(RuntimeError):
@@ -70,7 +71,7 @@ class Episode:
     chat: Chat
     toolbox: Toolbox
     check_reference: Callable[[], Verdict]
-    tell: Callable[[News], None]
+    notify: Callable[[Event], None]
     stop: threading.Event
 
     def __post_init__(self) -> None:
@@ -95,7 +96,7 @@ class Episode:
             self._store(outcome)
             self._save_best()
             if self.settings.rounds > 1:
-                self.tell(outcome)
+                self.notify(outcome)
         solution = self._save_best()
         if not isinstance(self.transcript.records[-1], End):
             self._store(self._end(solution))
@@ -111,7 +112,7 @@ class Episode:
         if begun := self.transcript.all(Round, number):
             opening = begun[0]
         else:
-            self.tell("checking the reference")
+            self.notify("checking the reference")
             reference = self.check_reference()
             if reference.status.exit_code == 2:
                 raise CannotJudgeError(reference)
@@ -125,7 +126,7 @@ class Episode:
                     raise ContextFullError(f"{_ENDINGS[Ending.CONTEXT_FULL]}: {error}") from None
                 ending = Ending.CONTEXT_FULL
                 break
-            self.tell(self.transcript.all(Turn)[-1])
+            self.notify(self.transcript.all(Turn)[-1])
         return self._conclude(number, ending, _calls(turns))
 
     def _opening(self, number: int, reference: Verdict) -> Round:
@@ -151,7 +152,7 @@ class Episode:
 
     def _play_turn(self, opening: Round, turns: Sequence[Turn]) -> Turn:
         number, started = len(turns) + 1, time.monotonic()
-        self.tell(f"turn {number}: waiting for the model")
+        self.notify(f"turn {number}: waiting for the model")
         completion, forgotten = self._ask(opening, turns)
         model_seconds = time.monotonic() - started
         earlier = _calls(turns)
@@ -194,14 +195,14 @@ class Episode:
                 self._warn("the context is full: shortening the request")
 
     def _warn(self, message: str) -> None:
-        self.tell(Trouble(message))
+        self.notify(Retrying(message))
 
     def _answer(self, completion: Completion, earlier: Sequence[Call], turn: int) -> list[Call]:
-        requests, from_fence = find_requests(completion), False
+        requests, from_fence = find_calls(completion), False
         if not requests and (code := fenced_code(completion)):
             # A model that can't call tools submits by repeating the code that passed.
             checks = CHECK in self.settings.tools and code not in _checked(earlier)
-            requests = [Request("", CHECK if checks else SUBMIT, json.dumps({CODE: code}))]
+            requests = [ToolCall("", CHECK if checks else SUBMIT, json.dumps({CODE: code}))]
             from_fence = True
         calls: list[Call] = []
         for request in requests:
@@ -238,7 +239,7 @@ class Episode:
         return "the budget of tool calls is spent" if self._calls_left(before) <= 0 else None
 
     def _use(self, tool: str, code: str | None, when: str = "") -> Reply:
-        self.tell(f"{when}{tool}")
+        self.notify(f"{when}{tool}")
         return self.toolbox.call(tool, {CODE: code}, self.problem.source)
 
     def _notice(

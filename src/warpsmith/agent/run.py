@@ -10,8 +10,8 @@ from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from warpsmith.agent.chat import Chat, Endpoint, ServerError
-from warpsmith.agent.episode import CannotJudgeError, Episode, News
+from warpsmith.agent.chat.client import Chat, Endpoint, ServerError
+from warpsmith.agent.episode import CannotJudgeError, Episode, Event
 from warpsmith.agent.folder import Problem, claim, find_problems
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.tools import Toolbox
@@ -60,8 +60,8 @@ class Result:
         }
 
 
-Watcher = Callable[[str, News | Result], None]
-"""Gets an episode's label with each piece of news, from that episode's thread."""
+Watcher = Callable[[str, Event | Result], None]
+"""Gets an episode's label with each event, from that episode's thread."""
 
 
 def solve(
@@ -71,7 +71,7 @@ def solve(
     settings: Settings,
     options: Options = DEFAULTS,
     parallel: int = PARALLEL,
-    watch: Watcher = lambda label, news: None,
+    watch: Watcher = lambda label, event: None,
     judge: Judge | None = None,
 ) -> list[Result]:
     """Plays the episodes that `folder` lacks, and gives the results of all. Raises `UsageError`."""
@@ -103,7 +103,7 @@ def solve(
                 chat=chat,
                 toolbox=toolbox,
                 check_reference=references[problem.name].verdict,
-                tell=functools.partial(watch, label),
+                notify=functools.partial(watch, label),
                 stop=stop,
             )
             result = Result(problem.name, sample, problem.transcript(sample))

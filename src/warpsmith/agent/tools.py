@@ -101,7 +101,7 @@ TOOLS = {
         ),
         Tool(
             "ert_roofline",
-            "Measures the GPU's memory bandwidth and its arithmetic ceilings.",
+            "Measures the GPU's memory bandwidth and its peak arithmetic throughput.",
             takes_code=False,
         ),
         Tool(SUBMIT, "The final check and timing. It ends the episode.", needs_problem=True),
@@ -170,16 +170,16 @@ class Toolbox:
         gpu = self._specs()
         if isinstance(gpu, str):
             return _reply(name, Report(status=Status.UNAVAILABLE, message=f"No GPU: {gpu}."))
-        ceilings = self._roofline()
-        gbps = ceilings["copy_gbps"]
+        roofline = self._roofline()
+        gbps = roofline["copy_gbps"]
         lines = [f"A copy moves {gbps:,.0f} GB/s on the {gpu.name}, reads and writes together."]
         for kind in ("fma", "fp32", "tf32", "fp16", "bf16"):
             label = "fp32 FMA (nominal)" if kind == "fma" else f"{kind} matrix product"
-            tflops = ceilings[f"{kind}_tflops"]
+            tflops = roofline[f"{kind}_tflops"]
             ridge = f"memory-bound under {1e3 * tflops / gbps:.0f} FLOP/byte"
             lines.append(f"{label}: {tflops:.1f} TFLOP/s; {ridge}")
         text = "\n".join(lines)
-        return Reply(name, f"{name} PASSED: {text}", Status.PASS, _data(text, ceilings=ceilings))
+        return Reply(name, f"{name} PASSED: {text}", Status.PASS, _data(text, ceilings=roofline))
 
     def _static_check(self, name: str, solution: Source, problem: Source | None) -> Reply:
         return _reply(name, lint(solution, problem))

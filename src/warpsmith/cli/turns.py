@@ -7,7 +7,7 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from warpsmith.agent.episode import News, Trouble, describe
+from warpsmith.agent.episode import Event, Retrying, describe
 from warpsmith.agent.run import Result
 from warpsmith.agent.transcript import Outcome, Turn
 from warpsmith.common.diagnostics import printable, shorten
@@ -37,22 +37,22 @@ class LiveTurns:
         if not self._rows.disable:
             self._rows.stop()
 
-    def __call__(self, label: str, news: News | Result) -> None:
+    def __call__(self, label: str, event: Event | Result) -> None:
         with self._mutex:
             if label not in self._tasks:
                 self._tasks[label] = self._rows.add_task(label)
-            match news:
-                case Trouble():
-                    self._print(label, (news.message, "yellow"))
+            match event:
+                case Retrying():
+                    self._print(label, (event.message, "yellow"))
                 case Turn():
-                    self._print(label, (_heading(news), ""), *_details(news))
+                    self._print(label, (_heading(event), ""), *_details(event))
                 case Outcome():
-                    self._print(label, (f"round {news.round}: {describe(news)}", ""))
+                    self._print(label, (f"round {event.round}: {describe(event)}", ""))
                 case Result():
                     self._rows.remove_task(self._tasks.pop(label))
-                    self._print(label, (news.message, "bold"))
+                    self._print(label, (event.message, "bold"))
                 case _:
-                    self._rows.reset(self._tasks[label], description=_line(f"{label}  {news}"))
+                    self._rows.reset(self._tasks[label], description=_line(f"{label}  {event}"))
 
     def _print(self, label: str, *lines: tuple[str, str]) -> None:
         body = Text("\n  ").join(Text(_line(text), style) for text, style in lines)

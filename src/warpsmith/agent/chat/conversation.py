@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator, Sequence
 
-from warpsmith.agent.chat import Message
+from warpsmith.agent.chat.client import Message
 from warpsmith.agent.prompt import fence
 from warpsmith.agent.tools import CODE
 from warpsmith.agent.transcript import Call, Round, Turn

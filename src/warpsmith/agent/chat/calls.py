@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from warpsmith.agent.chat import Completion, Request
+from warpsmith.agent.chat.client import Completion, ToolCall
 from warpsmith.agent.tools import CODE, TOOLS
 from warpsmith.common.diagnostics import CompileError
 from warpsmith.common.source import Source
@@ -24,10 +24,10 @@ class Arguments:
     """What to tell the model, if they can't be read."""
 
 
-def find_requests(completion: Completion) -> list[Request]:
+def find_calls(completion: Completion) -> list[ToolCall]:
     """Also the calls that stayed in the text, because the server has no parser for the model."""
-    if completion.requests:
-        return list(completion.requests)
+    if completion.calls:
+        return list(completion.calls)
     text = completion.content.strip()
     bare = text.removeprefix("```json").removesuffix("```")
     found = []
@@ -35,13 +35,13 @@ def find_requests(completion: Completion) -> list[Request]:
         call = _decode(candidate)
         if isinstance(call, dict) and isinstance(name := call.get("name"), str):
             arguments = call.get("arguments", call.get("parameters", {}))
-            found.append(Request("", _whole(name), json.dumps(arguments)))
+            found.append(ToolCall("", _whole(name), json.dumps(arguments)))
         elif candidate is not bare and (named := re.search(r'"name":\s*"(\w+)"', candidate)):
-            found.append(Request("", named[1], candidate))
+            found.append(ToolCall("", named[1], candidate))
     return found
 
 
-def read_arguments(request: Request, cut_off: bool) -> Arguments:
+def read_arguments(request: ToolCall, cut_off: bool) -> Arguments:
     """Mends only what has one reading: code that was guessed at would mislead the model."""
     if request.name in TOOLS and not TOOLS[request.name].takes_code:
         return Arguments()

@@ -1,4 +1,4 @@
-"""An OpenAI-compatible server, with the habits of the many that only nearly are."""
+"""An OpenAI-compatible server, with the quirks of the many that only nearly are."""
 
 import json
 import random
@@ -72,7 +72,7 @@ class Endpoint:
 
 
 @dataclass(frozen=True)
-class Request:
+class ToolCall:
     """A tool call, as the model wrote it."""
 
     id: str
@@ -86,7 +86,7 @@ class Completion:
     reasoning: str
     reasoning_field: str | None
     """Where the server put the reasoning. Some want it back there, and others refuse the field."""
-    requests: tuple[Request, ...]
+    calls: tuple[ToolCall, ...]
     finish_reason: str
     tokens_in: int
     tokens_out: int
@@ -196,8 +196,8 @@ def _read(body: Mapping[str, Any], sent: Sequence[Message]) -> Completion:
     reasoning = _text(message.get(where))
     if not reasoning and (thought := _THOUGHT.match(content)):
         reasoning, content = thought[1] or thought[2] or "", content[thought.end() :]
-    requests = tuple(
-        Request(
+    calls = tuple(
+        ToolCall(
             _text(call.get("id")),
             _text((call.get("function") or {}).get("name")),
             _arguments((call.get("function") or {}).get("arguments")),
@@ -208,7 +208,7 @@ def _read(body: Mapping[str, Any], sent: Sequence[Message]) -> Completion:
         content=content.strip("\n"),
         reasoning=reasoning.strip(),
         reasoning_field=where,
-        requests=requests,
+        calls=calls,
         finish_reason=_text(choice.get("finish_reason")),
         # A cap on tokens must also hold where the server does not count them.
         tokens_in=max(0, int(usage.get("prompt_tokens") or len(json.dumps(sent)) // 4)),
