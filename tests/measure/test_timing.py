@@ -92,5 +92,5 @@ def test_peak_memory_counts_temporaries():
 
 
 @pytest.mark.gpu
-def test_every_ceiling_is_found():
+def test_every_rate_of_the_roofline_is_found():
     assert all(value > 0 for value in vars(measure_roofline(GPU)).values())

@@ -4,9 +4,10 @@ import json
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import Literal
 
 from warpsmith.bench.targets import SWEEP_FLOOR, SWEEP_MEDIAN, Target
+from warpsmith.common.decoding import decode
 from warpsmith.measure.device import GpuProperties
 from warpsmith.measure.roofline import Roofline
 
@@ -142,20 +143,9 @@ def load_report(path: Path | str) -> Report:
         data = json.loads(Path(path).read_text(encoding="utf-8-sig"))
         if (version := data.pop("format")) != FORMAT:
             raise ValueError(f"it has format {version!r}, and this version reads format {FORMAT}")
-        data["card"] = data["card"] and GpuProperties(**data["card"])
-        data["ceilings"] = data["ceilings"] and Roofline(**data["ceilings"])
-        data["results"] = [_load_result(result) for result in data["results"]]
-        data["targets"] = [Target(**target) for target in data["targets"]]
-        return Report(**data)
+        return decode(Report, data)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ValueError(f"{path} is not a benchmark report: {error}") from error
-
-
-def _load_result(data: dict[str, Any]) -> Result:
-    del data["metrics"]
-    data["measurements"] = {name: Measurement(**m) for name, m in data["measurements"].items()}
-    data["targets"] = [Target(**target) for target in data["targets"]]
-    return Result(**data)
 
 
 def _ratio(numerator: float | None, denominator: float | None) -> float | None:

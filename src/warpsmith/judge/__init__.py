@@ -5,10 +5,14 @@
 
 A job runs in processes of its own, so the caller never imports torch:
 
-    caller    api       holds the GPU's lock and the reference's timings
-    server    server    has imported torch, and forks each of the others under a `supervisor`
-    referee   referee   runs the problem, compares, and gives the verdict
-    worker    worker    runs one model in a sandbox: the solution, then the reference for timing
+    process      code                    does
+    caller       api.py                  holds the GPU's lock and the references' timings
+    server       server.py               imports torch once, and forks the processes below
+    supervisor   process/supervisor.py   enforces one child's limits, and cleans up after it
+    referee      referee/                runs the problem, compares, and decides the verdict
+    worker       worker/                 runs one model in a sandbox: the solution or the reference
+
+The referee and the worker share only model/, which loads models and exchanges their tensors.
 """
 
 from warpsmith.common.report import UsageError

@@ -1,9 +1,10 @@
 """What the judge answers."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from typing import Any, Self
 
+from warpsmith.common.decoding import decode
 from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.common.report import FORMAT, Report
 from warpsmith.common.report import Status as Status
@@ -39,7 +40,7 @@ class Measurement:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls(**{**data, "kernels": tuple(Kernel(**kernel) for kernel in data["kernels"])})
+        return decode(cls, data)
 
 
 @dataclass(frozen=True)
@@ -102,18 +103,7 @@ class Verdict(Report):
         """Inverts `to_json`, and ignores fields that it does not know."""
         if data.get("format") != FORMAT:
             raise ValueError(f"the verdict has format {data.get('format')}, not {FORMAT}")
-        known = {f.name: data[f.name] for f in fields(cls) if f.name in data}
-        known |= {name: tuple(value) for name, value in known.items() if isinstance(value, list)}
-        known["status"] = Status(data["status"])
-        for name, kind in (("diagnostics", Diagnostic), ("warnings", Diagnostic)):
-            known[name] = tuple(kind(**item) for item in data.get(name, ()))
-        known["kernels"] = tuple(Kernel(**item) for item in data.get("kernels", ()))
-        known["measurements"] = {
-            name: Measurement.from_json(item) for name, item in data.get("measurements", {}).items()
-        }
-        if mismatch := data.get("mismatch"):
-            known["mismatch"] = Mismatch(**{**mismatch, "index": tuple(mismatch["index"])})
-        return cls(**known)
+        return decode(cls, data)
 
 
 class Failure(Exception):

@@ -1,1 +1,1 @@
-"""Timers, error measures and the GPU's ceilings."""
+"""Timers, error measures and the GPU's roofline."""

@@ -1,11 +1,11 @@
 """What a call does on the GPU: its kernels on every stream, and the memory that it takes."""
 
-import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import torch
+from torch.autograd.profiler import profile
 
 T = TypeVar("T")
 
@@ -18,6 +18,8 @@ class Activity:
     stream: int
     start_us: float
     duration_us: float
+    operator: int = 0
+    """The correlation id of the PyTorch operator that launched it, if one did."""
 
     @property
     def end_us(self) -> float:
@@ -31,22 +33,33 @@ def trace(call: Callable[[], object], device: torch.device) -> list[Activity]:
     wall times first.
     """
     torch.cuda.synchronize(device)
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".*Profiler clears events")
-        with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-            call()
-            torch.cuda.synchronize(device)
-    activities = [
+    with profile(use_device="cuda", use_cpu=False, use_kineto=True) as recording:
+        call()
+        torch.cuda.synchronize(device)
+    return gpu_activities(recording)
+
+
+def raw_events(recording: profile) -> list[Any]:
+    """Building PyTorch's tree of the events would take seconds for a large model."""
+    return list(recording.kineto_results.events())  # type: ignore[union-attr]
+
+
+def gpu_activities(recording: profile) -> list[Activity]:
+    """A finished recording's work on the GPU, in order of start."""
+    events = raw_events(recording)
+    events = [e for e in events if e.device_type().name == "CUDA" and not e.is_user_annotation()]
+    events.sort(key=lambda event: event.start_ns())
+    origin = events[0].start_ns() if events else 0  # A float can't hold the epoch in nanoseconds.
+    return [
         Activity(
-            event.name,
-            event.device_resource_id,
-            event.time_range.start,
-            event.time_range.elapsed_us(),
+            event.name(),
+            event.device_resource_id(),
+            (event.start_ns() - origin) / 1e3,
+            event.duration_ns() / 1e3,
+            event.linked_correlation_id(),
         )
-        for event in profile.events() or ()
-        if event.device_type.name == "CUDA" and not event.is_user_annotation
+        for event in events
     ]
-    return sorted(activities, key=lambda activity: activity.start_us)
 
 
 def span_us(activities: Sequence[Activity]) -> float:

@@ -4,6 +4,7 @@ import platform
 import re
 from dataclasses import dataclass
 from importlib import metadata
+from typing import Any
 
 import torch
 
@@ -61,6 +62,38 @@ def describe_gpu(device: torch.device) -> GpuProperties:
         l2_bytes=properties.L2_cache_size,
         driver=driver_version(),
     )
+
+
+def cuda_check(result: tuple[Any, ...]) -> Any:
+    """The value of a `cuda.bindings` call."""
+    status, *values = result
+    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
+        raise torch.OutOfMemoryError("CUDA out of memory")
+    if status.name != "CUDA_SUCCESS":
+        raise OSError(f"the CUDA driver gave {status.name}")
+    return values[0]
+
+
+def gpu_attribute(device: torch.device, name: str) -> int:
+    """The driver's `CU_DEVICE_ATTRIBUTE_<name>`."""
+    from cuda.bindings import driver
+
+    torch.cuda.init()
+    key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
+    return int(cuda_check(driver.cuDeviceGetAttribute(key, device.index or 0)))
+
+
+def nominal_bandwidth(device: torch.device) -> float:
+    """GB/s by the memory's clock and width, which no kernel reaches."""
+    clock_khz = gpu_attribute(device, "MEMORY_CLOCK_RATE")
+    return 2 * clock_khz * gpu_attribute(device, "GLOBAL_MEMORY_BUS_WIDTH") / 8e6
+
+
+def nominal_fma_rate(device: torch.device) -> float:
+    """TFLOP/s with every float32 lane doing one fused multiply-add in every cycle."""
+    gpu = torch.cuda.get_device_properties(device)
+    lanes = 64 if (gpu.major, gpu.minor) <= (8, 0) else 128
+    return float(2 * lanes * gpu.multi_processor_count * gpu_attribute(device, "CLOCK_RATE") / 1e9)
 
 
 def driver_version() -> str | None:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import torch
 
+from warpsmith.measure.device import nominal_fma_rate
 from warpsmith.measure.timing import time_device
 
 
@@ -26,7 +27,7 @@ class Roofline:
 
 
 def measure_roofline(device: torch.device) -> Roofline:
-    """Measures every ceiling of a CUDA device, in about a second."""
+    """Measures the roofline of a CUDA device, in about a second."""
     return Roofline(
         copy_gbps=copy_bandwidth(device),
         fma_tflops=nominal_fma_rate(device),
@@ -46,20 +47,6 @@ def copy_bandwidth(device: torch.device) -> float:
     target = torch.empty_like(source)
     timing = time_device(lambda: target.copy_(source), device, min_repeats=10)
     return 2 * source.nbytes / timing.median_us / 1e3
-
-
-def nominal_fma_rate(device: torch.device) -> float:
-    """TFLOP/s with every float32 lane doing one fused multiply-add in every cycle."""
-    from cuda.bindings import driver
-
-    gpu = torch.cuda.get_device_properties(device)
-    index = torch.cuda.current_device() if device.index is None else device.index
-    attribute = driver.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_CLOCK_RATE
-    status, clock_khz = driver.cuDeviceGetAttribute(attribute, index)
-    if status != driver.CUresult.CUDA_SUCCESS:
-        raise RuntimeError(f"the driver did not give the GPU's clock rate: {status.name}")
-    lanes = 64 if (gpu.major, gpu.minor) <= (8, 0) else 128
-    return float(2 * lanes * gpu.multi_processor_count * clock_khz / 1e9)
 
 
 def matmul_rate(device: torch.device, dtype: torch.dtype, *, tf32: bool = False) -> float:

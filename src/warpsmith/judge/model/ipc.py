@@ -16,6 +16,8 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from warpsmith.measure.device import cuda_check
+
 SLICE_ELEMENTS = 1 << 23
 _HOST_BYTES = 8 << 20
 _ALIGNMENT = 512  # As PyTorch's CUDA allocator gives.
@@ -158,16 +160,6 @@ class SharedTensors:
             self._weights[words.device, length] = fresh
         weights = self._weights[words.device, length]
         return torch.stack([(p * weights[: len(p)]).sum() for p in words.split(length)]).tolist()
-
-
-def cuda_check(result: tuple[Any, ...]) -> Any:
-    """The value of a `cuda.bindings` call."""
-    status, *values = result
-    if status.name == "CUDA_ERROR_OUT_OF_MEMORY":
-        raise torch.OutOfMemoryError("CUDA out of memory")
-    if status.name != "CUDA_SUCCESS":
-        raise OSError(f"the CUDA driver gave {status.name}")
-    return values[0]
 
 
 def _aligned(size: int, unit: int = _ALIGNMENT) -> int:

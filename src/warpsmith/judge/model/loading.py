@@ -133,6 +133,17 @@ def import_problem(source: Source, seed: int) -> tuple[types.ModuleType, list[An
     return problem, as_arguments(problem.get_init_inputs(), "get_init_inputs")
 
 
+def import_solution(source: Source, problem: types.ModuleType) -> Any:
+    """The solution's `ModelNew`. Its file starts with the problem's names."""
+    names = {k: v for k, v in vars(problem).items() if k != "ModelNew" and k[:2] != "__"}
+    solution = execute(source, "warpsmith_solution", names)
+    if not callable(getattr(solution, "ModelNew", None)):
+        hint = "Define class ModelNew(nn.Module), with the constructor and forward of Model."
+        fault = source.at(None, "The solution defines no ModelNew.", hint)
+        raise Failure(Status.COMPILE_ERROR, fault.message, [fault])
+    return solution.ModelNew
+
+
 def as_arguments(values: object, maker: str) -> list[Any]:
     if not isinstance(values, list | tuple):
         message = f"{maker}() must return a list of arguments, not a {type(values).__name__}."

@@ -1,4 +1,4 @@
-"""What a worker may not see or do. docs/judge.md says how far this goes."""
+"""What a worker may not see or do. docs/isolation.md says how far this goes."""
 
 import ctypes
 import errno

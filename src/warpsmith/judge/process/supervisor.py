@@ -27,7 +27,7 @@ Entry = Callable[[Channel, socket.socket], None]
 
 OUTPUT_BYTES = 4000
 _POLL_SECONDS = 0.05
-_CENSUS_SECONDS = 1.0  # Finding the descendants reads all of /proc.
+_RESCAN_SECONDS = 1.0  # Finding the descendants reads all of /proc.
 
 
 def guard(
@@ -94,7 +94,7 @@ class _Watch:
 
     def until_end(self, control: socket.socket) -> None:
         family = [psutil.Process(self._pid)]
-        next_look, next_census = 0.0, time.monotonic() + _CENSUS_SECONDS
+        next_look, next_scan = 0.0, time.monotonic() + _RESCAN_SECONDS
         while not self.over_memory:
             poller = select.poll()
             for fd in (control.fileno(), self._output)[: 1 + self._output_open]:
@@ -104,8 +104,8 @@ class _Watch:
             if control.fileno() in ready or (self._reap(os.WNOHANG) and self.code is not None):
                 return
             now = time.monotonic()
-            if now > next_census:
-                family, next_census = _descendants(), now + _CENSUS_SECONDS
+            if now > next_scan:
+                family, next_scan = _descendants(), now + _RESCAN_SECONDS
             if now > next_look:
                 self.over_memory = _memory(family, self._memory_limit) > self._memory_limit
                 next_look = now + _POLL_SECONDS

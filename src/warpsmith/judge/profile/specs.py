@@ -69,28 +69,19 @@ def holding(use: Use) -> Iterator[None]:
 
 def _specs(device: str | None) -> dict[str, Any] | str:
     import torch
-    from cuda.bindings import driver
 
-    from warpsmith.judge.model.ipc import cuda_check
-    from warpsmith.measure.device import describe_gpu, why_no_gpu
+    from warpsmith.measure.device import describe_gpu, gpu_attribute, nominal_bandwidth, why_no_gpu
 
     if not torch.cuda.is_available():
         return "the CPU was chosen" if device == "cpu" else why_no_gpu()
-
-    def attribute(name: str) -> int:
-        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(cuda_check(driver.cuDeviceGetAttribute(key, 0)))
-
-    return dataclasses.asdict(describe_gpu(torch.device("cuda", 0))) | {
-        "peak_gbps": 2
-        * attribute("MEMORY_CLOCK_RATE")
-        * attribute("GLOBAL_MEMORY_BUS_WIDTH")
-        / 8e6,
-        "shared_bytes_per_block": attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
-        "shared_bytes_per_sm": attribute("MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
-        "registers_per_sm": attribute("MAX_REGISTERS_PER_MULTIPROCESSOR"),
-        "threads_per_sm": attribute("MAX_THREADS_PER_MULTIPROCESSOR"),
-        "blocks_per_sm": attribute("MAX_BLOCKS_PER_MULTIPROCESSOR"),
+    gpu = torch.device("cuda", 0)
+    return dataclasses.asdict(describe_gpu(gpu)) | {
+        "peak_gbps": nominal_bandwidth(gpu),
+        "shared_bytes_per_block": gpu_attribute(gpu, "MAX_SHARED_MEMORY_PER_BLOCK_OPTIN"),
+        "shared_bytes_per_sm": gpu_attribute(gpu, "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR"),
+        "registers_per_sm": gpu_attribute(gpu, "MAX_REGISTERS_PER_MULTIPROCESSOR"),
+        "threads_per_sm": gpu_attribute(gpu, "MAX_THREADS_PER_MULTIPROCESSOR"),
+        "blocks_per_sm": gpu_attribute(gpu, "MAX_BLOCKS_PER_MULTIPROCESSOR"),
     }
 
 

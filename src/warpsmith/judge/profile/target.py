@@ -71,9 +71,8 @@ def _run(job: Job, recording: Callable[[], AbstractContextManager[object]]) -> N
         sandbox.confine()
         reference = Reference(job, device, seed)
         problem, arguments = loading.import_problem(job.problem, seed)
-        names = {name: value for name, value in vars(problem).items() if name[:2] != "__"}
-        solution = loading.execute(job.solution, "warpsmith_solution", names)
-        model = loading.construct(solution.ModelNew, loading.cast(arguments, dtype, device), seed)
+        model_class = loading.import_solution(job.solution, problem)
+        model = loading.construct(model_class, loading.cast(arguments, dtype, device), seed)
         loading.place(model, device, dtype)
         torch.set_grad_enabled(False)
         for _ in range(_WARM_UP_CALLS):

@@ -160,8 +160,8 @@ class WorkerProxy:
     def _confession(self, report: dict[str, Any]) -> Failure:
         try:
             verdict = Verdict.from_json(report["failure"])
-            if verdict.status in _CONFESSIONS and all(map(str, verdict.diagnostics)):
-                message = shorten(verdict.message + "", 1000)
+            if verdict.status in _CONFESSIONS:
+                message = shorten(verdict.message, 1000)
                 return Failure(verdict.status, message, verdict.diagnostics[:20])
         except (KeyError, TypeError, ValueError, AttributeError):
             pass

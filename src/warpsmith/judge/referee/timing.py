@@ -11,10 +11,10 @@ from typing import Any
 import torch
 
 from warpsmith.common.diagnostics import shorten
-from warpsmith.judge.model.ipc import cuda_check
 from warpsmith.judge.referee.proxies import WorkerProxy, garbled
 from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.verdict import Failure, Kernel, Measurement, Status
+from warpsmith.measure.device import gpu_attribute, nominal_bandwidth
 from warpsmith.measure.timing import Timing
 
 Step = Callable[[str], dict[str, Any]]
@@ -76,7 +76,7 @@ def measure_as_kernelbench(worker: WorkerProxy, step: Step, layout: Any) -> Meas
 
 def census(step: Step) -> tuple[tuple[Kernel, ...], int]:
     """The kernels of one call, and its peak memory."""
-    report = step("census")
+    report = step("list_kernels")
     try:
         kernels = tuple(
             Kernel(
@@ -128,16 +128,8 @@ def least_time_us(size: int, device: torch.device, *, cached: bool = True) -> fl
     """By the hardware's nominal peak, which no kernel reaches. Writes may end in the L2 cache."""
     if device.type == "cpu":
         return size / (_HOST_BYTES_PER_US_AND_CORE * len(os.sched_getaffinity(0)))
-    from cuda.bindings import driver
-
-    def attribute(name: str) -> int:
-        key = getattr(driver.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
-        return int(cuda_check(driver.cuDeviceGetAttribute(key, 0)))
-
-    bytes_per_us = (
-        2 * attribute("MEMORY_CLOCK_RATE") / 1e3 * attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
-    )
-    through_memory = size - attribute("L2_CACHE_SIZE") if cached else size
+    bytes_per_us = 1e3 * nominal_bandwidth(device)
+    through_memory = size - gpu_attribute(device, "L2_CACHE_SIZE") if cached else size
     return max(through_memory, size / _L2_SPEEDUP) / bytes_per_us if bytes_per_us else 0.0
 
 

@@ -26,7 +26,7 @@ from warpsmith.judge.worker.timer import Timer
 from warpsmith.measure.timing import synchronize
 
 Contestant = Literal["solution", "eager", "compiled"]
-Mode = Literal["check", "time", "census"]
+Mode = Literal["check", "time", "list_kernels"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -91,7 +91,10 @@ class Worker:
             problem, arguments = loading.import_problem(self._job.problem, seed)
             model_class = problem.Model
             if self._contestant == "solution":
-                model_class = self._import_solution(vars(problem))
+                self._blame = Status.COMPILE_ERROR
+                model_class = loading.import_solution(self._source, problem)
+                self._blame = Status.RUNTIME_ERROR
+                self._ask("imported")
         arguments = loading.cast(arguments, loading.forced_dtype(options), self._device)
         try:
             self._model = loading.construct(model_class, arguments, seed)
@@ -131,9 +134,9 @@ class Worker:
         loading.seed_everything(seed)
         if mode == "time":
             output, report["wall_us"] = self._timer.time(lambda: model(*inputs))
-        elif mode == "census":
+        elif mode == "list_kernels":
             extensions = [build.name for build in self._builds]
-            output, kernels, peak = self._timer.census(lambda: model(*inputs), extensions)
+            output, kernels, peak = self._timer.list_kernels(lambda: model(*inputs), extensions)
             report = {"kernels": [dataclasses.asdict(k) for k in kernels], "peak": peak}
         else:
             with poisoned_memory(self._device, sizes):
@@ -170,18 +173,6 @@ class Worker:
         inputs, model = ipc.views(layout, self._regions["inputs"]), self._model
         with torch.enable_grad():  # KernelBench checks under no_grad, but does not time under it.
             return self._timer.kernelbench(lambda: model(*inputs))
-
-    def _import_solution(self, problem: dict[str, Any]) -> Any:
-        inherited = {k: v for k, v in problem.items() if k != "ModelNew" and k[:2] != "__"}
-        self._blame = Status.COMPILE_ERROR
-        solution = loading.execute(self._source, "warpsmith_solution", inherited)
-        self._blame = Status.RUNTIME_ERROR
-        if not callable(getattr(solution, "ModelNew", None)):
-            hint = "Define class ModelNew(nn.Module), with the constructor and forward of Model."
-            fault = self._source.at(None, "The solution defines no ModelNew.", hint)
-            raise Failure(Status.COMPILE_ERROR, fault.message, [fault])
-        self._ask("imported")
-        return solution.ModelNew
 
     def _keep(self, outputs: dict[str, torch.Tensor]) -> None:
         for path, tensor in outputs.items():

@@ -12,9 +12,9 @@ from typing import Any
 import torch
 from torch.autograd.profiler import profile
 
-from warpsmith.judge.model.ipc import cuda_check
 from warpsmith.judge.verdict import Kernel
-from warpsmith.measure.activity import Activity, peak_memory, span_us
+from warpsmith.measure.activity import Activity, gpu_activities, peak_memory, raw_events, span_us
+from warpsmith.measure.device import cuda_check
 from warpsmith.measure.timing import CacheFlusher, synchronize
 
 Call = Callable[[], Any]
@@ -76,22 +76,24 @@ class Timer:
         """For each call since `start_trace`, the µs from its first work to the end of its last."""
         assert self._profile is not None
         self._profile.__exit__(None, None, None)
-        calls = _split_calls([activity for activity, _ in _on_gpu(_events(self._profile))])
+        calls = _split_calls(gpu_activities(self._profile))
         self._profile = None
         return [span_us(call) for call in calls]
 
-    def census(self, call: Call, extensions: Collection[str]) -> tuple[Any, list[Kernel], int]:
+    def list_kernels(
+        self, call: Call, extensions: Collection[str]
+    ) -> tuple[Any, list[Kernel], int]:
         """The result of one call, what it launched, and the most bytes that it held."""
         if self._stream is None:
-            return _host_census(call, extensions)
+            return _list_host_kernels(call, extensions)
         self._cool_down()
         with profile(use_device="cuda", use_kineto=True) as recording:
             result, peak = peak_memory(call, self._device)
-        events = _events(recording)
+        events = raw_events(recording)
         aten = {e.correlation_id() for e in events if e.name().startswith("aten::")} - {0}
         launches = [
-            (work.name, work.duration_us, parent not in aten and not _NOT_OWN.search(work.name))
-            for work, parent in _on_gpu(events)
+            (a.name, a.duration_us, a.operator not in aten and not _NOT_OWN.search(a.name))
+            for a in gpu_activities(recording)
         ]
         return result, _tally(launches), peak
 
@@ -129,30 +131,6 @@ def _spin(nanoseconds: int) -> None:
         pass
 
 
-def _events(recording: profile) -> list[Any]:
-    """The raw events: building PyTorch's tree of them takes seconds for a large model."""
-    return list(recording.kineto_results.events())  # type: ignore[union-attr]
-
-
-def _on_gpu(events: list[Any]) -> list[tuple[Activity, int]]:
-    """Kernels, copies and memsets in order, each with the id of the operator that launched it."""
-    events = [e for e in events if e.device_type().name == "CUDA" and not e.is_user_annotation()]
-    events.sort(key=lambda event: event.start_ns())
-    origin = events[0].start_ns() if events else 0  # A float can't hold the epoch in nanoseconds.
-    return [
-        (
-            Activity(
-                e.name(),
-                e.device_resource_id(),
-                (e.start_ns() - origin) / 1e3,
-                e.duration_ns() / 1e3,
-            ),
-            e.linked_correlation_id(),
-        )
-        for e in events
-    ]
-
-
 def _split_calls(activities: list[Activity]) -> list[list[Activity]]:
     """Each call follows a marker on the judge's stream, and the trace's first marker is one."""
     ours = next((a.stream for a in activities if _MARKER in a.name), None)
@@ -164,7 +142,7 @@ def _split_calls(activities: list[Activity]) -> list[list[Activity]]:
     return calls
 
 
-def _host_census(call: Call, extensions: Collection[str]) -> tuple[Any, list[Kernel], int]:
+def _list_host_kernels(call: Call, extensions: Collection[str]) -> tuple[Any, list[Kernel], int]:
     """On a CPU the kernels are the outermost operators, and the functions of built extensions."""
     launches: list[tuple[str, float, bool]] = []
     starts: list[int] = []
@@ -183,7 +161,7 @@ def _host_census(call: Call, extensions: Collection[str]) -> tuple[Any, list[Ker
         finally:
             sys.setprofile(None)
     held = peak = busy_until = 0
-    for event in sorted(_events(recording), key=lambda e: (e.start_ns(), -e.duration_ns())):
+    for event in sorted(raw_events(recording), key=lambda e: (e.start_ns(), -e.duration_ns())):
         if event.name() == "[memory]":
             held += event.nbytes()
             peak = max(peak, held)
