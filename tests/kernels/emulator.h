@@ -277,7 +277,7 @@ inline unsigned describe(const void* shared) {
   return static_cast<const uint4*>(shared) - shared_memory<uint4>();
 }
 template <int kBlocks, class Mma>
-void group_mma(float (&c)[kBlocks][2][4], const unsigned* a, unsigned b, bool adds, Mma mma) {
+void wgmma(float (&c)[kBlocks][2][4], const unsigned* a, unsigned b, bool adds, Mma mma) {
   if (!adds) memset(c, 0, sizeof(c));
   for (int tile = 0; tile < 2 * kBlocks; ++tile) {
     const unsigned* const pieces = shared_memory<unsigned>() + 4 * b + 64 * tile + emulator::lane();
@@ -285,20 +285,20 @@ void group_mma(float (&c)[kBlocks][2][4], const unsigned* a, unsigned b, bool ad
     mma(c[tile / 2][tile % 2], a, ours);
   }
 }
-void group_mma_half(auto& c, auto... rest) { group_mma(c, rest..., mma_half); }
-void group_mma_bfloat(auto& c, auto... rest) { group_mma(c, rest..., mma_bfloat); }
-inline void meet_group() {
+void wgmma_half(auto& c, auto... rest) { wgmma(c, rest..., mma_half); }
+void wgmma_bfloat(auto& c, auto... rest) { wgmma(c, rest..., mma_bfloat); }
+inline void meet_warpgroup() {
   emulator::meet(emulator::block->groups[emulator::block->running / 128], [] { return 128; });
 }
-inline void begin_products() { meet_group(); }
+inline void begin_products() { meet_warpgroup(); }
 inline void end_products() {}
 inline void await_products() {}
 inline void show_to_products() {}
-inline bool group_any(bool vote) {
+inline bool warpgroup_any(bool vote) {
   emulator::block->votes[emulator::block->running] = vote;
-  meet_group();
+  meet_warpgroup();
   const bool any = memchr(emulator::block->votes + emulator::block->running / 128 * 128, 1, 128);
-  meet_group();
+  meet_warpgroup();
   return any;
 }
 

@@ -291,16 +291,16 @@ def readout_inputs(graphs, nodes, dim, pair_dim, hidden, dtype):
 
 
 READOUTS = [
-    ((2, 9, 20, 16, 40), F32, 0.3, "pool"),
-    ((1, 9, 40, 16, 40), F32, 0.7, "pool"),
-    ((1, 13, 520, 35, 20), BF16, 0.7, "pool"),
-    ((1, 70, 8, 4, 24), BF16, 0.7, "pool_in_groups"),
-    ((3, 11, 96, 16, 70), F16, 0.5, "pool_in_groups"),
-    ((1, 19, 110, 19, 290), BF16, 0.9, "pool_in_groups"),
-    ((1, 5, 101, 35, 33), F32, None, "pool_in_teams"),
-    ((1, 3, 520, 3, 20), BF16, 0.7, "pool_in_teams"),
-    ((1, 2, 7, 19, 30), BF16, None, "pool_in_teams"),
-    ((1, 2, 36, 8, 100), F32, None, "pool_in_teams"),
+    ((2, 9, 20, 16, 40), F32, 0.3, "pool_per_warp"),
+    ((1, 9, 40, 16, 40), F32, 0.7, "pool_per_warp"),
+    ((1, 13, 520, 35, 20), BF16, 0.7, "pool_per_warp"),
+    ((1, 70, 8, 4, 24), BF16, 0.7, "pool_wgmma"),
+    ((3, 11, 96, 16, 70), F16, 0.5, "pool_wgmma"),
+    ((1, 19, 110, 19, 290), BF16, 0.9, "pool_wgmma"),
+    ((1, 5, 101, 35, 33), F32, None, "pool_per_block"),
+    ((1, 3, 520, 3, 20), BF16, 0.7, "pool_per_block"),
+    ((1, 2, 7, 19, 30), BF16, None, "pool_per_block"),
+    ((1, 2, 36, 8, 100), F32, None, "pool_per_block"),
     ((2, 6, 7, 19, 290), F16, 0.5, "pool_small_graphs"),
     ((1, 7, 520, 3, 20), BF16, 0.7, "pool_small_graphs"),
     ((2, 11, 110, 35, 200), F32, 0.5, "pool_small_graphs"),
@@ -340,7 +340,7 @@ def test_16_bit_maxima_are_rounded_after_the_bias(emulated):
     inputs = (nodes, pairs, None, w1, b1, w2, b2, *norm)
     exact = ws.pairwise_readout(*(x if x is None else x.double() for x in inputs))
     assert_close(ws.pairwise_readout(*inputs), exact, TOLERANCE[BF16])
-    assert "pool_in_groups" in emulated
+    assert "pool_wgmma" in emulated
 
 
 def test_the_readouts_deterministic_backward_pass_agrees():

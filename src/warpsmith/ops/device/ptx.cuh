@@ -186,30 +186,30 @@ WARPSMITH_MMA(mma_tf32, "m16n8k8.row.col.f32.tf32.tf32.f32")
   WARPSMITH_C32 ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define WARPSMITH_C96 \
   WARPSMITH_C64 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47"
-#define WARPSMITH_GROUP_MMA_OF(types, columns, a_and_b, keep, ...)           \
+#define WARPSMITH_WGMMA_OF(types, columns, a_and_b, keep, ...)               \
   asm volatile("{ .reg .pred keep; setp.ne.u32 keep, " keep                  \
                ", 0;\n"                                                      \
                "wgmma.mma_async.sync.aligned.m64n" #columns "k16.f32." types \
                " {" WARPSMITH_C##columns "}, " a_and_b ", keep, 1, 1, 0; }"  \
                : __VA_ARGS__                                                 \
                : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor), "r"(unsigned(adds)))
-#define WARPSMITH_GROUP_MMA(name, types)                                                           \
-  template <int kBlocks>                                                                           \
-  __device__ void name(float (&c)[kBlocks][2][4], const unsigned* a,                               \
-                       unsigned long long descriptor, bool adds) {                                 \
-    if constexpr (kBlocks == 2) {                                                                  \
-      WARPSMITH_GROUP_MMA_OF(types, 32, "{%16, %17, %18, %19}, %20", "%21", WARPSMITH_PAIR(c, 0)); \
-    } else if constexpr (kBlocks == 4) {                                                           \
-      WARPSMITH_GROUP_MMA_OF(types, 64, "{%32, %33, %34, %35}, %36", "%37", WARPSMITH_PAIR(c, 0),  \
-                             WARPSMITH_PAIR(c, 2));                                                \
-    } else {                                                                                       \
-      static_assert(kBlocks == 6);                                                                 \
-      WARPSMITH_GROUP_MMA_OF(types, 96, "{%48, %49, %50, %51}, %52", "%53", WARPSMITH_PAIR(c, 0),  \
-                             WARPSMITH_PAIR(c, 2), WARPSMITH_PAIR(c, 4));                          \
-    }                                                                                              \
+#define WARPSMITH_WGMMA(name, types)                                                           \
+  template <int kBlocks>                                                                       \
+  __device__ void name(float (&c)[kBlocks][2][4], const unsigned* a,                           \
+                       unsigned long long descriptor, bool adds) {                             \
+    if constexpr (kBlocks == 2) {                                                              \
+      WARPSMITH_WGMMA_OF(types, 32, "{%16, %17, %18, %19}, %20", "%21", WARPSMITH_PAIR(c, 0)); \
+    } else if constexpr (kBlocks == 4) {                                                       \
+      WARPSMITH_WGMMA_OF(types, 64, "{%32, %33, %34, %35}, %36", "%37", WARPSMITH_PAIR(c, 0),  \
+                         WARPSMITH_PAIR(c, 2));                                                \
+    } else {                                                                                   \
+      static_assert(kBlocks == 6);                                                             \
+      WARPSMITH_WGMMA_OF(types, 96, "{%48, %49, %50, %51}, %52", "%53", WARPSMITH_PAIR(c, 0),  \
+                         WARPSMITH_PAIR(c, 2), WARPSMITH_PAIR(c, 4));                          \
+    }                                                                                          \
   }
-WARPSMITH_GROUP_MMA(group_mma_half, "f16.f16")
-WARPSMITH_GROUP_MMA(group_mma_bfloat, "bf16.bf16")
+WARPSMITH_WGMMA(wgmma_half, "f16.f16")
+WARPSMITH_WGMMA(wgmma_bfloat, "bf16.bf16")
 
 // Describes such pieces. Adding 1 to it moves on by 16 bytes.
 __device__ inline unsigned long long describe(const void* shared) {
@@ -233,7 +233,7 @@ __device__ inline void show_to_products() {
 }
 
 // Whether any thread of the warpgroup says yes.
-__device__ inline bool group_any(bool vote) {
+__device__ inline bool warpgroup_any(bool vote) {
   unsigned result;
   asm volatile(
       "{ .reg .pred p;\n"

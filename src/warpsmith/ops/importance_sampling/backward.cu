@@ -7,7 +7,7 @@
 //   dx = w · dmean - Σ_k c · z / std      dmu  = Σ_x c · z / std
 //   dweight = Σ_x a · N_k(x) / p(x)       dstd = Σ_x c · (z² - 1) / std
 //
-// Each warp adds the parameters' sums into a slot of its own, and a second launch adds the slots
+// Each warp adds the parameters' sums into memory of its own, and a second launch adds the warps'
 // in a fixed order, so the result is the same on every run.
 #include "samples.cuh"
 
@@ -25,12 +25,12 @@ constexpr int kWarpsOfBlock = 4;
 // For each Gaussian: Σ c·z and Σ c·(z² - 1) of each dimension, dweight, and then room for its
 // log-density of the current tile.
 template <class L>
-struct Slot {
+struct WarpSums {
   static constexpr int kDensities = L::kOwned * kWarp;
   float* first;
   i64 sums;
 
-  __device__ Slot(char* workspace, const Shape& shape, i64 warp) : sums(2 * shape.dim + 1) {
+  __device__ WarpSums(char* workspace, const Shape& shape, i64 warp) : sums(2 * shape.dim + 1) {
     first = reinterpret_cast<float*>(workspace + shape.table_bytes) +
             warp * shape.gaussians * (sums + kDensities);
   }
@@ -76,7 +76,7 @@ __device__ void weigh(const Tensors& tensors, SampleTile<L>& tile, i64 batch,
 // Gaussian k's part of dx, and its parameters' sums, for the chunk in the tile.
 template <class L>
 __device__ void through_gaussian(const SampleTile<L>& tile, int k, i64 chunk,
-                                 const float (&shares)[L::kOwned], float* slot_sums,
+                                 const float (&shares)[L::kOwned], float* warp_sums,
                                  float (&dx)[L::kSamples][L::kDims]) {
   float c[L::kSamples], all_c = 0.0f;
   UNROLL for (int s = 0; s < L::kSamples; ++s) all_c += c[s] = tile.from_owner(shares, s);
@@ -97,7 +97,7 @@ __device__ void through_gaussian(const SampleTile<L>& tile, int k, i64 chunk,
     sums[2 * e] = first;
     sums[2 * e + 1] = second;
   }
-  if (!slot_sums) return;
+  if (!warp_sums) return;
   using Groups = Fold<2 * L::kDims, L::kLanes, kWarp>;
   Groups::reduce(sums, tile.lane);
   UNROLL for (int i = 0; i < Groups::kKept; ++i) {
@@ -105,7 +105,7 @@ __device__ void through_gaussian(const SampleTile<L>& tile, int k, i64 chunk,
     const i64 d = tile.dimension(chunk, at / 2);
     // One lane owns the address. An atomic only spares it the wait for the old value.
     if (Groups::leads(tile.lane) && d < tile.shape.dim)
-      atomicAdd(slot_sums + 2 * d + at % 2, sums[i]);
+      atomicAdd(warp_sums + 2 * d + at % 2, sums[i]);
   }
 }
 
@@ -132,10 +132,10 @@ __global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
     backward(const Tensors tensors, const Shape shape) {
   const auto table = open_table<L, kSharedTable>(tensors.in, shape);
   const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
-  const Slot<L> slot(tensors.in.workspace, shape, warp);
+  const WarpSums<L> ours(tensors.in.workspace, shape, warp);
   if constexpr (kParameters) {
     for (i64 k = 0; k < shape.gaussians; ++k) {
-      for (i64 i = threadIdx.x % kWarp; i < slot.sums; i += kWarp) slot.of(k)[i] = 0.0f;
+      for (i64 i = threadIdx.x % kWarp; i < ours.sums; i += kWarp) ours.of(k)[i] = 0.0f;
     }
     __syncwarp();
   }
@@ -148,7 +148,7 @@ __global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
     float log_p[L::kOwned] = {}, a[L::kOwned], w[L::kOwned] = {};
     if constexpr (kTask != kGiven) {
       tile.log_prob(log_p, [&](int k, const float* densities) {
-        UNROLL for (int o = 0; o < L::kOwned; ++o) slot.density(k, o) = densities[o];
+        UNROLL for (int o = 0; o < L::kOwned; ++o) ours.density(k, o) = densities[o];
       });
     }
     if constexpr (kTask != kLogProb) weigh<L, kTask>(tensors, tile, batch, log_p, a, w);
@@ -174,7 +174,7 @@ __global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
       float next_densities[L::kOwned] = {};
       const auto fetch_densities = [&](int k) {
         UNROLL for (int o = 0; o < L::kOwned; ++o) {
-          if (k < shape.components) next_densities[o] = slot.density(k, o);
+          if (k < shape.components) next_densities[o] = ours.density(k, o);
         }
       };
       fetch_densities(0);
@@ -190,10 +190,10 @@ __global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
           if (leads) dweight += a[o] * fast_exp(ratio > 80.0f ? 80.0f : ratio);
         }
         fetch_densities(k + 1);
-        through_gaussian(tile, k, chunk, shares, kParameters ? slot.of(k) : nullptr, dx);
+        through_gaussian(tile, k, chunk, shares, kParameters ? ours.of(k) : nullptr, dx);
         if (kParameters && chunk == 0) {
           dweight = warp_reduce(dweight);
-          if (tile.lane == 0) atomicAdd(slot.of(k) + 2 * shape.dim, dweight);
+          if (tile.lane == 0) atomicAdd(ours.of(k) + 2 * shape.dim, dweight);
         }
       }
       if (auto* const to = static_cast<typename L::T*>(tensors.grad_samples)) {
@@ -203,15 +203,15 @@ __global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
   }
 }
 
-// threadIdx.x picks one of the slots' sums, and threadIdx.y the slots.
+// threadIdx.x picks one of the sums, and threadIdx.y the warps whose parts it adds.
 template <class L>
-__global__ void add_slots(const Tensors tensors, const Shape shape) {
+__global__ void add_warp_sums(const Tensors tensors, const Shape shape) {
   const i64 sums = 2 * shape.dim + 1, index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   const i64 k = index / sums, i = index % sums, d = i / 2;
   double total = 0.0;
   _Pragma("unroll 8") for (i64 warp = threadIdx.y; warp < shape.blocks * kWarpsOfBlock;
                            warp += blockDim.y) {
-    if (k < shape.gaussians) total += Slot<L>(tensors.in.workspace, shape, warp).of(k)[i];
+    if (k < shape.gaussians) total += WarpSums<L>(tensors.in.workspace, shape, warp).of(k)[i];
   }
   double* const totals = ptx::shared_memory<double>() + threadIdx.x;
   totals[threadIdx.y * blockDim.x] = total;

@@ -22,17 +22,17 @@ _prepare_backward = planned(plan_backward)
 
 def estimate(inputs: Inputs, normalizer: Maybe = None) -> tuple[Tensor, Tensor, Tensor]:
     flat = _flattened(inputs)
-    program = _prepare_forward(flat)
+    launch = _prepare_forward(flat)
     outputs = _allocate_estimate(inputs[0])
-    program(*flat, *outputs, normalizer)
+    launch(*flat, *outputs, normalizer)
     return outputs
 
 
 def log_prob(samples: Tensor, mix_weights: Tensor, mix_mus: Tensor, mix_stds: Tensor) -> Tensor:
     flat = _flattened((samples, mix_weights, mix_mus, mix_stds, None, None, None))
-    program = _prepare_forward(flat)
+    launch = _prepare_forward(flat)
     out = _allocate_log_prob(samples)
-    program(*flat, None, None, None, None, out)
+    launch(*flat, None, None, None, None, out)
     return out
 
 
@@ -82,9 +82,9 @@ def _backward(
     gradients = gradients_like([inputs[i] for i in present], needs)
     wanted = {i: g for i, g, needed in zip(present, gradients, needs, strict=True) if needed}
     flat = _flattened(inputs)
-    program = _prepare_backward(flat, any(1 <= i <= 5 for i in wanted))
+    launch = _prepare_backward(flat, any(1 <= i <= 5 for i in wanted))
     dense = [None if tensor is None else tensor.contiguous() for tensor in (*kept, *grads)]
-    program(*flat, *dense, *(wanted.get(i) for i in range(len(inputs))))
+    launch(*flat, *dense, *(wanted.get(i) for i in range(len(inputs))))
     return gradients
 
 

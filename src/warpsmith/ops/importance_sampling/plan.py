@@ -178,12 +178,12 @@ def plan_backward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
     layout = problem.layout
 
     owned = max(layout.samples // layout.lanes, 1)
-    slot_bytes = 4 * problem.gaussians * (2 * dim + 1 + owned * WARP)
+    sums_bytes = 4 * problem.gaussians * (2 * dim + 1 + owned * WARP)
     room = max(SCRATCH_BYTES, math.prod(samples.shape) * samples.dtype.itemsize // 4)
     warps = min(
         batches * ceil_div(count, layout.tile),
         BACKWARD_WARPS_PER_SM * gpu.sms,
-        room // max(slot_bytes, 1),
+        room // max(sums_bytes, 1),
     )
     blocks = max(ceil_div(warps, BACKWARD_WARPS), 1)
 
@@ -194,7 +194,7 @@ def plan_backward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
     launches = (*problem.tabulate(_BACKWARD, shared), main)
     if parameters:
         adding = ceil_div(problem.gaussians * (2 * dim + 1), 8)
-        name = instance("add_slots", problem.layout_name)
+        name = instance("add_warp_sums", problem.layout_name)
         add = problem.launch(_BACKWARD, name, adding, (8, 32), blocks)
         launches += (replace(add, shared_bytes=8 * 32 * 8),)
-    return Plan(launches, problem.table_bytes + blocks * BACKWARD_WARPS * slot_bytes)
+    return Plan(launches, problem.table_bytes + blocks * BACKWARD_WARPS * sums_bytes)

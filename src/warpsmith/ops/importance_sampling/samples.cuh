@@ -1,6 +1,6 @@
 // A warp's tile of samples, held in registers, and its log-density under a diagonal Gaussian.
 //
-// kLanes neighbouring lanes form a group that shares kSamples samples; each lane holds kDims
+// kLanes neighbouring lanes form a lane group that shares kSamples samples; each lane holds kDims
 // dimensions of each. A Gaussian's parameters are then read once for kSamples samples, and cost
 // two or three instructions a term. Samples wider than kLanes · kDims are walked chunk by chunk.
 #ifndef WARPSMITH_SAMPLES_CUH
@@ -43,7 +43,7 @@ struct Layout {
   static constexpr int kTile = kGroups * kSamples;
   static constexpr int kChunk = kLanes * kDims;
 
-  // Summing over a group leaves each sample's total with one lane, its owner.
+  // Summing over a lane group leaves each sample's total with one lane, its owner.
   using Owners = Fold<kSamples, 1, kLanes>;
   static constexpr int kOwned = Owners::kKept;
 

@@ -17,17 +17,17 @@ _prepare_backward = planned(plan_backward)
 
 def infer(inputs: tuple[Any, ...], eps: float, autocast: torch.dtype | None) -> Tensor:
     """The forward pass where no gradient can follow, which need not track the winners."""
-    program = _prepare_forward(inputs, eps, autocast, False)
+    launch = _prepare_forward(inputs, eps, autocast, False)
     out = _allocate_out(inputs[0], autocast)
-    program(*inputs, out)
+    launch(*inputs, out)
     return out
 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, eps, autocast, track = arguments
-    program = _prepare_forward(tuple(inputs), eps, autocast, track)
+    launch = _prepare_forward(tuple(inputs), eps, autocast, track)
     outputs = _allocate(*arguments)
-    program(*inputs, *outputs)
+    launch(*inputs, *outputs)
     return outputs
 
 
@@ -57,15 +57,15 @@ def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) ->
 
     pair_dim = pair_feats.shape[3]
     deterministic = torch.are_deterministic_algorithms_enabled()
-    program = _prepare_backward(tuple(inputs), autocast, needs[1] and pair_dim > 0, deterministic)
-    plan = program.plan
+    launch = _prepare_backward(tuple(inputs), autocast, needs[1] and pair_dim > 0, deterministic)
+    plan = launch.plan
     copies = grad.new_zeros((plan.copies, len(grad), 2, plan.width))
-    slots = grad.new_zeros((plan.slots, dim + plan.groups * pair_dim, plan.width))
+    partials = grad.new_zeros((plan.partials, dim + plan.splits * pair_dim, plan.width))
     grad_pairs = pair_feats.new_zeros(pair_feats.shape) if needs[1] else None
-    program(*inputs, winners, grad_pooled, copies, slots, grad_pairs)
+    launch(*inputs, winners, grad_pooled, copies, partials, grad_pairs)
 
     grad_projected = (copies.sum(0) if deterministic else copies[0])[..., :hidden].flatten(1)
-    grad_w2, grad_pair_weights = slots[..., :hidden].sum(0).tensor_split([dim])
+    grad_w2, grad_pair_weights = partials[..., :hidden].sum(0).tensor_split([dim])
     wanted = {name for name, needed in zip(Inputs._fields, needs, strict=True) if needed}
     found: dict[str, Any] = {
         "pair_feats": grad_pairs,
@@ -79,7 +79,7 @@ def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) ->
         if "w1" in wanted:
             # A node on no winning edge may be NaN padding. On one, its gradient is NaN already.
             rows = nodes.reshape(-1, dim).float().nan_to_num(0.0, 0.0, 0.0)
-            of_pairs = grad_pair_weights.view(plan.groups, pair_dim, hidden).sum(0).T
+            of_pairs = grad_pair_weights.view(plan.splits, pair_dim, hidden).sum(0).T
             found["w1"] = torch.cat((*(grad_projected.T @ rows).tensor_split(2), of_pairs), dim=1)
     if "edge_mask" in wanted:
         found["edge_mask"] = edge_mask.new_zeros(edge_mask.shape)

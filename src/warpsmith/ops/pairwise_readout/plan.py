@@ -29,13 +29,13 @@ MOST_CHUNK_BLOCKS = 6  # 96 accumulators for a tile of 32 edges.
 NARROW = 32  # Up to this width the tensor cores have time to spare.
 PROJECT_WARPS = 8
 POOL_WARPS = 8
-GROUP_WARPS = 16
-WINNER_GROUP_WARPS = 12
+WGMMA_WARPS = 16
+WGMMA_WINNER_WARPS = 12
 MOST_UNROLLED_STEPS = 8
-TEAM_WARPS = 6
-DIRECT_WARPS = 12
-TEAM_NODES = 8
-TEAMS_PER_SM = 3  # With more nodes than this, a warp for each keeps an SM busier.
+BLOCK_WARPS = 6
+UNPROJECTED_WARPS = 12
+BLOCK_NODES = 8
+BLOCKS_PER_SM = 3  # With more nodes than this, a warp for each keeps an SM busier.
 SHARED_ROW = 512
 QUEUE_EDGES = 512
 WARP_BYTES = 4 * (QUEUE_EDGES + SHARED_ROW)  # `WarpScratch` of pooling.cuh.
@@ -43,7 +43,7 @@ OVERREAD_BYTES = 64
 MOST_BACKWARD_WARPS = 6
 BACKWARD_WARPS_PER_SM = 12
 BACKWARD_WARP_BYTES = 4 * BLOCK * (40 + 24 + 2 * BLOCK)  # `WarpScratch` of backward.cu.
-SHARED_SLOTS = 8
+SHARED_PARTIALS = 8
 MOST_COPIES = 8
 
 
@@ -63,12 +63,12 @@ class Inputs(NamedTuple):
 class BackwardPlan(Plan):
     width: int
     """H, padded."""
-    groups: int
-    """Blocks that share a run of nodes. Each has its own gradient of Wp in a slot."""
+    splits: int
+    """Blocks that share a run of nodes. Each has its own gradient of Wp in a partial."""
     copies: int
     """Of the gradient of the nodes' projections."""
-    slots: int
-    """Copies of the weights' gradients."""
+    partials: int
+    """Partial sums of the weights' gradients."""
 
 
 class _Problem:
@@ -162,31 +162,33 @@ def plan_forward(gpu: Gpu, *arguments: Any) -> Plan:
     if 0 in inputs.nodes.shape:
         return Plan(())
     problem = _Problem(inputs, autocast, backward=False)
-    if problem.all_nodes <= TEAMS_PER_SM * gpu.sms:
-        return _plan_direct(gpu, problem, eps, winners) or _plan_teams(problem, eps, winners)
+    if problem.all_nodes <= BLOCKS_PER_SM * gpu.sms:
+        one_launch = _plan_unprojected(gpu, problem, eps, winners)
+        return one_launch or _plan_per_block(problem, eps, winners)
     return (
         _plan_small_graphs(gpu, problem, eps, winners)
-        or _plan_groups(gpu, problem, eps, winners)
-        or _plan_warps(gpu, problem, eps, winners)
+        or _plan_wgmma(gpu, problem, eps, winners)
+        or _plan_per_warp(gpu, problem, eps, winners)
     )
 
 
-def _plan_warps(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan:
+def _plan_per_warp(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan:
     shared = POOL_WARPS * WARP_BYTES + problem.weight_bytes < gpu.shared_bytes
-    kernel = problem.kernel("pool_per_warp.cu", instance("pool", *problem.pooling(winners), shared))
+    name = instance("pool_per_warp", *problem.pooling(winners), shared)
+    kernel = problem.kernel("pool_per_warp.cu", name)
     shared_bytes = POOL_WARPS * WARP_BYTES + problem.weight_bytes * shared
     pool = Launch(kernel, gpu.sms, (POOL_WARPS * WARP, 1), problem.shape(eps), shared_bytes)
     return problem.after_projection(pool, rows=gpu.sms * POOL_WARPS)
 
 
-def _plan_groups(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan | None:
+def _plan_wgmma(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan | None:
     # Later GPUs have other instructions in the place of these products.
     if not (gpu.hopper and gpu.arch == 90 and problem.dtype.itemsize == 2):
         return None
     # The products are a multiple of 32 columns wide.
     problem = _Problem(problem.inputs, problem.autocast, backward=False, block_step=2)
     # With and without the winners the plan is the same, and so are the results' bits.
-    shared_bytes = GROUP_WARPS * 4 * (QUEUE_EDGES + problem.dim) + problem.weight_bytes
+    shared_bytes = WGMMA_WARPS * 4 * (QUEUE_EDGES + problem.dim) + problem.weight_bytes
     shared_bytes += problem.chunks * problem.chunk_blocks * problem.block_bytes  # For b2.
     fits = problem.pair_blocks <= 2 and shared_bytes < gpu.shared_bytes
     edge_stride = problem.inputs.pair_feats.strides[2] * problem.inputs.pair_feats.dtype.itemsize
@@ -194,42 +196,41 @@ def _plan_groups(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan
         return None
     steps = problem.hidden_blocks // 2
     sizes = (problem.chunks, steps if steps <= MOST_UNROLLED_STEPS else 0)
-    name = instance("pool_in_groups", *problem.pooling(winners), *sizes)
+    name = instance("pool_wgmma", *problem.pooling(winners), *sizes)
     kernel = KernelInstance(_FOLDER / "pool_wgmma.cu", name, specific=True)
-    threads = ((WINNER_GROUP_WARPS if winners else GROUP_WARPS) * WARP, 1)
+    threads = ((WGMMA_WINNER_WARPS if winners else WGMMA_WARPS) * WARP, 1)
     pool = Launch(kernel, gpu.sms, threads, problem.shape(eps), shared_bytes)
     return problem.after_projection(pool)
 
 
 def _plan_small_graphs(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan | None:
-    # A team's sums cost time, which fuller tiles repay sooner if the weights come from L2.
+    # The sums over a block's warps cost time. Fuller tiles repay it sooner if weights come from L2.
     most_nodes = 12 if problem.weight_bytes > gpu.shared_bytes // 2 else 8
-    shared_bytes = TEAM_WARPS * problem.share_bytes + 4 * TEAM_NODES * problem.dim
+    shared_bytes = BLOCK_WARPS * problem.share_bytes + 4 * BLOCK_NODES * problem.dim
     if problem.inputs.nodes.shape[1] > most_nodes or shared_bytes >= gpu.shared_bytes:
         return None
-    kernel = problem.kernel(
-        "pool_per_block.cu", instance("pool_small_graphs", *problem.pooling(winners))
-    )
-    blocks = ceil_div(problem.all_nodes, TEAM_NODES)
-    pool = Launch(kernel, blocks, (TEAM_WARPS * WARP, 1), problem.shape(eps), shared_bytes)
+    name = instance("pool_small_graphs", *problem.pooling(winners))
+    kernel = problem.kernel("pool_per_block.cu", name)
+    blocks = ceil_div(problem.all_nodes, BLOCK_NODES)
+    pool = Launch(kernel, blocks, (BLOCK_WARPS * WARP, 1), problem.shape(eps), shared_bytes)
     return problem.after_projection(pool)
 
 
-def _plan_teams(problem: _Problem, eps: float, winners: bool) -> Plan:
-    pool = _team_launch(problem, eps, winners, "void", TEAM_WARPS)
+def _plan_per_block(problem: _Problem, eps: float, winners: bool) -> Plan:
+    pool = _per_block_launch(problem, eps, winners, "void", BLOCK_WARPS)
     return problem.after_projection(pool, rows=pool.blocks)
 
 
-def _plan_direct(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan | None:
+def _plan_unprojected(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan | None:
     """For one wave of blocks, each with one pass over the edges, hidden units and dimensions."""
     nodes, _, _, w1, _, w2, *_ = problem.inputs
     packed = all(view.shape[-1] % 4 == 0 and view.is_aligned(4) for view in (nodes, w1, w2))
-    source = instance("Direct", nodes.dtype, w1.dtype, packed)
-    pool = _team_launch(problem, eps, winners, source, DIRECT_WARPS)
+    source = instance("Unprojected", nodes.dtype, w1.dtype, packed)
+    pool = _per_block_launch(problem, eps, winners, source, UNPROJECTED_WARPS)
     fits = (
         problem.all_nodes <= gpu.sms
         and nodes.shape[1] <= 2 * BLOCK
-        and w1.shape[0] <= BLOCK * DIRECT_WARPS
+        and w1.shape[0] <= BLOCK * UNPROJECTED_WARPS
         and problem.chunks == 1
         and w1.dtype == w2.dtype
         and pool.shared_bytes < gpu.shared_bytes
@@ -237,10 +238,11 @@ def _plan_direct(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan
     return Plan((pool,)) if fits else None
 
 
-def _team_launch(problem: _Problem, eps: float, winners: bool, source: str, warps: int) -> Launch:
-    kernel = problem.kernel(
-        "pool_per_block.cu", instance("pool_in_teams", *problem.pooling(winners), source)
-    )
+def _per_block_launch(
+    problem: _Problem, eps: float, winners: bool, source: str, warps: int
+) -> Launch:
+    name = instance("pool_per_block", *problem.pooling(winners), source)
+    kernel = problem.kernel("pool_per_block.cu", name)
     shared_bytes = warps * (problem.share_bytes + WARP_BYTES)
     return Launch(kernel, problem.all_nodes, (warps * WARP, 1), problem.shape(eps), shared_bytes)
 
@@ -253,19 +255,19 @@ def plan_backward(gpu: Gpu, *arguments: Any) -> BackwardPlan:
     tiles, slices = ceil_div(problem.dim, BLOCK), problem.hidden_blocks // 2
     warps = ceil_div(slices, ceil_div(slices, MOST_BACKWARD_WARPS))
     most_parts = problem.inputs.nodes.shape[0] if deterministic else problem.all_nodes
-    groups = min(tiles, MOST_COPIES) if deterministic else tiles
-    parts = clamp(gpu.sms * (BACKWARD_WARPS_PER_SM // warps) // groups, 1, most_parts)
-    slots = parts if deterministic else min(parts, SHARED_SLOTS)
+    splits = min(tiles, MOST_COPIES) if deterministic else tiles
+    parts = clamp(gpu.sms * (BACKWARD_WARPS_PER_SM // warps) // splits, 1, most_parts)
+    partials = parts if deterministic else min(parts, SHARED_PARTIALS)
     transposed_blocks = problem.hidden_blocks * problem.pair_blocks
     items_at = problem.scratch_at + transposed_blocks * problem.block_bytes
-    shape = (parts, groups, slots, deterministic, items_at, problem.shape(eps=0.0))
+    shape = (parts, splits, partials, deterministic, items_at, problem.shape(eps=0.0))
 
     def launch(name: str, blocks: int, threads: int, shared_bytes: int = 0) -> Launch:
         kernel = problem.kernel("backward.cu", name)
         return Launch(kernel, blocks, (threads, 1), shape, shared_bytes)
 
     name = instance("edge_gradients", *problem.node_types, problem.pair_blocks == 1, gpu.hopper)
-    launches = [launch(name, parts * groups, warps * WARP, warps * BACKWARD_WARP_BYTES)]
+    launches = [launch(name, parts * splits, warps * WARP, warps * BACKWARD_WARP_BYTES)]
     items = problem.all_nodes * problem.dim * wants_pairs
     if wants_pairs:
         transpose = instance("transpose_pair_weights", problem.dtype)
@@ -276,7 +278,7 @@ def plan_backward(gpu: Gpu, *arguments: Any) -> BackwardPlan:
         (problem.project(), *launches),
         workspace_bytes=items_at + 4 * items * problem.pair_blocks * BLOCK,
         width=problem.hidden_blocks * BLOCK,
-        groups=groups,
-        copies=groups if deterministic else 1,
-        slots=slots,
+        splits=splits,
+        copies=splits if deterministic else 1,
+        partials=partials,
     )

@@ -12,15 +12,15 @@ struct Tensors {
   const int* winners;        // (B·N, D), -1 where a node has no edge
   const float* grad_pooled;  // (B·N, D)
   float* grad_projected;     // (copies, B·N, 2, padded H), zeroed: down, then dother
-  float* grad_weights;    // (slots, D + groups · P, padded H), zeroed: dw2, then each group's dWp
+  float* grad_weights;  // (partials, D + splits · P, padded H), zeroed: dw2, then each split's dWp
   void* grad_pair_feats;  // zeroed, or null if unwanted
 };
 
 struct BackwardShape {
   i64 parts;   // runs of nodes
-  i64 groups;  // blocks for each part, which share its tiles of 16 dimensions
-  // Parts share slots and groups share a copy, unless the order of the additions must be fixed.
-  i64 slots, deterministic;
+  i64 splits;  // blocks for each part, which share its tiles of 16 dimensions
+  // Parts share partials and splits share a copy, unless the order of the additions must be fixed.
+  i64 partials, deterministic;
   i64 items_at;  // bytes into the workspace
   Shape readout;
 };
@@ -58,7 +58,7 @@ __global__ void transpose_pair_weights(const Tensors tensors, const BackwardShap
 struct alignas(16) WarpScratch {
   float dh[16][40];
   float pairs[16][24];
-  float dpairs[2][8][kWarp];  // two, so that one barrier a round is enough
+  float dpairs[2][8][kWarp];  // two, so that one barrier a step is enough
 };
 
 template <int kPitch>
@@ -77,14 +77,14 @@ class ItemTile {
 
  public:
   __device__ ItemTile(const Tensors& tensors, const Shape& shape, WarpScratch& scratch, int first_d,
-                      int first_block, float* slot, float* pair_slot)
+                      int first_block, float* partial, float* pair_partial)
       : tensors_(tensors),
         shape_(shape),
         scratch_(scratch),
         first_d_(first_d),
         first_block_(first_block),
-        slot_(slot),
-        pair_slot_(pair_slot) {
+        partial_(partial),
+        pair_partial_(pair_partial) {
     for_each_element([&](int b, int r, int i) {
       const bool inside = dimension(r) < shape.dim && unit(b) + i < shape.hidden;
       w2_[b][r].at[i] = inside ? shape.w2.load(tensors.in.w2, dimension(r), unit(b) + i) : 0.0f;
@@ -177,7 +177,8 @@ class ItemTile {
     if constexpr (kFewFeatures) flush_pair_weight_gradient(0);
     UNROLL for (int at = 0; at < 4; ++at) {
       const int b = at / 2, r = at % 2;
-      if (dimension(r) < shape_.dim) add(slot_ + i64(dimension(r)) * width() + unit(b), dw2_[b][r]);
+      if (dimension(r) < shape_.dim)
+        add(partial_ + i64(dimension(r)) * width() + unit(b), dw2_[b][r]);
     }
   }
 
@@ -205,7 +206,7 @@ class ItemTile {
       const int n = at / 4, p = block * 16 + g_ + at % 4 / 2 * 8;
       const int h = first_block_ * 16 + 8 * n + 2 * t_ + at % 2;
       if (p < shape_.pair_dim)
-        atomicAdd(pair_slot_ + i64(p) * width() + h, dpair_weight_[n][at % 4]);
+        atomicAdd(pair_partial_ + i64(p) * width() + h, dpair_weight_[n][at % 4]);
       dpair_weight_[n][at % 4] = 0.0f;
     }
   }
@@ -215,7 +216,7 @@ class ItemTile {
   WarpScratch& scratch_;
   const int lane_ = threadIdx.x % kWarp, g_ = lane_ / 4, t_ = lane_ % 4;
   const int first_d_, first_block_;
-  float *const slot_, *const pair_slot_;
+  float *const partial_, *const pair_partial_;
   Quad w2_[2][2], dw2_[2][2], dh_[2][2];  // [block][row]
   Quad pairs_[2], dh_columns_[4];
   float dpair_weight_[4][4] = {};
@@ -227,28 +228,28 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
     edge_gradients(const Tensors tensors, const BackwardShape sizes) {
   const Shape& shape = sizes.readout;
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
-  const int dim = shape.dim, groups = sizes.groups, group = blockIdx.x % groups;
-  const i64 part = blockIdx.x / groups, all_nodes = shape.graphs * shape.nodes;
+  const int dim = shape.dim, splits = sizes.splits, split = blockIdx.x % splits;
+  const i64 part = blockIdx.x / splits, all_nodes = shape.graphs * shape.nodes;
   const i64 width = shape.hidden_blocks * 16;
 
-  // In the deterministic mode, parts end where graphs do, and each group has its own copy.
+  // In the deterministic mode, parts end where graphs do, and each split has its own copy.
   const i64 grain = sizes.deterministic ? shape.nodes : 1, grains = all_nodes / grain;
   const i64 begin = grains * part / sizes.parts * grain;
   const i64 end = grains * (part + 1) / sizes.parts * grain;
-  float* const copy = tensors.grad_projected + sizes.deterministic * group * all_nodes * 2 * width;
-  float* const slot =
-      tensors.grad_weights + part % sizes.slots * (dim + groups * shape.pair_dim) * width;
-  float* const pair_slot = slot + (dim + group * shape.pair_dim) * width;
+  float* const copy = tensors.grad_projected + sizes.deterministic * split * all_nodes * 2 * width;
+  float* const partial =
+      tensors.grad_weights + part % sizes.partials * (dim + splits * shape.pair_dim) * width;
+  float* const pair_partial = partial + (dim + split * shape.pair_dim) * width;
   WarpScratch* const scratch = ptx::shared_memory<WarpScratch>();
-  int round = 0;
+  int buffer = 0;
 
   const int passes = (int(shape.hidden_blocks) / 2 + warps - 1) / warps;
-  NO_UNROLL for (int pass = 0; (group + pass / passes * groups) * 16 < dim; ++pass) {
-    const int first_d = (group + pass / passes * groups) * 16, first_slice = pass % passes * warps;
+  NO_UNROLL for (int pass = 0; (split + pass / passes * splits) * 16 < dim; ++pass) {
+    const int first_d = (split + pass / passes * splits) * 16, first_slice = pass % passes * warps;
     const int busy_warps = min(warps, int(shape.hidden_blocks) / 2 - first_slice);
     const bool busy = warp < busy_warps;
     ItemTile<T, kFewFeatures, kHopper> tile(tensors, shape, scratch[warp], first_d,
-                                            2 * (first_slice + warp), slot, pair_slot);
+                                            2 * (first_slice + warp), partial, pair_partial);
     // The winners are read two nodes ahead, so that their features can be fetched one ahead.
     const auto winner = [&](i64 index, int r) {
       return index < end && tile.dimension(r) < dim
@@ -272,10 +273,10 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
       }
       if (busy) tile.through_activation(node, j, grad, copy + (index - node.i) * 2 * width);
 
-      NO_UNROLL for (int block = 0; block < tile.pair_blocks(); ++block, round ^= 1) {
+      NO_UNROLL for (int block = 0; block < tile.pair_blocks(); ++block, buffer ^= 1) {
         if (busy) tile.add_pair_weight_gradient(node, j, block);
         if (!tensors.grad_pair_feats) continue;
-        if (busy) tile.pair_gradients(block, scratch[warp].dpairs[round]);
+        if (busy) tile.pair_gradients(block, scratch[warp].dpairs[buffer]);
         __syncthreads();
         NO_UNROLL for (int k = warp; k < 8; k += warps) {
           const int d = first_d + lane / 4 + k % 4 / 2 * 8, p = k / 4 * 8 + lane % 4 * 2 + k % 2;
@@ -284,7 +285,7 @@ __global__ void __launch_bounds__(kMostWarps* kWarp, 2)
                             ((index * dim + d) * tile.pair_blocks() + block) * 16 + p;
           float sum = first_slice > 0 ? *to : 0.0f;
           UNROLL for (int w = 0; w < kMostWarps; ++w) {
-            if (w < busy_warps) sum += scratch[w].dpairs[round][k][lane];
+            if (w < busy_warps) sum += scratch[w].dpairs[buffer][k][lane];
           }
           *to = sum;
         }

@@ -1,7 +1,7 @@
 // Pushes a tile of edges through both layers on the tensor cores. The hidden layer exists only in
 // registers, 16 units at a time.
-#ifndef WARPSMITH_MESSAGES_CUH
-#define WARPSMITH_MESSAGES_CUH
+#ifndef WARPSMITH_MESSAGES_MMA_CUH
+#define WARPSMITH_MESSAGES_MMA_CUH
 
 #include "readout.cuh"
 

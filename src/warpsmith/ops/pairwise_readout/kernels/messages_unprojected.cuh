@@ -1,14 +1,14 @@
 // Messages straight from the inputs, for graphs so small that a launch of `project` would cost the
 // host more than repeating its work costs each block.
-#ifndef WARPSMITH_DIRECT_CUH
-#define WARPSMITH_DIRECT_CUH
+#ifndef WARPSMITH_MESSAGES_UNPROJECTED_CUH
+#define WARPSMITH_MESSAGES_UNPROJECTED_CUH
 
 #include "readout.cuh"
 
 // Each warp takes one hidden block, and starts its loads a step ahead. Four neighbours of the nodes
 // and the weights load at once if kPacked.
 template <class Input, class Weight, bool kPacked>
-struct Direct {
+struct Unprojected {
   // leave(block, upper, lower) gets what the warp's hidden block gives to the messages of 32 edges,
   // for one block of dimensions after another.
   template <class T, int kBlocks, class Node, class Queue, class Leave>

@@ -1,8 +1,8 @@
-// Pushes the tiles of four warps through both layers with Hopper's 16-bit products. The tensor
-// cores read the weights from shared memory once for all four, which leaves the warps the registers
-// and the issue slots for the SiLU.
-#ifndef WARPSMITH_GROUP_MESSAGES_CUH
-#define WARPSMITH_GROUP_MESSAGES_CUH
+// Pushes the tiles of a warpgroup through both layers with Hopper's 16-bit products. The tensor
+// cores read the weights from shared memory once for all four warps, which leaves the warps the
+// registers and the issue slots for the SiLU.
+#ifndef WARPSMITH_MESSAGES_WGMMA_CUH
+#define WARPSMITH_MESSAGES_WGMMA_CUH
 
 #include "readout.cuh"
 
@@ -23,9 +23,9 @@ __device__ void pin(Word (&words)[N]) {
 template <class T, int kBlocks>
 __device__ void multiply(float (&c)[kBlocks][2][4], const u32 (&a)[4], i64 b, bool adds = true) {
   if constexpr (kSame<T, Half>) {
-    ptx::group_mma_half(c, a, b, adds);
+    ptx::wgmma_half(c, a, b, adds);
   } else {
-    ptx::group_mma_bfloat(c, a, b, adds);
+    ptx::wgmma_bfloat(c, a, b, adds);
   }
 }
 
@@ -143,7 +143,7 @@ class Tile {
   typename Mma<T>::B pairs_[kPairBlocks][2];
 };
 
-// Finds the messages of the group's four tiles, but for a wait on the last products. A step's
+// Finds the messages of the warpgroup's four tiles, but for a wait on the last products. A step's
 // second layer runs with the next step's first. The steps are unrolled if kSteps is their number.
 template <int kSteps, class T, bool kPacked, int kPairBlocks, int kBlocks>
 __device__ void start_messages(Tile<T, kPacked, kPairBlocks>& tile, i64 pair_weights,

@@ -1,17 +1,17 @@
 // The readout's work for each edge, where a warp for each node would leave the GPU or the tiles
-// empty. A team is a block whose warps share out the hidden units of one tile.
+// empty. The warps of a block share out the hidden units of one tile of edges.
 //
-//   pool_in_teams      a team for each node, where nodes are few
-//   pool_small_graphs  a team for eight nodes, where each has few edges
+//   pool_per_block     a block for each node, where nodes are few
+//   pool_small_graphs  a block for eight nodes, where each has few edges
 #include "messages_unprojected.cuh"
 #include "messages_mma.cuh"
 #include "pooling.cuh"
 
 template <class Source = void>
-constexpr int kTeamWarps = kSame<Source, void> ? 6 : 12;
+constexpr int kBlockWarps = kSame<Source, void> ? 6 : 12;
 
 template <class T, int kBlocks, int kPairBlocks, int kWarps>
-struct Team {
+struct BlockTile {
   static_assert(kBlocks <= kWarps);
 
   // Leaves this warp's share of a block of the messages in shared memory, for two times 16 edges.
@@ -64,12 +64,12 @@ struct Team {
   }
 };
 
-// Source is a `Direct`, or void where `project` has run.
+// Source is a `Unprojected`, or void where `project` has run.
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
           bool kWinners, class Source>
-__global__ void __launch_bounds__(kTeamWarps<Source>* kWarp)
-    pool_in_teams(const Tensors tensors, const Shape shape) {
-  using Work = Team<T, kBlocks, kPairBlocks, kTeamWarps<Source>>;
+__global__ void __launch_bounds__(kBlockWarps<Source>* kWarp)
+    pool_per_block(const Tensors tensors, const Shape shape) {
+  using Work = BlockTile<T, kBlocks, kPairBlocks, kBlockWarps<Source>>;
   const int warp = threadIdx.x / kWarp;
   WarpScratch* const scratch = Work::template scratch<WarpScratch>();
   float* const row = pooled_row(tensors.in, shape, scratch[0], blockIdx.x);
@@ -96,10 +96,10 @@ __global__ void __launch_bounds__(kTeamWarps<Source>* kWarp)
   normalize<1>(tensors, shape, row, graph, node.i, threadIdx.x, blockDim.x);
 }
 
-constexpr int kTeamNodes = 8;
+constexpr int kBlockNodes = 8;
 
 // The edges of a graph of up to 16 nodes, four for each node in a tile. The lanes 4g to 4g + 3 hold
-// the rows g, g + 8, g + 16 and g + 24, so those go to the team's node g.
+// the rows g, g + 8, g + 16 and g + 24, so those go to the block's node g.
 class SmallQueue {
  public:
   template <class Mask>
@@ -132,13 +132,13 @@ class SmallQueue {
 
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
           bool kWinners>
-__global__ void __launch_bounds__(kTeamWarps<>* kWarp)
+__global__ void __launch_bounds__(kBlockWarps<>* kWarp)
     pool_small_graphs(const Tensors tensors, const Shape shape) {
-  using Work = Team<T, kBlocks, kPairBlocks, kTeamWarps<>>;
+  using Work = BlockTile<T, kBlocks, kPairBlocks, kBlockWarps<>>;
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, dim = shape.dim;
   float* const rows = Work::template scratch<float>();
-  const u32 first = blockIdx.x * kTeamNodes, nodes = shape.nodes;
-  const u32 count = min(u32(shape.graphs * nodes - first), u32(kTeamNodes));
+  const u32 first = blockIdx.x * kBlockNodes, nodes = shape.nodes;
+  const u32 count = min(u32(shape.graphs * nodes - first), u32(kBlockNodes));
   // Lanes past the last node do its work again, and leave the same results.
   const u32 index = first + min(u32(g), count - 1), graph = index / nodes;
   const Node<T, Pair, kPacked> node(tensors.in, shape, graph, index - graph * nodes);
@@ -157,7 +157,7 @@ __global__ void __launch_bounds__(kTeamWarps<>* kWarp)
                               rows + g * dim);
   }
   __syncthreads();
-  NO_UNROLL for (u32 at = first + warp; at < first + count; at += kTeamWarps<>) {
+  NO_UNROLL for (u32 at = first + warp; at < first + count; at += kBlockWarps<>) {
     normalize<3>(tensors, shape, rows + (at - first) * dim, at / nodes, at % nodes,
                  threadIdx.x % kWarp, kWarp);
   }

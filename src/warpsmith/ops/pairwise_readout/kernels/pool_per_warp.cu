@@ -16,7 +16,7 @@ constexpr int kPoolWarps = 8;
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
           bool kWinners, bool kSharedWeights>
 __global__ void __launch_bounds__(kPoolWarps* kWarp)
-    pool(const Tensors tensors, const Shape shape) {
+    pool_per_warp(const Tensors tensors, const Shape shape) {
   const int lane = threadIdx.x % kWarp, warp = threadIdx.x / kWarp;
   WarpScratch* const scratch = ptx::shared_memory<WarpScratch>();
   float* const row = pooled_row(tensors.in, shape, scratch[warp], blockIdx.x * kPoolWarps + warp);

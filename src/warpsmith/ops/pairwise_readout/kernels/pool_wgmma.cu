@@ -1,11 +1,12 @@
-// `pool` for Hopper's 16-bit products. A warp still has a node of its own, but four go in step.
+// `pool_per_warp` for Hopper's 16-bit products. A warp still has a node of its own, but the four of
+// a warpgroup go in step.
 #include "messages_wgmma.cuh"
 #include "pooling.cuh"
 
 // The winners take the registers of a fourth warp on each scheduler.
 template <bool kWinners>
-constexpr int kGroupWarps = kWinners ? 12 : 16;
-constexpr int kGroupEdges = 16;  // for each warp
+constexpr int kWgmmaWarps = kWinners ? 12 : 16;
+constexpr int kWgmmaEdges = 16;  // for each warp
 
 // Maxima of 16 bits take half the registers. The plain module rounds its messages too, and like
 // them these include b2, which may cancel most of the rest.
@@ -38,9 +39,9 @@ struct NarrowMaxima {
 // Knowing the layers' sizes frees the registers that would count through them.
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
           bool kWinners, int kChunks, int kSteps>
-__global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
-    pool_in_groups(const Tensors tensors, const Shape shape) {
-  constexpr int kWarps = kGroupWarps<kWinners>;
+__global__ void __launch_bounds__(kWgmmaWarps<kWinners>* kWarp)
+    pool_wgmma(const Tensors tensors, const Shape shape) {
+  constexpr int kWarps = kWgmmaWarps<kWinners>;
   // The shuffle tells the compiler that a warp's lanes agree.
   const int lane = threadIdx.x % kWarp, warp = __shfl_sync(kAllLanes, threadIdx.x / kWarp, 0);
   uint4* const weights = ptx::shared_memory<uint4>();
@@ -55,7 +56,7 @@ __global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
   const u32 each = all_nodes / gridDim.x, spare = all_nodes % gridDim.x;
   const u32 begin = blockIdx.x * each + min(blockIdx.x, spare);
   const u32 end = begin + each + (blockIdx.x < spare);
-  // A warp with no node, or no more edges, still takes part in its group's products.
+  // A warp with no node, or no more edges, still takes part in its warpgroup's products.
   const auto node_at = [&](u32 index) {
     index = min(index, end - 1);
     return Node<T, Pair, kPacked>(tensors.in, shape, index / nodes, index % nodes);
@@ -79,12 +80,12 @@ __global__ void __launch_bounds__(kGroupWarps<kWinners>* kWarp)
       const i64 out_bias =
           pair_weights +
           ((kPairBlocks + kChunks * kBlocks) * hidden_blocks + chunk * kBlocks) * kWarp;
-      EdgeQueue<Mask, kGroupEdges> queue(rings + warp * kQueueEdges, mask, shape.mask_strides[2],
+      EdgeQueue<Mask, kWgmmaEdges> queue(rings + warp * kQueueEdges, mask, shape.mask_strides[2],
                                          nodes);
       Either<kWinners, Maxima<kBlocks, true>, NarrowMaxima<T, kBlocks>> running;
       const Sources<T, decltype(node)> sources(node);
       Tile<T, kPacked, kPairBlocks> tile(sources, queue);
-      while (ptx::group_any(tile.size > 0)) {
+      while (ptx::warpgroup_any(tile.size > 0)) {
         float messages[1][kBlocks][2][4];
         const auto done = tile;
         start_messages<kSteps>(tile, pair_weights, out_weights, out_bias, hidden_blocks / kStep,

@@ -88,7 +88,7 @@ struct Maxima {
   }
 };
 
-// Room for one pooled row. `owner` counts the warps or teams of the grid.
+// Room for one pooled row. `owner` counts the warps or blocks of the grid.
 __device__ inline float* pooled_row(const Inputs& in, const Shape& shape, WarpScratch& scratch,
                                     i64 owner) {
   if (shape.dim <= kRowFloats) return scratch.row;
