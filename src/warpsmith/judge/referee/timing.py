@@ -42,7 +42,7 @@ def measure(worker: WorkerProxy, step: Step, device: torch.device) -> Measuremen
         if samples := worker("stop_trace"):  # None where the profiler may not run.
             spans = _times(samples)
             _reject_late_work(spans, traced)
-    kernels, peak = census(step)
+    kernels, peak = list_kernels(step)
     return Measurement(
         # The profiler widens the gaps between launches, but no span is longer than its call.
         time_us=round(min(spans.median_us, wall.median_us), 3),
@@ -61,7 +61,7 @@ def measure_as_kernelbench(worker: WorkerProxy, step: Step, layout: Any) -> Meas
     reports = _repeat(step, 3, 5, 20)
     wall = _times([report.get("wall_us") for report in reports])
     events = _times(worker("time_as_kernelbench", layout=layout))
-    kernels, peak = census(step)
+    kernels, peak = list_kernels(step)
     return Measurement(
         time_us=round(statistics.fmean(events.samples_us), 3),
         spread=round(events.spread, 4),
@@ -74,7 +74,7 @@ def measure_as_kernelbench(worker: WorkerProxy, step: Step, layout: Any) -> Meas
     )
 
 
-def census(step: Step) -> tuple[tuple[Kernel, ...], int]:
+def list_kernels(step: Step) -> tuple[tuple[Kernel, ...], int]:
     """The kernels of one call, and its peak memory."""
     report = step("list_kernels")
     try:

@@ -42,7 +42,7 @@ class TimingStage:
 
     def list_kernels(self, worker: WorkerProxy) -> None:
         step = self._checks.timed_step(worker, trusted=False)
-        self._findings.fields["kernels"] = timing.census(step)[0]
+        self._findings.fields["kernels"] = timing.list_kernels(step)[0]
 
     def _measure(self, worker: WorkerProxy, step: timing.Step) -> Measurement:
         if self._options.strict:
