@@ -90,6 +90,7 @@ def test_usage_errors(nvcc, run, solution):
 
 def test_no_nvcc_is_not_the_solutions_fault(cxx, solution, monkeypatch):
     monkeypatch.setattr(discovery.shutil, "which", lambda name, **_: name != "nvcc" and name)
+    monkeypatch.setattr("cuda.pathfinder.find_nvidia_binary_utility", lambda name: None)
     report = compile_solution(solution(), run=False)
     assert report.status == "unavailable"
     assert 'pip install ".[nvcc]"' in report.message

@@ -4,11 +4,11 @@ from warpsmith.common.source import Source
 from warpsmith.compiler import ToolchainError, build
 from warpsmith.compiler.explain import hints
 from warpsmith.compiler.explain.hints import Finding
-from warpsmith.compiler.explain.source_map import Locator
+from warpsmith.compiler.explain.source_map import SourceMap
 from warpsmith.compiler.parse.extension import CPP, CUDA, Extension
 from warpsmith.compiler.parse.load_inline_calls import find_calls
 from warpsmith.compiler.shim import fallback, headers
-from warpsmith.compiler.shim.torch_symbols import vocabulary
+from warpsmith.compiler.shim.torch_symbols import declared_symbols
 from warpsmith.compiler.solution import compile_solution
 from warpsmith.compiler.toolchain import discovery, log_parser
 from warpsmith.compiler.toolchain.commands import Commands
@@ -21,11 +21,11 @@ MODULE = 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }'
 def never_stock(nvcc, monkeypatch):
     compile_ = build._compile
 
-    def only_shim(extension, commands, entry, shim, deadline):
-        assert shim, "this error should not wait for a stock build"
-        return compile_(extension, commands, entry, shim, deadline)
+    def only_fast(extension, commands, entry, fast, deadline):
+        assert fast, "this error should not wait for a stock build"
+        return compile_(extension, commands, entry, fast, deadline)
 
-    monkeypatch.setattr(build, "_compile", only_shim)
+    monkeypatch.setattr(build, "_compile", only_fast)
 
 
 @pytest.mark.parametrize(
@@ -59,7 +59,7 @@ def never_stock(nvcc, monkeypatch):
         ),
     ],
 )
-def test_errors_come_with_their_line_and_cure(never_stock, solution, changes, line, words):
+def test_errors_come_with_their_line_and_hint(never_stock, solution, changes, line, words):
     source = solution(**changes)
     report = compile_solution(source, "sm_90", run=False)
     first = report.diagnostics[0]
@@ -95,13 +95,15 @@ def test_errors_come_with_their_line_and_cure(never_stock, solution, changes, li
         "template <class T> void g(T x) { x.unsafeGetTensorImpl(); } void f() { g(at::Tensor()); }",
     ],
 )
-def test_a_limit_of_the_thin_headers_is_never_the_users_error(cxx, tmp_path, code):
+def test_a_limit_of_the_shim_headers_is_never_the_users_error(cxx, tmp_path, code):
     extension = Extension("valid", code, functions=["f"])
     commands = Commands.find(extension, None)
     errors, _ = build._compile(extension, commands, tmp_path, True, None)
     assert errors
     assert (
-        fallback.own_faults(errors, extension, lambda f: vocabulary(extension, f, commands, None))
+        fallback.own_faults(
+            errors, extension, lambda f: declared_symbols(extension, f, commands, None)
+        )
         == []
     )
 
@@ -123,7 +125,7 @@ def test_what_goes_straight_to_the_stock_route(code, reason):
 @pytest.mark.parametrize("file", [CPP, CUDA])
 def test_a_header_is_called_missing_only_if_pytorch_does_not_bring_it(nvcc, file):
     extension = Extension("name", "", " ")
-    real = vocabulary(extension, file, Commands.find(extension, "sm_90"), None)
+    real = declared_symbols(extension, file, Commands.find(extension, "sm_90"), None)
     assert {"printf", "uint8_t", "TORCH_CHECK"} <= real.unqualified
     assert "Tensor" in real.anywhere - real.unqualified
     for name in ("CUDART_INF_F", "FLT_MAX", "__half", "half", "__nv_bfloat16", "PYBIND11_MODULE"):
@@ -149,11 +151,11 @@ def test_lines_are_found_however_the_string_was_made(written):
     [call] = find_calls(source)
     rows = call.extension.units[CUDA].text.split("\n")
     at = max(i for i, row in enumerate(rows, 1) if "bad" in row)
-    locator = Locator(source, call.extension, call.line)
-    assert locator.place(Finding("wrong", None, CUDA, at)).line == line
+    source_map = SourceMap(source, call.extension, call.line)
+    assert source_map.place(Finding("wrong", None, CUDA, at)).line == line
 
 
-def test_the_solutions_own_words_do_not_blame_the_machine():
+def test_the_solutions_own_words_are_not_taken_for_the_machines_fault():
     [fault] = log_parser.errors(
         "main.cpp:3:9: error: static assertion failed: out of memory for tiles"
     )

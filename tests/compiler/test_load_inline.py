@@ -61,7 +61,7 @@ def test_a_changed_header_is_built_again(tmp_path):
         assert module.f(torch.zeros(())) == number
 
 
-def test_what_the_thin_headers_lack_takes_the_stock_route():
+def test_what_the_shim_headers_lack_takes_the_stock_route():
     code = """
     #include <pybind11/pybind11.h>
     PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.attr("answer") = NUMBER; }

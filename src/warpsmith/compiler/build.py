@@ -14,7 +14,7 @@ from warpsmith.common.diagnostics import shorten
 from warpsmith.compiler.explain import hints
 from warpsmith.compiler.parse.extension import Extension
 from warpsmith.compiler.shim import aten_codegen, fallback, headers, support
-from warpsmith.compiler.shim.torch_symbols import vocabulary
+from warpsmith.compiler.shim.torch_symbols import declared_symbols
 from warpsmith.compiler.toolchain import cache, log_parser
 from warpsmith.compiler.toolchain.commands import HEADERS, LIBRARY, Commands, entry_point
 from warpsmith.compiler.toolchain.log_parser import Fault, KernelResources
@@ -105,7 +105,7 @@ def _choose_route(
     if reason is None:
         errors, log = _compile(extension, commands, entry, True, deadline)
         own = fallback.own_faults(
-            errors, extension, lambda file: vocabulary(extension, file, commands, deadline)
+            errors, extension, lambda file: declared_symbols(extension, file, commands, deadline)
         )
         if errors and not own:
             reason = shorten(f"the shim headers do not cover it ({errors[0].message})", 200)
@@ -121,27 +121,27 @@ def _choose_route(
 
 
 def _compile(
-    extension: Extension, commands: Commands, entry: Path, shim: bool, deadline: float | None
+    extension: Extension, commands: Commands, entry: Path, fast: bool, deadline: float | None
 ) -> tuple[list[Fault], str]:
     """Leaves the library in `entry` if there are no errors."""
     with cache.scratch() as folder:
-        if shim:
+        if fast:
             headers.write_headers(extension, commands.torch, folder / HEADERS)
-            exports = f'{{ global: "{entry_point(extension, shim)}"; local: *; }};'
+            exports = f'{{ global: "{entry_point(extension, fast)}"; local: *; }};'
             (folder / "exports.map").write_text(exports)
         files = list(reversed(extension.units))  # The kernels' errors come first.
         for file in files:
             (folder / file).write_text(extension.text(file) + "\n", "utf-8", errors="replace")
-        steps = [[*commands.compiler(extension, f, shim), "-c", f, "-o", f"{f}.o"] for f in files]
+        steps = [[*commands.compiler(extension, f, fast), "-c", f, "-o", f"{f}.o"] for f in files]
         results = run_all(steps, folder, deadline)
         log = "".join(output for _, output in results)
         if not any(status for status, _ in results):
             [(status, output)] = results = run_all(
-                [commands.linker(extension, shim)], folder, deadline
+                [commands.linker(extension, fast)], folder, deadline
             )
             if status:
                 log += output
-            elif errors := log_parser.unresolved(output, extension, shim):
+            elif errors := log_parser.unresolved(output, extension, fast):
                 return errors, log + "".join(f"{fault.message}\n" for fault in errors)
             else:
                 (folder / LIBRARY).rename(entry / LIBRARY)

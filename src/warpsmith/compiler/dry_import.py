@@ -115,7 +115,7 @@ def _is_at_hand(module: str, name: str | None = None) -> bool:
 
 
 @contextlib.contextmanager
-def probe(
+def dry_import(
     source: Source, problem: Source | None, deadline: float | None
 ) -> Iterator[Callable[[], Findings]]:
     """Starts the child, and gives a function that waits for its findings."""

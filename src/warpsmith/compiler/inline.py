@@ -16,7 +16,7 @@ from typing import Any
 from warpsmith.common.diagnostics import ToolchainError
 from warpsmith.common.source import Source
 from warpsmith.compiler.build import Build, BuildFailure, build
-from warpsmith.compiler.explain.source_map import Locator
+from warpsmith.compiler.explain.source_map import SourceMap
 from warpsmith.compiler.parse.extension import Extension, Sources
 from warpsmith.compiler.shim import support
 from warpsmith.compiler.toolchain.commands import entry_point
@@ -75,7 +75,7 @@ def load_inline(
         result, module = _build_and_load(extension, options)
     except BuildFailure as failure:
         source, line = _caller()
-        raise Locator(source, extension, line).error(failure.faults, failure.log) from None
+        raise SourceMap(source, extension, line).error(failure.faults, failure.log) from None
     if _interception:
         _interception.builds.append(result)
     elif extension.verbose:

@@ -13,9 +13,9 @@ from warpsmith.common.diagnostics import CompileError, Diagnostic, ToolchainErro
 from warpsmith.common.report import Report, Status
 from warpsmith.common.source import Source
 from warpsmith.compiler.build import Build, BuildFailure, build
-from warpsmith.compiler.dry_import import Findings, ImportFailure, is_plain, probe
+from warpsmith.compiler.dry_import import Findings, ImportFailure, dry_import, is_plain
 from warpsmith.compiler.explain import hints
-from warpsmith.compiler.explain.source_map import Locator
+from warpsmith.compiler.explain.source_map import SourceMap
 from warpsmith.compiler.lint import model_faults
 from warpsmith.compiler.parse.extension import Extension
 from warpsmith.compiler.parse.load_inline_calls import Call, find_calls
@@ -124,7 +124,7 @@ def _compile(
     with contextlib.ExitStack() as stack:
         wait = None
         if run and not is_plain(source, calls):
-            wait = stack.enter_context(probe(source, problem, options.deadline))
+            wait = stack.enter_context(dry_import(source, problem, options.deadline))
         outcomes = _build_all(source, calls, options)
         found = wait() if wait else Findings([], None)
     late = _calls_beyond(calls, found, source)
@@ -136,7 +136,7 @@ def _compile(
     for call, outcome in zip([*calls, *late], outcomes, strict=True):
         if isinstance(outcome, Build) and call.extension:
             builds.setdefault(outcome.key, outcome)
-            place = Locator(source, call.extension, call.line).place
+            place = SourceMap(source, call.extension, call.line).place
             warnings += map(place, hints.result_mismatches(call.extension))
             warnings += map(place, hints.overridden_arch(call.extension, options.arch))
         elif isinstance(outcome, Exception) and not any_built:
@@ -195,7 +195,7 @@ def _build_one(
     try:
         return build(extension, options, to_load and runs_here)
     except BuildFailure as failure:
-        raise Locator(source, extension, line).error(failure.faults, failure.log) from None
+        raise SourceMap(source, extension, line).error(failure.faults, failure.log) from None
 
 
 def _judge_failure(

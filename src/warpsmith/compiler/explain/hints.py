@@ -1,4 +1,4 @@
-"""The mistakes whose hint is known. The build's diagnostics and the lint both draw on these."""
+"""Common mistakes, and how to fix each. Build errors and lint both take their hints from here."""
 
 import re
 from collections.abc import Iterator
@@ -202,7 +202,7 @@ def module_faults(extension: Extension) -> Iterator[Finding]:
 
 
 def explain(fault: Fault, extension: Extension) -> Finding:
-    """A compiler's error in the solution's terms, with the hint if we know it."""
+    """A compiler's error in the solution's terms, with a hint if the mistake is a known one."""
     message = fault.message
     if re.search(
         r"(redefinition|multiple definition|required symbol).*(Init|init|fill|exec)_", message

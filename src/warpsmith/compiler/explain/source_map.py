@@ -19,7 +19,7 @@ from warpsmith.compiler.toolchain.log_parser import Fault
 _MOST_SHOWN = 5
 
 
-class Locator:
+class SourceMap:
     """Places findings about the `load_inline` call that starts on `call_line`."""
 
     def __init__(self, source: Source, extension: Extension, call_line: int | None) -> None:

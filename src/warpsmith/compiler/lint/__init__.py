@@ -12,7 +12,7 @@ from warpsmith.common.report import Report, Status
 from warpsmith.common.source import Source
 from warpsmith.compiler.explain import hints
 from warpsmith.compiler.explain.hints import Finding
-from warpsmith.compiler.explain.source_map import Locator
+from warpsmith.compiler.explain.source_map import SourceMap
 from warpsmith.compiler.lint import rules
 from warpsmith.compiler.parse.extension import Extension
 from warpsmith.compiler.parse.load_inline_calls import bound_names, find_calls, is_main_block
@@ -42,11 +42,11 @@ def lint(source: Source, problem: Source | None = None) -> LintReport:
     for call in calls:
         errors += filter(None, [call.refusal])
         if extension := call.extension:
-            locator = Locator(source, extension, call.line)
+            source_map = SourceMap(source, extension, call.line)
             faults = [*hints.module_faults(extension), *hints.export_faults(extension)]
-            errors += _placed(locator, [*faults, *_missing_headers(extension)])
-            doubts = [*hints.result_mismatches(extension), *_borrowed_limits(extension)]
-            warnings += _placed(locator, [*doubts, *rules.in_cuda(extension, tree)])
+            errors += _placed(source_map, [*faults, *_missing_headers(extension)])
+            suspect = [*hints.result_mismatches(extension), *_borrowed_limits(extension)]
+            warnings += _placed(source_map, [*suspect, *rules.in_cuda(extension, tree)])
         elif not call.refusal:
             message = "This call's arguments are computed, so its C++ was not read"
             warnings.append(source.at(call.line, message, "Use compile, which runs the file."))
@@ -92,9 +92,9 @@ def constructor_misfit(source: Source, problem: Source) -> Diagnostic | None:
     return source.at((own or model).lineno, message, f"Write: def __init__({head}):")
 
 
-def _placed(locator: Locator, findings: list[Finding]) -> list[Diagnostic]:
-    sure = (f for f in findings if not f.file or locator.extension.is_compiled(f.file, f.line))
-    return [locator.place(finding) for finding in itertools.islice(sure, _MOST)]
+def _placed(source_map: SourceMap, findings: list[Finding]) -> list[Diagnostic]:
+    sure = (f for f in findings if not f.file or source_map.extension.is_compiled(f.file, f.line))
+    return [source_map.place(finding) for finding in itertools.islice(sure, _MOST)]
 
 
 def _report(errors: list[Diagnostic], warnings: list[Diagnostic]) -> LintReport:

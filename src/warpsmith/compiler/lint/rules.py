@@ -1,4 +1,4 @@
-"""The lint's warnings: code that may even pass, but does not do what its author meant."""
+"""Lint rules that warn of code that may pass, but does not do what its author meant."""
 
 import ast
 import builtins

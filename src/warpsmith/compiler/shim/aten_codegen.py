@@ -1,4 +1,4 @@
-"""Writes the shim form of the ATen operators that a solution names.
+"""Generates the shim's wrappers for the ATen operators that a solution names.
 
 The signatures come from the installed PyTorch's headers, where each follows a comment with its
 schema. The bodies call the dispatcher by name, so the support library need not know them.

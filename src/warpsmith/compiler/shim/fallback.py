@@ -1,7 +1,7 @@
 """Tells a solution's own errors from the limits of the shim headers.
 
-An error counts as the solution's only if the real headers could not have cured it. In any doubt
-the stock build decides, which costs a minute and is never wrong.
+An error counts as the solution's only if the real headers would give it too. Where that is not
+certain, the build falls back to the stock route, which costs a minute and is never wrong.
 """
 
 import itertools
@@ -13,7 +13,7 @@ from warpsmith.compiler.explain.hints import header_for, missing_name, module_la
 from warpsmith.compiler.parse.cpp import Code
 from warpsmith.compiler.parse.extension import CPP, Extension
 from warpsmith.compiler.shim.headers import INCLUDE
-from warpsmith.compiler.shim.torch_symbols import Vocabulary
+from warpsmith.compiler.shim.torch_symbols import Symbols
 from warpsmith.compiler.toolchain.discovery import find_torch
 from warpsmith.compiler.toolchain.log_parser import CUDA_LIBRARIES, Fault
 
@@ -31,14 +31,14 @@ _ANYWAY = re.compile(
     r"|redefinition of '[^']*warpsmith_(?:init|fill)_"
     r"|wrap_pybind_function\(<unresolved overloaded"
 )
-# The shim form of these has every overload that takes the usual arguments.
+# For these, the shim has every overload that takes the usual arguments.
 _WHOLE = r"(?:data_ptr|size|stride|numel|dim|options|is_cuda|scalar_type)\b"
 
 
 def own_faults(
-    faults: list[Fault], extension: Extension, names: Callable[[str], Vocabulary | None]
+    faults: list[Fault], extension: Extension, names: Callable[[str], Symbols | None]
 ) -> list[Fault]:
-    """The faults up to the first in doubt, since later ones may only follow from that."""
+    """The faults before the first that the shim may have caused: later ones may follow from it."""
     code = extension.everything
     known = code.macros | _shim_macros() | {"TORCH_EXTENSION_NAME"}
     if any(_FOREIGN_MACRO.fullmatch(word) for word in code.words.keys() - known):
@@ -47,7 +47,7 @@ def own_faults(
     return list(itertools.takewhile(lambda fault: _is_own(fault, extension, names), faults))
 
 
-def _is_own(fault: Fault, extension: Extension, names: Callable[[str], Vocabulary | None]) -> bool:
+def _is_own(fault: Fault, extension: Extension, names: Callable[[str], Symbols | None]) -> bool:
     if fault.in_header:
         return False
     if fault.file is None:  # From a driver, ptxas or the linker.
@@ -64,7 +64,7 @@ def _is_own(fault: Fault, extension: Extension, names: Callable[[str], Vocabular
         if header_for(name, extension, fault.file):
             return True
         if extension.export_at(fault.file, fault.line) == name and not opens_namespace:
-            # The usual case, which should not wait for the vocabulary.
+            # The usual case, which should not wait for the symbols.
             defined = any(f.name == name for f in extension.everything.functions)
             if defined and name not in extension.units[CPP].words:
                 return True

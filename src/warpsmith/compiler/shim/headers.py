@@ -9,7 +9,7 @@ from warpsmith.compiler.toolchain.discovery import Torch
 
 INCLUDE = Path(__file__).parent / "include"
 
-STAND_INS = {
+SHIMMED = {
     "torch/extension.h": ["tensor.h", "bind.h"],
     "torch/torch.h": ["tensor.h", "bind.h"],
     "torch/all.h": ["tensor.h"],
@@ -52,7 +52,7 @@ def obstacle(extension: Extension, torch: Torch) -> str | None:
         if _LINKED.search(flag) and not _KNOWN_LIBRARY.fullmatch(flag):
             return f"it links {Path(flag).name}"
     for name in code.includes:
-        covered = name in STAND_INS or name in _LIGHT
+        covered = name in SHIMMED or name in _LIGHT
         if not covered and any((folder / name[:250]).is_file() for folder in torch.include_folders):
             return f"it includes <{name}>"
     # Such a test would quietly come out otherwise under the shim headers.
@@ -69,7 +69,7 @@ def write_headers(extension: Extension, torch: Torch, folder: Path) -> None:
     text = "\n".join([code.bare, *extension.cflags, *extension.cuda_cflags])
     wanted = [name for name, pattern in _FEATURES.items() if re.search(pattern, text)]
     files = aten_codegen.write(torch.include, *aten_codegen.names_called(code))
-    for name, parts in STAND_INS.items():
+    for name, parts in SHIMMED.items():
         rows = [*(f"#define {name}" for name in wanted), *(f"#include <shim/{p}>" for p in parts)]
         files[name] = "\n".join([*rows, ""])
     for name, content in files.items():

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from warpsmith.compiler.parse.extension import CUDA, Extension
-from warpsmith.compiler.shim.headers import STAND_INS
+from warpsmith.compiler.shim.headers import SHIMMED
 from warpsmith.compiler.toolchain import cache
 from warpsmith.compiler.toolchain.commands import Commands
 from warpsmith.compiler.toolchain.process import run_all
@@ -28,18 +28,18 @@ _TOKEN = re.compile(
 
 
 @dataclass(frozen=True)
-class Vocabulary:
+class Symbols:
     anywhere: frozenset[str]
     unqualified: frozenset[str]
     """Macros, and names at global scope. It errs towards too many."""
 
 
-def vocabulary(
+def declared_symbols(
     extension: Extension, file: str, commands: Commands, deadline: float | None
-) -> Vocabulary | None:
+) -> Symbols | None:
     """The names that a unit's includes of PyTorch would bring, or None if we can't tell."""
     codes = [extension.units[file], *extension.headers.values()]
-    includes = {name for code in codes for name in code.includes if name in STAND_INS}
+    includes = {name for code in codes for name in code.includes if name in SHIMMED}
     text = "".join(f"#include <{name}>\n" for name in sorted(includes))
     plain = dataclasses.replace(extension, name="names", extra_cflags=None, extra_cuda_cflags=None)
     host_flags = ["-dD", "-P", "-idirafter", "."]
@@ -62,7 +62,7 @@ def vocabulary(
         entry = cache.make(key, fill, deadline)
     except LookupError:
         return None
-    return Vocabulary(*map(frozenset, json.loads((entry / "names.json").read_text())))
+    return Symbols(*map(frozenset, json.loads((entry / "names.json").read_text())))
 
 
 def _scan(text: str) -> tuple[list[str], list[str]]:

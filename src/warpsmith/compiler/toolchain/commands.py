@@ -74,7 +74,7 @@ class Commands:
             folders = self.cuda.folders("lib64", "lib")
             flags = [_versioned(flag, folders) for flag in [*flags, "-lcudart"]]
             flags += [flag for f in folders for flag in (f"-L{f}", "-Xlinker", f"-rpath={f}")]
-        if fast:  # The shim at::Tensor must not be taken for the real one, nor that for it.
+        if fast:  # The loader must not confuse the shim's at::Tensor with PyTorch's.
             flags.append("-Wl,--version-script=exports.map")
         if extension.is_python_module:
             flags.append(f"-Wl,--require-defined={entry_point(extension, fast)}")

@@ -86,18 +86,25 @@ def find_cuda() -> Cuda:
     nvcc = find_tool("nvcc")
     version = _ask(nvcc, "--version")
     major = re.search(r"release (\d+)", version)
-    wheels = [home for home in _wheel_homes() if major and home.name == f"cu{major[1]}"]
+    spec = importlib.util.find_spec("nvidia")
+    roots = (spec and spec.submodule_search_locations) or []
+    wheels = [Path(root, f"cu{major[1]}") for root in roots if major]
     return Cuda(nvcc, version, tuple(dict.fromkeys([_home_of(nvcc), *wheels])))
 
 
 def find_tool(name: str) -> str:
-    """A program of the CUDA toolkit, else of NVIDIA's wheels."""
+    """A program of the toolkit that PyTorch would build with, else of NVIDIA's wheels or conda.
+
+    `cuda.pathfinder` comes second because it ignores the PATH, and prefers a wheel to CUDA_HOME.
+    """
     chosen = os.environ.get("CUDA_HOME") or os.environ.get("CUDA_PATH")
-    folders = [f"{chosen}/bin"] if chosen else []
-    folders += [*os.get_exec_path(), "/usr/local/cuda/bin"]
-    folders += [f"{home}/bin" for home in _wheel_homes()]
+    folders = [*([f"{chosen}/bin"] if chosen else []), *os.get_exec_path(), "/usr/local/cuda/bin"]
     if found := shutil.which(name, path=os.pathsep.join(folders)):
         return str(Path(found).absolute())
+    from cuda.pathfinder import find_nvidia_binary_utility
+
+    if found := find_nvidia_binary_utility(name):
+        return str(found)
     raise ToolchainError(f"{name} was not found. {INSTALL_NVCC}")
 
 
@@ -141,12 +148,6 @@ def _home_of(nvcc: str) -> Path:
     plan = subprocess.run([nvcc, "--dryrun", "-E", "none.cu"], capture_output=True, text=True)
     here = re.search(r"^#\$ _HERE_=(.*)", plan.stderr, re.M)
     return (Path(here[1]) if here else Path(nvcc).parent).resolve().parent
-
-
-def _wheel_homes() -> list[Path]:
-    spec = importlib.util.find_spec("nvidia")
-    roots = (spec and spec.submodule_search_locations) or []
-    return sorted((home for root in roots for home in Path(root).glob("cu[0-9]*")), reverse=True)
 
 
 @cache

@@ -83,7 +83,7 @@ def errors(log: str) -> list[Fault]:
     for index, row in enumerate(rows):
         if row.startswith(" "):  # A quotation of the solution, or a note.
             continue
-        _blame_machine(row)
+        _raise_if_machine_fault(row)
         if match := _ERROR.match(row):
             faults.append(_placed(match, rows[:index], rows[index + 1 :]))
         elif match := _UNPLACED.match(row):
@@ -98,7 +98,7 @@ def errors(log: str) -> list[Fault]:
     return list(dict.fromkeys(faults))
 
 
-def unresolved(log: str, extension: Extension, shim: bool) -> list[Fault]:
+def unresolved(log: str, extension: Extension, fast: bool) -> list[Fault]:
     """The symbols of a linked module that nothing will provide when it is loaded."""
     declared = {function.name for function in extension.everything.functions}
     faults = []
@@ -108,7 +108,7 @@ def unresolved(log: str, extension: Extension, shim: bool) -> list[Fault]:
         library = re.search(r"\b(warpsmith|at|c10|torch)::\S*$", symbol.partition("(")[0])
         if (own and not library) or re.search(r"::(dtype_of|\w*data_ptr|item)<", symbol):
             faults.append(Fault(f"undefined reference to '{symbol}'"))
-        elif shim and library and library[1] != "warpsmith":  # Declared by hand, and not linked.
+        elif fast and library and library[1] != "warpsmith":  # Declared by hand, and not linked.
             faults.append(Fault(f"undefined reference to '{symbol}'", in_header=True))
     return faults
 
@@ -138,7 +138,7 @@ def _placed(match: re.Match[str], before: list[str], after: list[str]) -> Fault:
     return Fault(f"{where}: {match['message']}", notes="\n".join(notes), in_header=True)
 
 
-def _blame_machine(row: str) -> None:
+def _raise_if_machine_fault(row: str) -> None:
     quotes_solution = re.search(r"#error|#warning|static.assert", row)
     if "unsupported GNU version" in row:  # NVIDIA's own #error.
         quotes_solution = None
