@@ -17,7 +17,8 @@ import pytest
 import torch
 
 import warpsmith
-from warpsmith.runtime import driver, gpu, loaded_plan
+from warpsmith.runtime import driver, gpu, loaded_plan, nvrtc
+from warpsmith.runtime.cache import cached
 
 HEADER = Path(__file__).with_name("emulator.h")
 ENTRY = """
@@ -26,6 +27,8 @@ extern "C" void run(const int* sizes, const void* tensors, const void* shape) {{
   emulator::launch({name}, sizes, tensors, shape);
 }}
 """
+FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
+FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
 OPERATORS = [
     "l1_normalize",
     "logsumexp",
@@ -38,16 +41,18 @@ OPERATORS = [
 
 @functools.cache
 def build(kernel):
+    """Through the kernels' disk cache, which parallel and later runs of the tests share."""
+    command = ["g++", *FLAGS, *(f"-D{name}" for name in kernel.defines), "-include", HEADER]
+    entry = ENTRY.format(source=kernel.source, name=kernel.name).encode()
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernel.so"
-        flags = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing"]
-        flags += ["-fno-gnu-unique", "-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-        flags += [f"-D{name}" for name in kernel.defines]
-        subprocess.run(
-            ["g++", *flags, "-include", HEADER, "-xc++", "-", "-o", library],
-            input=ENTRY.format(source=kernel.source, name=kernel.name).encode(),
-            check=True,
-        )
+
+        def compile_():
+            subprocess.run([*command, "-xc++", "-", "-o", library], input=entry, check=True)
+            return library.read_bytes()
+
+        texts = [ENTRY, HEADER.read_text(), *nvrtc._with_headers(kernel.source)]
+        library.write_bytes(cached(repr((kernel.name, kernel.defines, FLAGS, texts)), compile_))
         return ctypes.CDLL(str(library)).run
 
 
