@@ -124,7 +124,7 @@ def test_eager_overflow_does_not_fail_a_right_result(monkeypatch):
 
 
 @each_case
-def test_the_peer_traces_as_one_graph(case):
+def test_the_baseline_traces_as_one_graph(case):
     inputs = case.inputs(torch.Generator().manual_seed(0))
     torch.compiler.reset()
     traced = torch.compile(case.plain, backend="eager", fullgraph=True)

@@ -12,7 +12,7 @@ from warpsmith.measure.roofline import Roofline
 
 
 def made_up(name, ours_us, *targets, timer="device", bound_by="memory"):
-    """A result with a limit of 90 µs, on which eager takes 400 µs."""
+    """A result with a roofline of 90 µs, on which eager takes 400 µs."""
     measurements = {
         "ours": Measurement(time_us=ours_us, extra_bytes=1 << 20),
         "eager": Measurement(time_us=400, extra_bytes=1 << 30),
@@ -28,11 +28,11 @@ def made_up(name, ours_us, *targets, timer="device", bound_by="memory"):
 
 
 def report_of(*results, suite="standard"):
-    card, ceilings = (
-        GpuProperties("Test card", "sm_90", 1, 1, 1, None),
+    properties, roofline = (
+        GpuProperties("Test GPU", "sm_90", 1, 1, 1, None),
         Roofline(3000, 1, 1, 1, 1, 1),
     )
-    report = Report("", "cuda:0", card, {"torch": "2"}, ceilings, suite, "kernels", False, 0)
+    report = Report("", "cuda:0", properties, {"torch": "2"}, roofline, suite, "kernels", False, 0)
     report.results += results
     report.judge()
     return report
@@ -59,10 +59,10 @@ def test_tables(report, width):
         "2,700 GB/s",
         "50.0 TFLOP/s",
         "400 4.00×",
-        "✗ 95% of limit (90.0%)  ✓ ≤ 32 MiB (1.0)  ? 2× compile",
+        "✗ 95% of roofline (90.0%)  ✓ ≤ 32 MiB (1.0)  ? 2× compile",
         "dense: torch.compile failed: out of memory",
         "3 met, 1 missed, 1 not measured",
-        "Test card",
+        "Test GPU",
     ):
         assert expected in text
 

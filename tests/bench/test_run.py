@@ -59,7 +59,7 @@ def test_a_failure_is_not_timed_and_the_run_goes_on(monkeypatch, fault, status, 
     assert message in first.message
 
 
-def test_a_failing_peer_leaves_our_result_standing(monkeypatch):
+def test_a_failing_baseline_leaves_our_result_standing(monkeypatch):
     monkeypatch.setattr(torch, "compile", lambda *_, **__: raising(torch.OutOfMemoryError()))
     for result in results(compile_peer=True):
         assert result.status == "pass"
@@ -67,7 +67,7 @@ def test_a_failing_peer_leaves_our_result_standing(monkeypatch):
         assert "vs_compiled" not in result.metrics
 
 
-def test_nothing_runs_after_the_card_is_lost(monkeypatch):
+def test_nothing_runs_after_the_gpu_is_lost(monkeypatch):
     lost = raising(RuntimeError("an illegal memory access was encountered"))
     break_first(monkeypatch, lost)
     monkeypatch.setattr(run, "synchronize", lost)

@@ -35,7 +35,7 @@ namespace emulator {
 constexpr int kStackBytes = 1 << 16, kGuardBytes = 256, kFenceBytes = 1 << 16, kMostCopies = 32;
 
 struct Barrier {
-  int waiting, round;
+  int waiting, phase;
 };
 
 struct Copies {
@@ -54,7 +54,7 @@ struct Block {
   Barrier all, warps[32], groups[8];
   bool votes[1024];
   Copies copies[1024];
-  unsigned posts[32][2][32][6];  // [warp][parity of the round][lane]
+  unsigned offers[32][2][32][6];  // [warp][parity of the phase][lane]
   char* shared;
 };
 
@@ -70,12 +70,12 @@ inline void fail(const char* why) {
 
 template <class Expected>
 void meet(Barrier& barrier, Expected expected) {
-  const int round = barrier.round;
+  const int phase = barrier.phase;
   ++barrier.waiting;
   ++block->progress;
-  while (barrier.round == round) {
+  while (barrier.phase == phase) {
     if (barrier.waiting == expected()) {
-      barrier = {0, round + 1};
+      barrier = {0, phase + 1};
     } else {
       swapcontext(&block->threads[block->running], &block->scheduler);
     }
@@ -84,13 +84,13 @@ void meet(Barrier& barrier, Expected expected) {
 
 inline int lane() { return block->running % 32; }
 
-// Every lane of the warp posts some words, and then sees all lanes' posts.
+// Every lane of the warp offers some words, and then sees those of all lanes.
 inline auto share(const void* words, int bytes) {
   Barrier& barrier = block->warps[block->running / 32];
-  auto& posts = block->posts[block->running / 32][barrier.round % 2];
-  memcpy(posts[lane()], words, bytes);
+  auto& offers = block->offers[block->running / 32][barrier.phase % 2];
+  memcpy(offers[lane()], words, bytes);
   meet(barrier, [] { return 32; });
-  return posts;
+  return offers;
 }
 
 template <class T>

@@ -84,7 +84,7 @@ STAGED_LINES = [
     ((1101, 301), 0, BF16, same),
     ((5, 13, 461), 1, F32, same),
     ((9, 501, 17), 1, F16, same),
-    # These start in a few banks, so a warp takes several members of each line.
+    # These start in a few banks, so a warp takes several threads of each line.
     ((101, 1535), 1, BF16, same),
     ((701, 256), 1, F16, lambda x: x[:, 1:]),
     ((83, 397, 5), 1, BF16, same),
@@ -123,14 +123,14 @@ SHORT_LINES = [
 
 @pytest.mark.parametrize(("shape", "dim", "dtype", "view"), SHORT_LINES)
 @pytest.mark.parametrize("operator", [ws.l1_normalize, ws.logsumexp])
-def test_short_lines(operator, shape, dim, dtype, view, emulated):
+def test_per_thread(operator, shape, dim, dtype, view, emulated):
     # Away from zero, since the gradient of a line with a tiny sum would drown all others.
     x = torch.randn(shape)
     check(lambda x: operator(x, dim), view((x + x.sign()).to(dtype)))
-    assert "short_lines" in emulated
+    assert "per_thread" in emulated
 
 
-CREW_LINES = [
+COOPERATIVE_LINES = [
     ((7, 35001), 1, F32, same),
     ((3, 400003), 1, F32, same),  # Some of it is read twice.
     ((9, 12001), 1, F32, same),  # Too short to fill the queue.
@@ -151,25 +151,25 @@ CREW_LINES = [
 
 
 @pytest.fixture
-def in_crews(emulated, monkeypatch):
+def always_cooperative(emulated, monkeypatch):
     four_sms = gpu.Gpu(arch=90, sms=4, shared_bytes=227 * 1024, hopper=True)
     monkeypatch.setattr(gpu, "describe_gpu", lambda _index: four_sms)
     monkeypatch.setattr(cooperative, "SECOND_READ_LOSS", math.inf)
-    monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", cooperative.plan_in_crews)
+    monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", cooperative.plan_cooperative)
 
 
-@pytest.mark.usefixtures("in_crews")
-@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), CREW_LINES)
+@pytest.mark.usefixtures("always_cooperative")
+@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), COOPERATIVE_LINES)
 @pytest.mark.parametrize("with_quotas", [False, True])
-def test_lines_that_crews_share(shape, dim, dtype, view, with_quotas, emulated, monkeypatch):
-    monkeypatch.setattr(cooperative, "POSTS_AT_ONCE", 0 if with_quotas else math.inf)
+def test_lines_that_block_groups_share(shape, dim, dtype, view, with_quotas, emulated, monkeypatch):
+    monkeypatch.setattr(cooperative, "SLOTS_AT_ONCE", 0 if with_quotas else math.inf)
     x = torch.randn(shape)
     x *= 0.2 + torch.rand_like(x.narrow(dim, 0, 1))  # So that a line with another's sum shows.
     check(lambda x: ws.l1_normalize(x, dim), view(x.to(dtype)))
-    assert emulated == {"clear_posts", "in_crews"}
+    assert emulated == {"clear_slots", "cooperative"}
 
 
-@pytest.mark.usefixtures("in_crews")
+@pytest.mark.usefixtures("always_cooperative")
 @pytest.mark.parametrize("shape", [(3, 9001, 3), (3, 91, 2603)])
 def test_nan_stays_in_its_slab(shape):
     x, grad = torch.randn(shape), torch.randn(shape)
@@ -190,34 +190,34 @@ def fenced(values, at_the_end):
     return memory[start : start + values.nbytes].view(values.dtype).view(values.shape).copy_(values)
 
 
-@pytest.mark.usefixtures("in_crews")
+@pytest.mark.usefixtures("always_cooperative")
 @pytest.mark.parametrize(("shape", "at_the_end"), [((91, 2603), False), ((9001, 3), True)])
-def test_crews_read_only_their_input(shape, at_the_end):
+def test_block_groups_read_only_their_input(shape, at_the_end):
     check(lambda x: ws.l1_normalize(x, 0), fenced(torch.randn(shape), at_the_end))
 
 
 def test_short_lines_read_only_their_input(emulated):
     check(lambda x: ws.logsumexp(x, 1), fenced(torch.randn(5003, 3), at_the_end=True))
-    assert "short_lines" in emulated
+    assert "per_thread" in emulated
 
 
-@pytest.mark.usefixtures("in_crews")
-def test_crews_ignore_the_posts_of_an_earlier_call(monkeypatch):
-    """PyTorch hands out the same workspace again, with every post stamped."""
+@pytest.mark.usefixtures("always_cooperative")
+def test_block_groups_ignore_the_slots_of_an_earlier_call(monkeypatch):
+    """PyTorch hands out the same workspace again, with every slot flagged."""
     first, second = (torch.randn(1, 400003) * scale for scale in (1, 9))
     out = torch.empty_like(first)
-    program = planned(l1_plan.plan_l1)((first, None, out), -1, True, 0.0)
-    workspace = torch.zeros(program.plan.workspace_bytes, dtype=torch.uint8)
+    loaded = planned(l1_plan.plan_l1)((first, None, out), -1, True, 0.0)
+    workspace = torch.zeros(loaded.plan.workspace_bytes, dtype=torch.uint8)
     monkeypatch.setattr(torch, "empty", lambda *_, **__: workspace)
     for x in (first, second):
-        program(x, None, out)
+        loaded(x, None, out)
         assert_close(out, x.double() / x.double().abs().mean(), 1e-5)
 
 
-def test_crews_take_over_from_clusters(emulated):
+def test_block_groups_take_over_from_clusters(emulated):
     with portable():
         check(ws.l1_normalize, torch.randn(5, 45001).cumsum(0))
-    assert "in_crews" in emulated
+    assert "cooperative" in emulated
 
 
 def test_a_long_row_without_clusters():

@@ -24,13 +24,13 @@ def plan_softmax(gpu, x, out, state_bytes=8):
 @pytest.mark.parametrize(
     ("shape", "dtype", "kernel"),
     [
-        ((3001, 3, 1), torch.float32, "short_lines"),
+        ((3001, 3, 1), torch.float32, "per_thread"),
         ((5, 133, 1), torch.float32, "resident"),
         ((2, 40001, 1), torch.float32, "resident"),  # In a cluster.
         ((301, 61, 7), torch.float32, "staged"),
-        ((3, 20011, 3), torch.float32, "in_crews"),
-        ((2, 40009, 3), torch.bfloat16, "in_crews"),
-        ((1, 1001, 2101), torch.float32, "in_crews"),
+        ((3, 20011, 3), torch.float32, "cooperative"),
+        ((2, 40009, 3), torch.bfloat16, "cooperative"),
+        ((1, 1001, 2101), torch.float32, "cooperative"),
         ((2, 800001, 1), torch.float32, "apply"),
     ],
 )
@@ -47,6 +47,6 @@ def test_softmax(shape, dtype, kernel, emulated):
 def test_a_state_that_outgrows_its_room_does_not_build():
     h100 = Gpu(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True)
     x = View((64, 1 << 20, 1), (1 << 20, 1, 1), torch.float32, torch.device("meta"), 0)
-    crews = plan_softmax(h100, x, x, state_bytes=4).launches[-1]
+    launch = plan_softmax(h100, x, x, state_bytes=4).launches[-1]
     with pytest.raises(KernelBuildError, match="state_bytes"):
-        compile_kernel(crews.kernel, h100.arch)
+        compile_kernel(launch.kernel, h100.arch)

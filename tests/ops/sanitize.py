@@ -41,7 +41,7 @@ REDUCTIONS = [
     ((3, 129, 5), 1, F32, 0),
     ((10001, 9, 5), 1, F32, 0),
 ]
-# These get the plans of large inputs: through shared memory, and in crews.
+# These get the plans of large inputs: through shared memory, and in a cooperative launch.
 STAGED_REDUCTIONS = [
     ((333, 9), 1, BF16, 1),
     ((35, 257), 1, F16, 0),

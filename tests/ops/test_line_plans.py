@@ -1,4 +1,4 @@
-"""The reductions on inputs that take a thread for each line, shared memory, or crews of blocks."""
+"""The reductions on inputs that take the per-thread, staged or cooperative kernel."""
 
 import math
 
@@ -69,7 +69,7 @@ STAGED = [
     ((2, 300007, 3), 1, contiguous),
     ((211, 1024, 17), 1, contiguous),
 ]
-CREWS = [
+COOPERATIVE = [
     ((61, 2**20 + 2**19 + 1), 1, contiguous),
     ((1031, 70001), 0, contiguous),
     ((503, 30011, 5), 1, misaligned),
@@ -104,32 +104,32 @@ def kernels_on_an_h100(*case):
 
 @each_with_a_dtype("shape, dim, layout", SHORT)
 def test_the_short_cases_take_their_kernel(shape, dim, layout, dtype):
-    assert "short_lines" in kernels_on_an_h100(shape, dim, layout, dtype)
+    assert "per_thread" in kernels_on_an_h100(shape, dim, layout, dtype)
 
 
-@each_with_a_dtype("shape, dim, layout", CREWS)
-def test_the_cases_of_crews_take_their_kernel(shape, dim, layout, dtype):
-    assert "in_crews" in kernels_on_an_h100(shape, dim, layout, dtype)
+@each_with_a_dtype("shape, dim, layout", COOPERATIVE)
+def test_the_cooperative_cases_take_their_kernel(shape, dim, layout, dtype):
+    assert "cooperative" in kernels_on_an_h100(shape, dim, layout, dtype)
 
 
 @each("shape, dim, layout", CLASHING)
 def test_a_warp_takes_few_lines_where_they_would_clash(shape, dim, layout, monkeypatch):
     monkeypatch.setattr(heuristics, "SMALL_BYTES_PER_SM", 0)
     launch, *_ = launches_on_an_h100(shape, dim, layout, torch.bfloat16)
-    members_are_neighbours = "staged<L1<BFloat, false>, true,"
-    assert launch.kernel.name.startswith(members_are_neighbours)
+    threads_are_neighbours = "staged<L1<BFloat, false>, true,"
+    assert launch.kernel.name.startswith(threads_are_neighbours)
 
 
 def test_a_short_round_has_no_empty_batches():
     """45,001 elements are three batches: two are held, and the queue takes the next row whole."""
     _, launch, *_ = launches_on_an_h100((4001, 45001), 1, sliced, torch.bfloat16)
-    assert launch.kernel.name.startswith("in_crews<L1<BFloat, false>, 2, 3,")
+    assert launch.kernel.name.startswith("cooperative<L1<BFloat, false>, 2, 3,")
 
 
 @on("cuda")
 @each("check", [check_l1, check_logsumexp])
 @each_with_a_dtype("shape, dim, layout", SHORT)
-def test_short_lines(device, check, shape, dim, layout, dtype):
+def test_per_thread(device, check, shape, dim, layout, dtype):
     check(layout(randn(shape, dtype, device)), dim)
 
 
@@ -152,28 +152,28 @@ def test_two_short_dimensions_that_lie_apart(device, layout, shape, dtype):
     check_logsumexp(layout(randn(shape, dtype, device)), (0, 2))
 
 
-@pytest.mark.xdist_group("crews")
+@pytest.mark.xdist_group("cooperative")
 @on("cuda", "portable")
-@each_with_a_dtype("shape, dim, layout", CREWS)
-def test_lines_that_crews_share(device, shape, dim, layout, dtype):
+@each_with_a_dtype("shape, dim, layout", COOPERATIVE)
+def test_lines_that_block_groups_share(device, shape, dim, layout, dtype):
     x = randn(shape, dtype, device)
     # Lines that differ, so that one with another's sum shows.
     check_l1(layout(x * (0.5 + torch.rand_like(x.narrow(dim, 0, 1)))), dim)
 
 
-@pytest.mark.xdist_group("crews")
+@pytest.mark.xdist_group("cooperative")
 @on("cuda")
 @each(
     "shape, layout",
     [((1009, 20001), sliced), ((1009, 45001), sliced), ((1009, 9001, 7), contiguous)],
 )
-def test_crews_with_short_rounds(device, shape, layout):
+def test_block_groups_with_short_epochs(device, shape, layout):
     check_l1(layout(randn(shape, torch.bfloat16, device)), 1)
 
 
-@pytest.mark.xdist_group("crews")
+@pytest.mark.xdist_group("cooperative")
 @on("cuda")
-def test_crews_on_two_streams_and_in_a_graph(device):
+def test_block_groups_on_two_streams_and_in_a_graph(device):
     """Each launch wants the whole GPU, so two with half each would wait for ever."""
     x, y = (randn((61, 2**19 + 2**18 + 1), torch.float32, device) for _ in range(2))
     ws.l1_normalize(x)

@@ -116,7 +116,7 @@ def test_a_long_row_stays_in_a_cluster_where_there_are_any():
     x = view(1000, 65535)
     (launch,) = l1_plans(HOPPER, x, -1)[0].launches
     assert launch.cluster > 1
-    assert l1_plans(AMPERE, x, -1)[0].launches[-1].together
+    assert l1_plans(AMPERE, x, -1)[0].launches[-1].cooperative
 
 
 def test_a_row_too_long_for_the_gpu_is_read_twice():
@@ -127,10 +127,10 @@ def test_a_row_too_long_for_the_gpu_is_read_twice():
 
 
 @pytest.mark.parametrize("stride", [0, 8, 8184])
-def test_rows_that_overlap_get_no_crews(stride):
-    """A crew knows the last row by where the slab ends."""
+def test_rows_that_overlap_get_no_cooperative_launch(stride):
+    """A block group knows the last row by where the slab ends."""
     out = view(8192, 8192)
-    assert plan_l1(HOPPER, out, None, out, -2, True, 0.0).launches[-1].together
+    assert plan_l1(HOPPER, out, None, out, -2, True, 0.0).launches[-1].cooperative
     plan = plan_l1(HOPPER, out._replace(strides=(stride, 1)), None, out, -2, True, 0.0)
     assert not any(launch.cooperative for launch in plan.launches)
 
@@ -143,8 +143,8 @@ def test_the_tiles_of_a_row_are_about_equally_full(length):
 
 
 @pytest.mark.parametrize(("length", "inner"), [(3, 2), (2, 3), (100, 2)])
-def test_tiny_slabs_get_no_crews(length, inner):
-    """A block would spend a whole round on each."""
+def test_tiny_slabs_get_no_cooperative_launch(length, inner):
+    """A block would spend a whole epoch on each."""
     out = view(12_000_000, length, inner, dtype=F16)
     x = out._replace(strides=(5 * length * inner, inner, 1))
     plan = plan_l1(HOPPER, x, None, out, -2, True, 0.0)
@@ -179,14 +179,14 @@ def test_changing_a_size_needs_few_kernels(plans, most):
 
 
 FAMILIES = {
-    "packed rows": lambda gpu: l1_plans(gpu, view(9, 65535, dtype=BF16), -1),
+    "vectorized rows": lambda gpu: l1_plans(gpu, view(9, 65535, dtype=BF16), -1),
     "long rows": lambda gpu: l1_plans(gpu, view(2, 2**22), -1),
     "a thread for each line": lambda gpu: l1_plans(gpu, view(10**6, 3), -1),
     "short rows": lambda gpu: logsumexp_plans(gpu, view(99, 7, dtype=F16), -1),
-    "crews": lambda gpu: l1_plans(gpu, view(999, 9001, 7), -2),
+    "cooperative": lambda gpu: l1_plans(gpu, view(999, 9001, 7), -2),
     "staged rows": lambda gpu: l1_plans(gpu, view(10**6, 7, dtype=BF16), -1),
     "short columns": lambda gpu: logsumexp_plans(gpu, view(3, 9999), -2),
-    "packed columns": lambda gpu: logsumexp_plans(gpu, view(9999, 64), -2),
+    "vectorized columns": lambda gpu: logsumexp_plans(gpu, view(9999, 64), -2),
     "odd columns": lambda gpu: l1_plans(gpu, view(3, 50, 7), -2),
     "importance": lambda gpu: sampling_plans(gpu, 1, 10**6, 16, 3),
     "wide log_prob": lambda gpu: sampling_plans(gpu, 1, 99, 601, 3, BF16, "log_prob"),

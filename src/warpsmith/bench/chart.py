@@ -54,7 +54,7 @@ class _Panel:
     title: str
     subtitle: str
     results: list[Result]
-    against_limit: bool = False
+    as_share: bool = False
 
     @property
     def rows(self) -> int:
@@ -79,9 +79,9 @@ def _bars(report: Report) -> Figure:
     panels = [
         _Panel(
             "Memory-bound",
-            "share of the card's measured bandwidth limit",
+            "share of the GPU's measured bandwidth",
             [result for result in large if result.bound_by == "memory"],
-            against_limit=True,
+            as_share=True,
         ),
         _Panel(
             "Compute-bound" if report.card else "PyTorch path",
@@ -120,18 +120,18 @@ def _draw_panel(axes: Axes, panel: _Panel, labels: float) -> None:
     longest = 1.0
     for row, result in enumerate(panel.results):
         timed = {name: time for name in _SERIES if (time := result.time_us(name))}
-        scale = result.limit_us if panel.against_limit and result.limit_us else min(timed.values())
-        for slot, (name, time) in enumerate(timed.items()):
-            y = row + 0.27 * (slot - (len(timed) - 1) / 2)
+        scale = result.limit_us if panel.as_share and result.limit_us else min(timed.values())
+        for bar, (name, time) in enumerate(timed.items()):
+            y = row + 0.27 * (bar - (len(timed) - 1) / 2)
             length = scale / time
             longest = max(longest, length)
             axes.barh(y, length, height=0.235, color=_SERIES[name][1], zorder=2)
-            text = f"{length:.0%}" if panel.against_limit else f"{microseconds(time)} µs"
-            if name != "ours" and not panel.against_limit and time > 1.05 * timed["ours"]:
+            text = f"{length:.0%}" if panel.as_share else f"{microseconds(time)} µs"
+            if name != "ours" and not panel.as_share and time > 1.05 * timed["ours"]:
                 text += f"  ({times(time / timed['ours'])} as long)"
             axes.annotate(
                 text,
-                # A label that would cross the limit's line goes beyond it.
+                # A label that would cross the roofline's line goes beyond it.
                 (max(length, 1) if length > 0.88 else length, y),
                 (4, -0.5),
                 textcoords="offset points",
@@ -153,10 +153,10 @@ def _draw_panel(axes: Axes, panel: _Panel, labels: float) -> None:
                 annotation_clip=False,
                 **style,
             )
-    if panel.against_limit:
+    if panel.as_share:
         axes.axvline(1, color=_INK, linewidth=0.8, linestyle=(0, (3, 3)), zorder=3)
-        axes.text(1, -0.56, "limit", ha="center", va="bottom", size=8.5)
-    axes.set(xlim=(0, longest * (1.12 if panel.against_limit else 1.34)))
+        axes.text(1, -0.56, "roofline", ha="center", va="bottom", size=8.5)
+    axes.set(xlim=(0, longest * (1.12 if panel.as_share else 1.34)))
     axes.set(ylim=(panel.rows - 0.5, -0.5))
     axes.set_axis_off()
 
@@ -173,7 +173,7 @@ def _sweep(report: Report) -> Figure:
     def share(result: Result) -> float | None:
         return result.metrics.get("limit_share")
 
-    panels = [("Share of the limit", share)] if report.ceilings else []
+    panels = [("Share of the roofline", share)] if report.ceilings else []
     panels.append(("Speedup over eager PyTorch", speedup))
     figure = Figure((_WIDTH, 5.4))
     width = (_WIDTH - _MARGIN) / len(panels)

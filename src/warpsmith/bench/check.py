@@ -119,8 +119,8 @@ def _compare(case: Case, inputs: Tensors, cotangents: Tensors | None) -> Iterato
     base = case.base_bound(inputs)
     for part, (ours_meter, eager_meter, rounding_meter) in zip(parts, meters, strict=True):
         # Where eager overflows, as float16 sums do, the best result in its dtype stands in for it.
-        peer = eager_meter if math.isfinite(eager_meter.error) else rounding_meter
-        yield Accuracy(part, ours_meter.error, error_bound(peer.error, base))
+        baseline = eager_meter if math.isfinite(eager_meter.error) else rounding_meter
+        yield Accuracy(part, ours_meter.error, error_bound(baseline.error, base))
 
 
 def _slices(

@@ -32,7 +32,7 @@ class Measurement:
 
 @dataclass
 class Result:
-    """One workload. `status` is that of our operator; a peer's is in its measurement."""
+    """One workload. `status` is that of our operator; a baseline's is in its measurement."""
 
     name: str
     operator: str

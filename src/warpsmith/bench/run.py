@@ -1,4 +1,4 @@
-"""Runs the benchmark: checks each workload, then times it beside its peers."""
+"""Runs the benchmark: checks each workload, then times it beside its baselines."""
 
 import gc
 import math
@@ -92,14 +92,14 @@ class _Runner:
     device: torch.device
     selection: Selection
     compile_peer: bool
-    ceilings: Roofline | None
+    roofline: Roofline | None
     device_lost: bool = False
 
     def run(self, workload: Workload) -> Result:
         result = self._describe(workload)
         if self.device_lost:
             result.status = "skipped"
-            result.message = "an earlier CUDA error ended this process's use of the card"
+            result.message = "an earlier CUDA error ended this process's use of the GPU"
             return result
         with self._recording_failure(result):
             self._check_and_time(workload, result)
@@ -137,8 +137,8 @@ class _Runner:
         if backward:
             result.timed = "backward" if case.times_backward_alone else "forward+backward"
             result.timer = "device"
-        if self.ceilings:
-            memory_us, compute_us = cost.memory_us(self.ceilings), cost.compute_us(self.ceilings)
+        if self.roofline:
+            memory_us, compute_us = cost.memory_us(self.roofline), cost.compute_us(self.roofline)
             result.limit_us = max(memory_us, compute_us)
             result.bound_by = "memory" if memory_us >= compute_us else "compute"
         return result

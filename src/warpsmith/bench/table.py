@@ -7,7 +7,7 @@ from rich.text import Text
 from warpsmith.bench.report import Report, Result
 from warpsmith.bench.targets import Target
 
-PEERS = {"eager": "eager", "compiled": "torch.compile"}
+BASELINES = {"eager": "eager", "compiled": "torch.compile"}
 
 _PASSES = {"forward": "", "backward": "bwd", "forward+backward": "fwd+bwd"}
 _MEASURED = {
@@ -54,8 +54,10 @@ def one_line(result: Result) -> Text:
     metrics = result.metrics
     figures = [] if result.time_us() is None else [f"{microseconds(result.time_us())} µs"]
     if result.timer == "device" and "limit_share" in metrics:
-        figures.append(f"{metrics['limit_share']:.1%} of limit")
-    figures += [f"{times(metrics[f'vs_{p}'])} {PEERS[p]}" for p in PEERS if f"vs_{p}" in metrics]
+        figures.append(f"{metrics['limit_share']:.1%} of roofline")
+    figures += [
+        f"{times(metrics[f'vs_{p}'])} {BASELINES[p]}" for p in BASELINES if f"vs_{p}" in metrics
+    ]
     style = "dim" if result.status == "pass" else "red"
     return Text(f"{result.name}: {', '.join([*figures, *_problems(result)])}", style)
 
@@ -89,7 +91,7 @@ def _cells(result: Result, report: Report) -> dict[str, str]:
     def metric(name: str, form: str) -> str:
         return form.format(metrics[name]) if name in metrics else ""
 
-    def peer(name: str) -> str:
+    def baseline(name: str) -> str:
         if f"vs_{name}" in metrics:
             return f"{microseconds(result.time_us(name))} {times(metrics[f'vs_{name}']):>5}"
         return _words(result.measurements[name].status) if name in result.measurements else ""
@@ -105,9 +107,9 @@ def _cells(result: Result, report: Report) -> dict[str, str]:
         "pass": _PASSES[result.timed],
         "ours µs": microseconds(result.time_us()) or _words(result.status),
         "rate": rate,
-        "of limit": share,
-        "eager µs": peer("eager"),
-        "compile µs": peer("compiled"),
+        "of roofline": share,
+        "eager µs": baseline("eager"),
+        "compile µs": baseline("compiled"),
         "error": "" if result.error is None else f"{result.error:.0e}",
         "+MiB": metric("extra_mib", "{:,.1f}"),
     }
@@ -143,7 +145,7 @@ def _problems(result: Result) -> Iterator[str]:
         yield f"{result.status.upper()}: {result.message}"
     for name, measurement in result.measurements.items():
         if measurement.status != "pass" and measurement.message != result.message:
-            yield f"{PEERS.get(name, name)} failed: {measurement.message}"
+            yield f"{BASELINES.get(name, name)} failed: {measurement.message}"
 
 
 def _totals(report: Report) -> str:

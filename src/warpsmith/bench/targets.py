@@ -16,8 +16,8 @@ Metric = Literal[
 
 _AT_MOST = {"launches", "extra_mib", "eager_memory_share"}
 _WORDING = {
-    "limit_share": "{:.0%} of limit",
-    "median_limit_share": "median {:.0%} of limit",
+    "limit_share": "{:.0%} of roofline",
+    "median_limit_share": "median {:.0%} of roofline",
     "vs_eager": "{:.3g}× eager",
     "vs_compiled": "{:.3g}× compile",
     "vs_baseline": "{:.3g}× dense",

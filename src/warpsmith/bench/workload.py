@@ -26,15 +26,15 @@ class Cost:
     flops: int = 0
     unit: Literal["fma", "3xtf32", "fp16", "bf16"] = "fma"
 
-    def memory_us(self, ceilings: Roofline) -> float:
-        return self.bytes / ceilings.copy_gbps / 1e3
+    def memory_us(self, roofline: Roofline) -> float:
+        return self.bytes / roofline.copy_gbps / 1e3
 
-    def compute_us(self, ceilings: Roofline) -> float:
+    def compute_us(self, roofline: Roofline) -> float:
         tflops = {
-            "fma": ceilings.fma_tflops,
-            "3xtf32": ceilings.tf32_tflops / 3,
-            "fp16": ceilings.fp16_tflops,
-            "bf16": ceilings.bf16_tflops,
+            "fma": roofline.fma_tflops,
+            "3xtf32": roofline.tf32_tflops / 3,
+            "fp16": roofline.fp16_tflops,
+            "bf16": roofline.bf16_tflops,
         }[self.unit]
         return self.flops / tflops / 1e6
 
@@ -79,7 +79,7 @@ class Case(ABC):
 
     @abstractmethod
     def cost(self, backward: bool) -> Cost:
-        """The work that sets the limit."""
+        """The work that sets the roofline."""
 
     @abstractmethod
     def inputs(self, generator: torch.Generator) -> Tensors:
@@ -91,7 +91,7 @@ class Case(ABC):
 
     @abstractmethod
     def plain(self, *inputs: torch.Tensor) -> torch.Tensor | Tensors:
-        """What a user would write in PyTorch: the peer, eager and under torch.compile."""
+        """What a user would write in PyTorch: the baseline, eager and under torch.compile."""
 
     def cotangents(self, generator: torch.Generator, outputs: Tensors) -> Tensors:
         """Random gradients of the outputs."""
@@ -113,7 +113,7 @@ class Case(ABC):
         return BASE_BOUND
 
     def sweep_targets(self) -> tuple[Target, ...]:
-        """Targets in the sweep, beyond being no slower than the peers."""
+        """Targets in the sweep, beyond being no slower than the baselines."""
         return ()
 
     @property

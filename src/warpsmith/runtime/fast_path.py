@@ -1,7 +1,7 @@
 """Repeats a call whose tensors look like an earlier call's, with hardly any Python.
 
 A small kernel is done long before Python has checked its arguments, looked up its plan and
-allocated its outputs. A shortcut borrows what torch.compile's own code uses for that: one C++ test
+allocated its outputs. A fast path borrows what torch.compile's own code uses for that: one C++ test
 of all tensors' types, layouts and dispatch state, and an allocation that skips the dispatcher. Both
 are private to PyTorch, so where they are missing, every call simply takes the long way.
 """
@@ -41,13 +41,13 @@ class FastPaths:
         if torch.compiler.is_compiling():
             return None
         try:
-            shortcut = self._known.get((tensors[0].shape, options, gpu.portable_forced))
+            fast_path = self._known.get((tensors[0].shape, options, gpu.portable_forced))
         except (AttributeError, TypeError, RuntimeError):  # No tensor, no shape or no hash.
             return None
-        return None if shortcut is None else shortcut.replay(tensors)
+        return None if fast_path is None else fast_path.replay(tensors)
 
     def record(self, tensors: tuple[Tensor, ...], options: object, run: Callable[[], T]) -> T:
-        """Calls `run`, and keeps a shortcut if all it did was to run one program on `tensors` and
+        """Calls `run`, and keeps a fast path if all it did was to run one plan on `tensors` and
         on the outputs that it returns."""
         calls: list[Any] = []
         token = calls_seen.set(calls)
@@ -57,7 +57,7 @@ class FastPaths:
             calls_seen.reset(token)
         if len(calls) != 1 or not (_TensorGuards and _empty_strided):
             return result
-        ((program, fields),) = calls
+        ((loaded, fields),) = calls
         outputs = (result,) if isinstance(result, Tensor) else result
         used = [id(field) for field in fields if field is not None]
         aligned = not any(tensor.data_ptr() % VECTOR_BYTES for tensor in tensors)
@@ -66,14 +66,14 @@ class FastPaths:
                 self._known.clear()
             with contextlib.suppress(TypeError):  # Such as a list among the options.
                 key = (tensors[0].shape, options, gpu.portable_forced)
-                self._known[key] = _FastPath(program, fields, tensors, outputs)
+                self._known[key] = _FastPath(loaded, fields, tensors, outputs)
         return result
 
 
 class _FastPath:
     def __init__(
         self,
-        program: LoadedPlan[Any],
+        loaded: LoadedPlan[Any],
         fields: Sequence[Tensor | None],
         tensors: Sequence[Tensor],
         outputs: Sequence[Tensor],
@@ -81,11 +81,11 @@ class _FastPath:
         guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._look_alike = guards.check
         self._would_record = any(tensor.requires_grad for tensor in tensors)
-        self._index = program.device.index
+        self._index = loaded.device.index
         self._outputs = [(tuple(out.shape), out.stride(), out.dtype) for out in outputs]
-        self._workspace_bytes = program.plan.workspace_bytes
+        self._workspace_bytes = loaded.plan.workspace_bytes
         self._layout = pointer_layout((True, *(field is not None for field in fields)))
-        self._launch = program.launch
+        self._launch = loaded.launch
 
     def replay(self, tensors: tuple[Tensor, ...]) -> list[Tensor] | None:
         if (

@@ -18,7 +18,7 @@ _REMEMBERED_PLANS = 2048
 
 
 calls_seen: ContextVar[list[Any] | None] = ContextVar("calls_seen", default=None)
-"""Where programs note their calls, while a shortcut is being recorded."""
+"""Where loaded plans note their calls, while a fast path is being recorded."""
 
 
 class LoadedPlan(Generic[P]):

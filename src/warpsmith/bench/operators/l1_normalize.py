@@ -22,7 +22,7 @@ class L1Normalize(Reduction):
     takes_several_dims = False
 
     counts_second_read: bool = False
-    """Whether the forward limit reads a row twice if it can't stay on chip. The backward's does."""
+    """Whether the forward roofline, like the backward one, reads twice what can't stay on chip."""
 
     def ours(self, *inputs: torch.Tensor) -> torch.Tensor:
         return ws.l1_normalize(inputs[0], self.dims[0])

@@ -32,10 +32,10 @@ def check_dtype(
         raise TypeError(f"{name} must be {choices}{why}, not {tensor.dtype}")
 
 
-def check_device(name: str, tensor: Described, leader_name: str, leader: Described) -> None:
-    if tensor.device != leader.device:
+def check_device(name: str, tensor: Described, like_name: str, like: Described) -> None:
+    if tensor.device != like.device:
         raise ValueError(
-            f"{name} must be on {leader.device}, like {leader_name}, not on {tensor.device}"
+            f"{name} must be on {like.device}, like {like_name}, not on {tensor.device}"
         )
 
 

@@ -141,15 +141,15 @@ def _undispatched(
     name: str, run: Function, input_count: int, setup_context: Function, backward: Function
 ) -> Function:
     """The forward pass under autograd alone, at a fraction of the dispatcher's cost."""
-    shortcuts = FastPaths()
+    fast_paths = FastPaths()
 
     def forward(ctx: Any, *arguments: Any) -> Any:
         tensors = tuple([tensor for tensor in arguments[:input_count] if tensor is not None])
         options = (len(tensors), *arguments[input_count:])
-        if found := shortcuts.replay(tensors, options):
+        if found := fast_paths.replay(tensors, options):
             output: Any = found[0] if len(found) == 1 else tuple(found)
         else:
-            output = shortcuts.record(tensors, options, lambda: run(*arguments))
+            output = fast_paths.record(tensors, options, lambda: run(*arguments))
         setup_context(ctx, arguments, output)
         return output
 
@@ -162,12 +162,12 @@ def _undispatched(
 def _save_arguments(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*[value for value in inputs if isinstance(value, Tensor)])
-    ctx.slots = [Tensor if isinstance(value, Tensor) else value for value in inputs]
+    ctx.arguments = [Tensor if isinstance(value, Tensor) else value for value in inputs]
 
 
 def _saved(ctx: Any) -> list[Any]:
     tensors = iter(ctx.saved_tensors)
-    return [next(tensors) if slot is Tensor else slot for slot in ctx.slots]
+    return [next(tensors) if value is Tensor else value for value in ctx.arguments]
 
 
 def _vmap_rule(operator: Any, implementation: Pass) -> Function:

@@ -1,4 +1,4 @@
-"""Which route a call takes when it has no shortcut: straight to the kernels, through PyTorch's
+"""Which route a call takes when it has no fast path: straight to the kernels, through PyTorch's
 dispatcher to the same kernels, or to the plain PyTorch definition."""
 
 import torch

@@ -72,10 +72,10 @@ _prepare_backward = planned(plan_backward)
 def _forward(
     x: Tensor, dims: Sequence[int], keepdim: bool, dtype: torch.dtype = torch.float32
 ) -> Tensor:
-    program = _prepare_forward((x,), tuple(dims), bool(keepdim), dtype)
-    stage = program.plan
+    loaded = _prepare_forward((x,), tuple(dims), bool(keepdim), dtype)
+    stage = loaded.plan
     out = x.new_empty(stage.shape, dtype=stage.dtype)
-    program(x, None, None, out)
+    loaded(x, None, None, out)
     return out if stage.finishes else _forward(out, dims, keepdim, dtype)
 
 

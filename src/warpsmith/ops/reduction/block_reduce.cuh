@@ -53,24 +53,24 @@ __device__ void sum_columns(State (&states)[kLines], State* shared) {
 }
 
 // Leaves the sums over threads that are `width` apart in the first of each. It takes more barriers
-// than `sum_columns`, but any width and any number of `members`, so no lane idles beside odd
-// columns.
+// than `sum_columns`, but any width and any height, so no lane idles beside odd columns.
 template <class State>
-__device__ State sum_tree(State state, State* shared, int member, int members, int width) {
+__device__ State sum_tree(State state, State* shared, int line_thread, int line_threads,
+                          int width) {
   static_assert(sizeof(State) <= kStateBytes, "Op::State is larger than plans allow");
   State* const own = shared + block_thread();
-  NO_UNROLL for (int left = members; left > 1;) {
+  NO_UNROLL for (int left = line_threads; left > 1;) {
     const int kept = (left + 1) >> 1;
-    if (member >= kept && member < left) *own = state;
+    if (line_thread >= kept && line_thread < left) *own = state;
     __syncthreads();
-    if (member + kept < left) state = state + own[kept * width];
+    if (line_thread + kept < left) state = state + own[kept * width];
     left = kept;
   }
   return state;
 }
 
 template <bool kForAll, class Tile, class State>
-__device__ void sum_members(State (&states)[Tile::kLines]) {
+__device__ void sum_lines(State (&states)[Tile::kLines]) {
   static_assert(sizeof(State) <= kStateBytes, "Op::State is larger than plans allow");
   State* const shared = ptx::shared_memory<State>();
   if constexpr (Tile::kRows) {

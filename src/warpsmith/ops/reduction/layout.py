@@ -41,7 +41,7 @@ class Policy(NamedTuple):
     weight: float = 1.0
     eps: float = 0.0
     state_bytes: int = STATE_BYTES
-    """At least the size of its `State`. Crews hold more of a line if it is smaller."""
+    """At least the size of its `State`. A smaller one leaves more shared memory for the data."""
 
     def kernel(self, template: str, *options: str | int) -> KernelInstance:
         return KernelInstance(self.source, instance(template, self.name, *options))
@@ -74,10 +74,10 @@ class Lines:
     along: Axis
     across: Sequence[Axis]
     rows: bool
-    packed: bool
+    vectorized: bool
     ragged: bool
     """Whether some row starts or ends between 16-byte boundaries."""
-    vector: int
+    vec_size: int
     views: Mapping[str, View]
 
     @classmethod
@@ -85,18 +85,18 @@ class Lines:
         """`views` are the tensors that have an element for each of x's, named as in `Axis`."""
         lead = "out" if "out" in views else "x"  # Scattered writes cost more than scattered reads.
         across = merge_axes(across, lead) or [Axis(1)]
-        vector = VECTOR_BYTES // views["x"].dtype.itemsize
+        vec_size = VECTOR_BYTES // views["x"].dtype.itemsize
         rows = _spacing(along, lead) < _spacing(across[0], lead) or across[0].size == 1
         dense, others = (along, across) if rows else (across[0], [along, *across[1:]])
         phases = {
-            (view.misalignment, *(getattr(axis, name) % vector for axis in others))
+            (view.misalignment, *(getattr(axis, name) % vec_size for axis in others))
             for name, view in views.items()
         }
-        ragged = dense.size % vector != 0 or any(map(any, phases))
-        packed = len(phases) == 1 and all(getattr(dense, name) == 1 for name in views)
+        ragged = dense.size % vec_size != 0 or any(map(any, phases))
+        vectorized = len(phases) == 1 and all(getattr(dense, name) == 1 for name in views)
         if ragged:  # Each element of the head and tail needs a thread of its own.
-            packed = packed and rows and along.size >= 2 * vector * vector
-        return cls(policy, along, across, rows, packed, ragged, vector, views)
+            vectorized = vectorized and rows and along.size >= 2 * vec_size * vec_size
+        return cls(policy, along, across, rows, vectorized, ragged, vec_size, views)
 
     def numbered(self) -> "Lines":
         """With a place for each line's result, in the order in which the lines are visited."""
@@ -124,24 +124,25 @@ class Lines:
 
     @property
     def itemsize(self) -> int:
-        return VECTOR_BYTES // self.vector
+        return VECTOR_BYTES // self.vec_size
 
     @property
     def bytes(self) -> int:
         return self.count * self.along.size * self.itemsize
 
     @property
-    def lines_in_slot(self) -> int:
-        return self.vector if self.packed and not self.rows else 1
+    def lines_per_thread(self) -> int:
+        return self.vec_size if self.vectorized and not self.rows else 1
 
     @property
-    def slots(self) -> int:
-        return self.count // self.lines_in_slot
+    def groups(self) -> int:
+        """The number of lines, where those that one vector spans count as one."""
+        return self.count // self.lines_per_thread
 
     @property
-    def packs(self) -> int:
-        """How many packs of four registers hold one slot."""
+    def vecs(self) -> int:
+        """How many vectors of four registers hold one of the `groups`."""
         size = max(self.along.size, 1)  # An empty line still has a result to write.
-        if self.lines_in_slot > 1:
+        if self.lines_per_thread > 1:
             return size
-        return max(size // self.vector, 1) if self.packed else ceil_div(size, 4)
+        return max(size // self.vec_size, 1) if self.vectorized else ceil_div(size, 4)

@@ -1,57 +1,61 @@
-// How the blocks of a crew add up their sums: through posts in global memory.
+// An all-reduce among the blocks of a group, through flagged slots in global memory. An epoch is
+// one such exchange: a group has one for each panel that it takes.
 #ifndef WARPSMITH_COOPERATIVE_GRID_REDUCE_CUH
 #define WARPSMITH_COOPERATIVE_GRID_REDUCE_CUH
 
 #include "partition.cuh"
 #include "../block_reduce.cuh"
 
-// A state on its way to other blocks. Each word travels with the number of its round, so a reader
-// knows it for new without a fence, which would have to wait for the last round's stores.
+// A state on its way to other blocks. Each word is flagged with the number of its epoch, so a
+// reader knows it for new without a fence, which would have to wait for the last epoch's stores.
 template <class State>
-struct Post {
+struct FlaggedSlot {
   static constexpr int kWords = sizeof(State) / 4;
-  uint2 stamped[kWords];
+  uint2 flagged[kWords];
 
-  __device__ void send(State state, u32 round) {
+  __device__ void send(State state, u32 epoch) {
     const auto words = __builtin_bit_cast(Words<State>, state);
-    UNROLL for (int i = 0; i < kWords; ++i) ptx::publish(stamped + i, {words.at[i], round});
+    UNROLL for (int i = 0; i < kWords; ++i) ptx::publish(flagged + i, {words.at[i], epoch});
   }
 
   // It leaves the waiting to the caller, so that several reads are in flight together.
-  __device__ State read(u32 round, bool& stale) const {
+  __device__ State read(u32 epoch, bool& stale) const {
     Words<State> words;
     UNROLL for (int i = 0; i < kWords; ++i) {
-      const uint2 seen = ptx::poll(stamped + i);
-      words.at[i] = seen.x, stale |= seen.y != round;
+      const uint2 seen = ptx::poll(flagged + i);
+      words.at[i] = seen.x, stale |= seen.y != epoch;
     }
     return __builtin_bit_cast(State, words);
   }
 };
 
-// Rounds count from 1, so these zeros are no round's posts.
+// Epochs count from 1, so a zeroed slot is stale in all of them.
 template <class Op>
-__global__ void clear_posts(const LineTensors<Op> tensors, const i64 count) {
+__global__ void clear_slots(const LineTensors<Op> tensors, const i64 count) {
   const i64 word = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   if (word < count) reinterpret_cast<uint2*>(tensors.workspace)[word] = {};
 }
 
-// The whole block uses it, for one round.
+// The whole block uses it, for one epoch.
 template <class State, class T>
-class CrewSums {
-  static constexpr int kVector = Vec<T>::kSize;
+class GridReduce {
+  static constexpr int kVecSize = Vec<T>::kSize;
 
  public:
-  // A crew's rounds take turns with two boards: a block is never two rounds ahead of another. A
-  // board has a row of posts from each block, and a last row for the totals.
-  __device__ CrewSums(const CrewShape& shape, void* shared, void* boards, u32 crew, u32 round)
-      : shape_(shape), shared_(static_cast<State*>(shared)), round_(round) {
-    board_ = static_cast<Post<State>*>(boards) + (2 * crew + round % 2) * (splits() + 1) * lines();
+  // A group's epochs alternate between two tables: no block is two epochs ahead of another. A
+  // table has a row of slots for each block, and a last row for the totals.
+  __device__ GridReduce(const CooperativeShape& shape, void* shared, void* workspace, u32 group,
+                        u32 epoch)
+      : shape_(shape), shared_(static_cast<State*>(shared)), epoch_(epoch) {
+    slots_ = static_cast<FlaggedSlot<State>*>(workspace) +
+             (2 * group + epoch % 2) * (splits() + 1) * lines();
   }
 
-  // Posts the block's sums, given one for each element of every thread's packs.
-  __device__ void send(const State (&states)[kVector], const CrewShare<T>& share, int split) const {
+  // Sends the block's sums, given one for each element of every thread's vectors.
+  __device__ void send(const State (&states)[kVecSize], const Partition<T>& share,
+                       int split) const {
     const int length = share.length(), count = int(shape_.runs) * length;
-    UNROLL for (int i = 0; i < kVector; ++i) {
+    UNROLL for (int i = 0; i < kVecSize; ++i) {
       if (share.run < int(shape_.runs) && u32(share.at + i) < length) {
         state(share.run * length + share.at + i) = share.adds() ? states[i] : State{};
       }
@@ -62,46 +66,50 @@ class CrewSums {
     };
     sum_down((count + lines() - 1) / lines(), lines(), own, [&](int column, State sum) {
       const int line = column + share.first_line;
-      post(split, line < lines() ? line : line - lines()).send(sum, round_);
+      slot(split, line < lines() ? line : line - lines()).send(sum, epoch_);
     });
     __syncthreads();
   }
 
-  // Waits for the crew, and leaves each line's total in state(line). A small crew's blocks each add
-  // up all lines. In a large one each adds up its quota, and posts the totals.
+  // Waits for the group, and leaves each line's total in state(line). A small group's blocks each
+  // add up all lines. In a large one each adds up its quota, and sends the totals.
   __device__ void receive(int split) const {
     const int quota = shape_.quota;
     const bool adds_all = quota == lines();
     const int first = adds_all ? 0 : split * quota;
-    const auto posted = [&](int row, int column, bool& stale) {
-      return post(row, first + column).read(round_, stale);
+    const auto received = [&](int row, int column, bool& stale) {
+      return slot(row, first + column).read(epoch_, stale);
     };
-    sum_down(splits(), min(quota, lines() - first), posted, [&](int column, State sum) {
+    sum_down(splits(), min(quota, lines() - first), received, [&](int column, State sum) {
       if (adds_all) state(column) = sum;
-      if (!adds_all) post(splits(), first + column).send(sum, round_);
+      if (!adds_all) slot(splits(), first + column).send(sum, epoch_);
     });
     if (!adds_all) {
-      __syncthreads();  // Idle threads would crowd out the posts with their polls.
+      __syncthreads();  // Idle threads would delay those stores with their polls.
       await_each(
-          threadIdx.x, lines(), kCrewThreads,
-          [&](int line, bool& stale) { return post(splits(), line).read(round_, stale); },
+          threadIdx.x, lines(), kCooperativeBlock,
+          [&](int line, bool& stale) { return slot(splits(), line).read(epoch_, stale); },
           [&](int line, State total) { state(line) = total; });
     }
     __syncthreads();
   }
 
-  // The gaps keep a warp's threads, which are a pack apart, in different banks.
-  __device__ State& state(int index) const { return shared_[kCrewThreads + index + (index >> 5)]; }
+  // The gaps keep a warp's threads, which are a vector apart, in different banks.
+  __device__ State& state(int index) const {
+    return shared_[kCooperativeBlock + index + (index >> 5)];
+  }
 
  private:
   __device__ int lines() const { return shape_.lines; }
   __device__ int splits() const { return shape_.splits; }
-  __device__ Post<State>& post(int row, int line) const { return board_[row * lines() + line]; }
+  __device__ FlaggedSlot<State>& slot(int row, int line) const {
+    return slots_[row * lines() + line];
+  }
 
   // Calls take(i, read(i, stale)) for each i of a range, once that is fresh.
   template <class Read, class Take>
   __device__ static void await_each(int first, int end, int step, Read read, Take take) {
-    constexpr int kAtOnce = 4 / Post<State>::kWords;
+    constexpr int kAtOnce = 4 / FlaggedSlot<State>::kWords;
     NO_UNROLL while (first < end) {
       State states[kAtOnce];
       bool stale = false;
@@ -119,25 +127,26 @@ class CrewSums {
   template <class Read, class Take>
   __device__ void sum_down(int rows, int columns, Read read, Take take) const {
     if (columns <= 0) return;
-    const int width = min(columns, kCrewThreads), members = min(kCrewThreads / width, rows);
-    const int member = threadIdx.x / width;
+    const int width = min(columns, kCooperativeBlock),
+              line_threads = min(kCooperativeBlock / width, rows);
+    const int line_thread = threadIdx.x / width;
     NO_UNROLL for (int first = 0; first < columns; first += width) {
       const int column = first + threadIdx.x % width;
-      const bool live = member < members && column < columns;
+      const bool live = line_thread < line_threads && column < columns;
       State sum;
       await_each(
-          member, live ? rows : 0, members,
+          line_thread, live ? rows : 0, line_threads,
           [&](int row, bool& stale) { return read(row, column, stale); },
           [&](int, State state) { sum = sum + state; });
-      sum = sum_tree(sum, shared_, member, members, width);
-      if (live && member == 0) take(column, sum);
+      sum = sum_tree(sum, shared_, line_thread, line_threads, width);
+      if (live && line_thread == 0) take(column, sum);
     }
   }
 
-  const CrewShape& shape_;
+  const CooperativeShape& shape_;
   State* const shared_;
-  const u32 round_;
-  Post<State>* board_;
+  const u32 epoch_;
+  FlaggedSlot<State>* slots_;
 };
 
 #endif

@@ -1,9 +1,9 @@
 // The kernel that reduces and maps lines too long for a block or a cluster.
 //
-// A crew of blocks takes one panel of whole lines after another. The blocks wait for each other's
-// sums, so all must run at once. A thread's packs arrive in batches, through a queue in shared
-// memory. While the sums travel, the first batches are held in registers and the last stay in the
-// queue. Any between them are dropped, and read again while L2 still has most of them.
+// A group of blocks takes one panel of whole lines after another. The blocks wait for each other's
+// sums, so the launch is cooperative. A thread's vectors arrive in batches, through a queue in
+// shared memory. While the sums travel, the first batches are held in registers and the last stay
+// in the queue. Any between them are dropped, and read again while L2 still has most of them.
 #ifndef WARPSMITH_COOPERATIVE_KERNEL_CUH
 #define WARPSMITH_COOPERATIVE_KERNEL_CUH
 
@@ -32,19 +32,19 @@ struct Batches {
 };
 
 template <class T>
-__device__ __noinline__ void store_part(Vec<T> pack, T* to, int begin, int end) {
+__device__ __noinline__ void store_part(Vec<T> vec, T* to, int begin, int end) {
   UNROLL for (int i = 0; i < Vec<T>::kSize; ++i) {
-    if (i >= begin && i < end) to[i] = from_float<T>(pack[i]);
+    if (i >= begin && i < end) to[i] = from_float<T>(vec[i]);
   }
 }
 
-// Maps a pack, and writes it from `begin` up to `end`, which may lie anywhere. Don't clamp that to
-// the pack: ptxas 13.0 miscompiles a test of the clamped number for equality.
+// Maps a vector, and writes it from `begin` up to `end`, which may lie anywhere. Don't clamp that
+// to the vector: ptxas 13.0 miscompiles a test of the clamped number for equality.
 template <class Op, class T>
-__device__ void write(const StepPacks<Op>& packs, const typename Op::Factor* factors, T* to,
+__device__ void write(const StepInputs<Op>& vecs, const typename Op::Factor* factors, T* to,
                       int begin, int end) {
   const auto results =
-      Vec<T>::of([&](int i) { return Op::apply(factors[i], packs.x[i], packs.grad_at(i)); });
+      Vec<T>::of([&](int i) { return Op::apply(factors[i], vecs.x[i], vecs.grad_at(i)); });
   if (begin == 0 && end >= Vec<T>::kSize) {
     results.store_streaming(to);
   } else if (begin < end) {
@@ -53,59 +53,60 @@ __device__ void write(const StepPacks<Op>& packs, const typename Op::Factor* fac
 }
 
 template <class Op, int kHeld, int kQueued, bool kShifted, int kStateRoom>
-__global__ void __launch_bounds__(kCrewThreads, 1)
-    in_crews(const LineTensors<Op> tensors, const CrewShape shape) {
+__global__ void __launch_bounds__(kCooperativeBlock, 1)
+    cooperative(const LineTensors<Op> tensors, const CooperativeShape shape) {
   using T = typename Op::T;
   using State = typename Op::State;
-  using Queue = CrewQueue<Op, kQueued, kShifted>;
+  using Queue = LoadQueue<Op, kQueued, kShifted>;
   static_assert(sizeof(State) <= kStateRoom, "Op::State is larger than the plan's state_bytes");
-  constexpr int kVector = Vec<T>::kSize, kSteps = Queue::kSteps;
-  const u32 crews = gridDim.x / u32(shape.splits);
-  const u32 crew = blockIdx.x % crews, split = blockIdx.x / crews;
+  constexpr int kVecSize = Vec<T>::kSize, kSteps = Queue::kSteps;
+  const u32 groups = gridDim.x / u32(shape.splits);
+  const u32 group = blockIdx.x % groups, split = blockIdx.x / groups;
   const Batches<kHeld, kQueued> batches = {int(shape.batches)};
 
   Queue queue(shape);
-  auto next = Queue::source(tensors, CrewShare<T>(shape, crew, split));
+  auto next = Queue::source(tensors, Partition<T>(shape, group, split));
   NO_UNROLL for (int turn = 0; turn < kQueued; ++turn) queue.push(next, turn, batches.drop(turn));
 
-  NO_UNROLL for (u32 panel = crew, round = 1; panel < u32(shape.panels); panel += crews, ++round) {
+  NO_UNROLL for (u32 panel = group, epoch = 1; panel < u32(shape.panels);
+                 panel += groups, ++epoch) {
     const auto source = next;
-    next = Queue::source(tensors, CrewShare<T>(shape, panel + crews, split));
+    next = Queue::source(tensors, Partition<T>(shape, panel + groups, split));
     int turn = kQueued;
     const auto refill = [&] { batches.push(queue, turn++, source, next); };
 
-    State states[kVector];
-    const auto add = [&](StepPacks<Op>(&steps)[kSteps], int passed) {
+    State states[kVecSize];
+    const auto add = [&](StepInputs<Op>(&steps)[kSteps], int passed) {
       queue.await();
       UNROLL for (int step = 0; step < kSteps; ++step) {
         steps[step] = queue.read(source, step, passed);
       }
-      UNROLL for (int i = 0; i < kVector; ++i) {
+      UNROLL for (int i = 0; i < kVecSize; ++i) {
         Op::template add<kSteps>(
             states[i], [&](int step) { return steps[step].x[i]; },
             [&](int step) { return steps[step].grad_at(i); });
       }
     };
-    StepPacks<Op> held[kHeld][kSteps];
+    StepInputs<Op> held[kHeld][kSteps];
     UNROLL for (int batch = 0; batch < kHeld; ++batch) {
       add(held[batch], 0);
       UNROLL for (auto& step : held[batch]) step.keep_packed();
       refill();
     }
     NO_UNROLL for (int batch = kHeld; batch < batches.count; ++batch) {
-      StepPacks<Op> steps[kSteps];
+      StepInputs<Op> steps[kSteps];
       add(steps, max(batch - batches.first_kept, 0));
       batches.drop(batch) ? refill() : queue.pass();
     }
 
-    const CrewShare<T> share(shape, panel, split);
-    const CrewSums<State, T> sums(shape, queue.end(), tensors.workspace, crew, round);
+    const Partition<T> share(shape, panel, split);
+    const GridReduce<State, T> sums(shape, queue.end(), tensors.workspace, group, epoch);
     sums.send(states, share, split);
     const Trail<T> out = share.writes(tensors.out);
     int line = share.line();
     sums.receive(split);
-    typename Op::Factor factors[kVector];
-    UNROLL for (int i = 0; i < kVector; ++i) {
+    typename Op::Factor factors[kVecSize];
+    UNROLL for (int i = 0; i < kVecSize; ++i) {
       factors[i] = Op::result(sums.state(line), shape.scalars);
       line = line + 1 < int(shape.lines) ? line + 1 : 0;
     }

@@ -1,8 +1,8 @@
-// Which packs of a panel a thread of a crew takes.
+// Which vectors of a panel a thread of a block group takes.
 //
 // A slab is a matrix whose columns are lines, and a panel is a slab or a strip of one. At each step
-// the crew covers some runs of the panel, with a pack for each thread. The step is such that all of
-// a thread's packs cross the same lines, and lie alike between sector boundaries.
+// the group covers some runs of the panel, with a vector for each thread. The step is such that all
+// of a thread's vectors cross the same lines, and lie alike between sector boundaries.
 //
 // A whole slab is one stretch of memory, cut into a run for each warp. A strip has a run in each
 // row. A sector that two blocks write is slow, so a strip writes the sectors that end in its own
@@ -13,62 +13,62 @@
 
 #include "../policy.cuh"
 
-constexpr int kCrewThreads = 512;
+constexpr int kCooperativeBlock = 512;
 
-struct CrewShape {
+struct CooperativeShape {
   Places slab, run, step;  // strides, in elements
   Places span;             // of a slab
   i64 columns, strips, panels;
-  i64 own, overlap;     // elements of a run
-  i64 runs, run_packs;  // runs in a block, and packs in each: an even number
-  i64 lines;            // of a panel, with the overlap
-  i64 splits;           // how many blocks share a panel
-  i64 quota;            // how many of its lines one of them adds up
-  i64 batches;          // of steps
+  i64 own, overlap;    // elements of a run
+  i64 runs, run_vecs;  // runs in a block, and vectors in each: an even number
+  i64 lines;           // of a panel, with the overlap
+  i64 splits;          // how many blocks share a panel
+  i64 quota;           // how many of its lines one of them adds up
+  i64 batches;         // of steps
   Scalars scalars;
 };
 
-// A thread's packs of one tensor.
+// A thread's vectors of one tensor.
 template <class T>
 struct Trail {
-  static constexpr int kVector = 16 / sizeof(T);
+  static constexpr int kVecSize = 16 / sizeof(T);
   T* first;
-  int head;  // elements of the first pack that lie before the slab
-  int end;   // where the slab ends, if the packs were side by side
+  int head;  // elements of the first vector that lie before the slab
+  int end;   // where the slab ends, if the vectors were side by side
 
-  // From the start of a step's pack to that end.
-  __device__ int left(int step) const { return end - step * kVector; }
+  // From the start of a step's vector to that end.
+  __device__ int left(int step) const { return end - step * kVecSize; }
 };
 
 template <class T>
-class CrewShare {
-  static constexpr int kVector = 16 / sizeof(T), kSector = 2 * kVector, kCacheLine = 8 * kVector;
+class Partition {
+  static constexpr int kVecSize = 16 / sizeof(T), kSector = 2 * kVecSize, kCacheLine = 8 * kVecSize;
 
  public:
-  int run;         // of the block's
-  int at;          // where the thread's packs start in their runs: before them, if those are ragged
+  int run;  // of the block's
+  int at;   // where the thread's vectors start in their runs: before them, if those are ragged
   int first_line;  // the line that the block's first run starts in
 
-  __device__ CrewShare(const CrewShape& shape, u32 panel, int split) : shape_(shape) {
+  __device__ Partition(const CooperativeShape& shape, u32 panel, int split) : shape_(shape) {
     const bool whole = shape.strips == 1;
-    run = threadIdx.x / u32(shape.run_packs);
+    run = threadIdx.x / u32(shape.run_vecs);
     slab_ = panel / u32(shape.strips);
     row_ = split * int(shape.runs) + run;
     const i64 origin = slab_ * shape.slab.out, first = panel % u32(shape.strips) * shape.own;
     const i64 start = whole ? -(origin & (kCacheLine - 1)) : first - shape.overlap;
     const int ragged = (origin + row_ * shape.run.out + start) & (kSector - 1);
-    at = int(threadIdx.x % u32(shape.run_packs)) * kVector - ragged;
+    at = int(threadIdx.x % u32(shape.run_vecs)) * kVecSize - ragged;
     column_ = start + at;
 
     const i64 to_step = shape.step.out - row_ * shape.run.out;
     own_ = min(shape.own, whole ? to_step : shape.columns - first);
     const bool idle = to_step <= 0 || run >= shape.runs || panel >= shape.panels;
-    if (idle) own_ = -kCacheLine;  // Before any of its packs, so it reads and writes none.
+    if (idle) own_ = -kCacheLine;  // Before any of its vectors, so it reads and writes none.
     const u32 block_start = split * shape.runs * shape.own + start + kCacheLine * shape.lines;
     first_line = whole ? block_start % u32(shape.lines) : 0;
   }
 
-  // Of the panel's, the one that the thread's packs start in.
+  // Of the panel's, the one that the thread's vectors start in.
   __device__ int line() const {
     return u32(first_line + run * length() + at + kSector * lines()) % lines();
   }
@@ -85,8 +85,8 @@ class CrewShare {
   }
 
   __device__ Trail<T> writes(T* out) const {
-    // The last element of the pack's sector, counted from the run's own columns.
-    const int last = at + (threadIdx.x % 2 ? kVector : kSector) - 1 - int(shape_.overlap);
+    // The last element of the vector's sector, counted from the run's own columns.
+    const int last = at + (threadIdx.x % 2 ? kVecSize : kSector) - 1 - int(shape_.overlap);
     return trail(out, &Places::out, position(&Places::out), last >= 0 && last < own_);
   }
 
@@ -99,14 +99,14 @@ class CrewShare {
     Trail<Element> trail = {tensor + slab_ * (shape_.slab.*of) + first, int(max(-first, i64(0)))};
     if (const i64 left = shape_.span.*of - first; live && left > 0) {
       const i64 steps = left / (shape_.step.*of);
-      trail.end = steps * kVector + min(left - steps * (shape_.step.*of), i64(kVector));
+      trail.end = steps * kVecSize + min(left - steps * (shape_.step.*of), i64(kVecSize));
     }
     return trail;
   }
 
-  const CrewShape& shape_;
+  const CooperativeShape& shape_;
   u32 slab_;
-  int row_;  // the run, counted through the crew
+  int row_;  // the run, counted through the group
   i64 column_;
   int own_;
 };

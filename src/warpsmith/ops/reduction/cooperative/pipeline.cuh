@@ -1,5 +1,5 @@
-// The queue of loads through which a thread of a crew gets its packs. It lies in shared memory, but
-// each warp has its own, so it needs no barrier.
+// The queue of loads through which a thread gets its vectors. It lies in shared memory,
+// but each warp has its own, so it needs no barrier.
 #ifndef WARPSMITH_COOPERATIVE_PIPELINE_CUH
 #define WARPSMITH_COOPERATIVE_PIPELINE_CUH
 
@@ -8,9 +8,9 @@
 
 // What a thread has of the inputs at one step.
 template <class Op>
-struct StepPacks {
-  using Packed = Vec<typename Op::T>;
-  Packed x, grad;
+struct StepInputs {
+  using Held = Vec<typename Op::T>;
+  Held x, grad;
 
   __device__ float grad_at(int i) const { return Op::kReadsGrad ? grad[i] : 0.0f; }
 
@@ -22,14 +22,14 @@ struct StepPacks {
 
 // It holds kQueued batches of kSteps steps, and is always full: a push replaces the oldest batch.
 // If kShifted, an input may lie otherwise than out between sector boundaries. A warp then loads a
-// sector more than it writes, and each lane finds its pack among the next lanes'.
+// sector more than it writes, and each lane finds its vector among the next lanes'.
 template <class Op, int kQueued, bool kShifted>
-class CrewQueue {
+class LoadQueue {
   using T = typename Op::T;
-  static constexpr int kVector = Vec<T>::kSize, kPacks = 4;
+  static constexpr int kVecSize = Vec<T>::kSize, kVecs = 4;
 
  public:
-  static constexpr int kSteps = kPacks / (1 + Op::kReadsGrad);
+  static constexpr int kSteps = kVecs / (1 + Op::kReadsGrad);
 
   struct Input : Trail<const T> {
     int shift;
@@ -39,7 +39,7 @@ class CrewQueue {
     Input x, grad;
   };
 
-  __device__ static Source source(const LineTensors<Op>& tensors, const CrewShare<T>& share) {
+  __device__ static Source source(const LineTensors<Op>& tensors, const Partition<T>& share) {
     const auto input = [&](const T* tensor, i64 Places::* of) {
       const int shift = kShifted ? share.shift(tensor, of) : 0;
       return Input{share.reads(tensor, of, shift), shift};
@@ -50,10 +50,10 @@ class CrewQueue {
 
   // Where other shared memory may start.
   __device__ static void* end() {
-    return ptx::shared_memory<Vec<T>>() + kQueued * kPacks * kCrewThreads;
+    return ptx::shared_memory<Vec<T>>() + kQueued * kVecs * kCooperativeBlock;
   }
 
-  __device__ explicit CrewQueue(const CrewShape& shape) : step_(shape.step) {}
+  __device__ explicit LoadQueue(const CooperativeShape& shape) : step_(shape.step) {}
 
   // L2 favours what will be `read_again`.
   __device__ void push(const Source source, int batch, bool read_again) {
@@ -73,15 +73,15 @@ class CrewQueue {
   __device__ void pass() const { ptx::end_copy_group(); }
 
   // A step of the oldest batch but so many `passed` ones.
-  __device__ StepPacks<Op> read(const Source& source, int step, int passed = 0) const {
+  __device__ StepInputs<Op> read(const Source& source, int step, int passed = 0) const {
     const int batch = oldest_ + passed - (oldest_ + passed < kQueued ? 0 : kQueued);
     return {read(place(batch, step), source.x.shift),
             Op::kReadsGrad ? read(place(batch, kSteps + step), source.grad.shift) : Vec<T>{}};
   }
 
  private:
-  __device__ static Vec<T>* place(int batch, int pack) {
-    return ptx::shared_memory<Vec<T>>() + (batch * kPacks + pack) * kCrewThreads + threadIdx.x;
+  __device__ static Vec<T>* place(int batch, int vec) {
+    return ptx::shared_memory<Vec<T>>() + (batch * kVecs + vec) * kCooperativeBlock + threadIdx.x;
   }
 
   // Starts a batch's copies from x or from grad, with padding for what lies outside the slab.
@@ -92,38 +92,38 @@ class CrewQueue {
     const T* from = input.first + batch * kSteps * stride;
     Vec<T>* to = place(oldest_, kIsX ? 0 : kSteps);
     int begin = batch == 0 ? input.head : 0, end = input.left(batch * kSteps);
-    if (begin == 0 && (end >= kSteps * kVector || (kPadding == 0.0f && end % kVector == 0))) {
-      UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCrewThreads) {
-        ptx::start_copy_if(end > step * kVector, to, from, stay);
+    if (begin == 0 && (end >= kSteps * kVecSize || (kPadding == 0.0f && end % kVecSize == 0))) {
+      UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCooperativeBlock) {
+        ptx::start_copy_if(end > step * kVecSize, to, from, stay);
       }
       return;
     }
-    NO_UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCrewThreads) {
-      if (begin == 0 && end >= kVector) {
+    NO_UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCooperativeBlock) {
+      if (begin == 0 && end >= kVecSize) {
         ptx::start_copy_if(true, to, from, stay);
       } else {
         *to = Vec<T>::filled(kPadding);
-        NO_UNROLL for (int i = begin; i < end && i < kVector; ++i) reinterpret_cast<T*>(to)[i] =
+        NO_UNROLL for (int i = begin; i < end && i < kVecSize; ++i) reinterpret_cast<T*>(to)[i] =
             from[i];
       }
-      begin = 0, end -= kVector;
+      begin = 0, end -= kVecSize;
     }
   }
 
   __device__ static Vec<T> read(const Vec<T>* own, int shift) {
     if constexpr (!kShifted) return *own;
-    // A warp's last two lanes write nothing. They step back, so as to read only the warp's packs.
+    // A warp's last two lanes write nothing. They step back, so as to read only the warp's vectors.
     const int bytes = shift * sizeof(T), spare = max(int(threadIdx.x % kWarp) - (kWarp - 3), 0);
     const uint2* const pairs = reinterpret_cast<const uint2*>(own - spare) + (bytes >> 3);
     const uint2 a = pairs[0], b = pairs[1], c = pairs[2];
     u32 words[] = {a.x, a.y, b.x, b.y, c.x, c.y};
     UNROLL for (int w = 0; w < 5; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
-    Vec<T> pack;
+    Vec<T> vec;
     UNROLL for (int w = 0; w < 4; ++w) {
-      pack.words[w] =
+      vec.words[w] =
           sizeof(T) == 4 ? words[w] : __funnelshift_r(words[w], words[w + 1], 8 * bytes & 16);
     }
-    return pack;
+    return vec;
   }
 
   const Places& step_;

@@ -1,4 +1,4 @@
-"""Launch plans for the kernel of crews.cuh."""
+"""Launch plans for the cooperative kernel."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -19,24 +19,24 @@ from warpsmith.runtime.plan import (
 )
 
 THREADS = 512
-BATCH_PACKS = 4  # For each thread, over all inputs.
-BATCH_BYTES = THREADS * BATCH_PACKS * VECTOR_BYTES
+BATCH_VECS = 4  # For each thread, over all inputs.
+BATCH_BYTES = THREADS * BATCH_VECS * VECTOR_BYTES
 MOST_HELD_BATCHES = 5
 LEAST_QUEUED_BATCHES = 2
-POSTS_AT_ONCE = 4 * THREADS  # That a block can await.
+SLOTS_AT_ONCE = 4 * THREADS  # That a block can await.
 STRIP_BYTES = (512, 1024, 2048)
 SECOND_READ_LOSS = 0.26  # See `_loss`: beyond this, two passes are faster.
 
 
 class _Cut(NamedTuple):
-    """How a crew covers a slab: see crew_share.cuh."""
+    """How a block group covers a slab: see partition.cuh."""
 
     strips: int
     own: int
     overlap: int
     lines: int
     runs: int
-    run_packs: int
+    run_vecs: int
     splits: int
     stride: int
     """From step to step: in elements for a whole slab, and in rows for a strip."""
@@ -59,9 +59,9 @@ class _Slabs:
     @cached_property
     def shifted(self) -> bool:
         """Whether an input lies otherwise than out between 16-byte boundaries."""
-        axes, vector = (self.lines.along, self.outer), self.lines.vector
+        axes, vec_size = (self.lines.along, self.outer), self.lines.vec_size
         return any(
-            view.misalignment or any((getattr(axis, name) - axis.out) % vector for axis in axes)
+            view.misalignment or any((getattr(axis, name) - axis.out) % vec_size for axis in axes)
             for name, view in self.lines.views.items()
         )
 
@@ -73,8 +73,8 @@ class _Slabs:
 
     @cached_property
     def sums_bytes(self) -> int:
-        """A state for each thread, and one for each element of its pack, with gaps."""
-        return (THREADS + THREADS * self.lines.vector * 33 // 32) * self.lines.policy.state_bytes
+        """A state for each thread, and one for each element of its vector, with gaps."""
+        return (THREADS + THREADS * self.lines.vec_size * 33 // 32) * self.lines.policy.state_bytes
 
     @cached_property
     def queued(self) -> int:
@@ -84,11 +84,11 @@ class _Slabs:
     def panels(self, cut: _Cut) -> int:
         return cut.strips * self.outer.size
 
-    def crews(self, cut: _Cut) -> int:
+    def groups(self, cut: _Cut) -> int:
         return min(self.gpu.sms // cut.splits, self.panels(cut))
 
 
-def plan_in_crews(gpu: Gpu, lines: Lines) -> Plan | None:
+def plan_cooperative(gpu: Gpu, lines: Lines) -> Plan | None:
     """Reduces and applies. None if the lines lie otherwise, or are better read twice."""
     if not (axes := lines.inner_and_outer):
         return None
@@ -106,19 +106,19 @@ def plan_in_crews(gpu: Gpu, lines: Lines) -> Plan | None:
 
 def _cuts(slabs: _Slabs) -> Iterator[_Cut]:
     sms = slabs.gpu.sms
-    for splits in sorted({sms // crews for crews in range(1, sms + 1)}):
+    for splits in sorted({sms // groups for groups in range(1, sms + 1)}):
         strips = (_strip(slabs, splits, run_bytes) for run_bytes in STRIP_BYTES)
         yield from filter(None, (_whole(slabs, splits), *strips))
 
 
 def _whole(slabs: _Slabs, splits: int) -> _Cut | None:
-    vector, columns = slabs.lines.vector, slabs.inner.size
-    runs, own, cache_line = THREADS // WARP, (WARP - 2 * slabs.shifted) * vector, 8 * vector
+    vec_size, columns = slabs.lines.vec_size, slabs.inner.size
+    runs, own, cache_line = THREADS // WARP, (WARP - 2 * slabs.shifted) * vec_size, 8 * vec_size
     if not slabs.dense or columns > runs * own:
         return None
     # A step covers whole rows, and whole cache lines if that leaves few threads idle.
     most, unit = splits * runs * own, math.lcm(columns, cache_line)
-    unit = unit if 16 * unit <= most else math.lcm(columns, 2 * vector)
+    unit = unit if 16 * unit <= most else math.lcm(columns, 2 * vec_size)
     if not (stride := most // unit * unit):
         return None
     ragged = slabs.outer.out % cache_line != 0
@@ -127,8 +127,8 @@ def _whole(slabs: _Slabs, splits: int) -> _Cut | None:
 
 
 def _strip(slabs: _Slabs, splits: int, run_bytes: int) -> _Cut | None:
-    along, vector, columns = slabs.lines.along, slabs.lines.vector, slabs.inner.size
-    sector = 2 * vector
+    along, vec_size, columns = slabs.lines.along, slabs.lines.vec_size, slabs.inner.size
+    sector = 2 * vec_size
     overlap = sector * any(size % sector for size in (columns, along.out, slabs.outer.out))
     # A ragged run takes a sector for the overlap, and one for starting anywhere in a sector.
     widest = run_bytes // slabs.lines.itemsize - 2 * overlap
@@ -136,27 +136,27 @@ def _strip(slabs: _Slabs, splits: int, run_bytes: int) -> _Cut | None:
         return None
     strips = ceil_div(columns, widest)
     own = round_up(ceil_div(columns, strips), sector)
-    run_packs = (own + 2 * overlap) // vector
-    runs, period = THREADS // run_packs, sector // math.gcd(along.out, sector)
+    run_vecs = (own + 2 * overlap) // vec_size
+    runs, period = THREADS // run_vecs, sector // math.gcd(along.out, sector)
     if not (rows := splits * runs // period * period):
         return None
     splits, steps = ceil_div(rows, runs), ceil_div(along.size + (overlap > 0), rows)
-    return _Cut(strips, own, overlap, own + overlap, runs, run_packs, splits, rows, steps)
+    return _Cut(strips, own, overlap, own + overlap, runs, run_vecs, splits, rows, steps)
 
 
 def _loss(slabs: _Slabs, cut: _Cut) -> float:
     """The time lost against a copy, as a share of it. The weights are a fit on an H100."""
-    packs, crews, panels = cut.steps * slabs.lines.inputs, slabs.crews(cut), slabs.panels(cut)
-    on_chip = (slabs.held + slabs.queued) * BATCH_PACKS
-    if packs > on_chip * (3 if cut.strips == 1 else 2):  # L2 would have lost what was dropped.
+    vecs, groups, panels = cut.steps * slabs.lines.inputs, slabs.groups(cut), slabs.panels(cut)
+    on_chip = (slabs.held + slabs.queued) * BATCH_VECS
+    if vecs > on_chip * (3 if cut.strips == 1 else 2):  # L2 would have lost what was dropped.
         return math.inf
-    dropped = max(packs - on_chip, 0)
-    short = max(max(slabs.held, slabs.queued) * BATCH_PACKS - packs, 0)
-    posts = cut.lines * slabs.lines.inputs / THREADS
-    wait = 5 / crews  # While one crew waits for its sums, the others keep the memory busy.
-    idle = ceil_div(panels, crews) * slabs.gpu.sms / (panels * cut.splits) - 1
-    in_a_round = 0.2 * (dropped + short) + 0.7 * posts + wait
-    return in_a_round / packs + 1.6 * cut.overlap / cut.own + 0.15 * idle
+    dropped = max(vecs - on_chip, 0)
+    short = max(max(slabs.held, slabs.queued) * BATCH_VECS - vecs, 0)
+    slots = cut.lines * slabs.lines.inputs / THREADS
+    wait = 5 / groups  # While one group waits for its sums, the others keep the memory busy.
+    idle = ceil_div(panels, groups) * slabs.gpu.sms / (panels * cut.splits) - 1
+    in_an_epoch = 0.2 * (dropped + short) + 0.7 * slots + wait
+    return in_an_epoch / vecs + 1.6 * cut.overlap / cut.own + 0.15 * idle
 
 
 def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
@@ -165,29 +165,29 @@ def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
     def places(of: Callable[[str], int]) -> Fields:
         return tuple(of(name) if name in lines.views else 0 for name in Axis._fields[1:])
 
-    whole, crews = cut.strips == 1, slabs.crews(cut)
-    # An empty batch takes as many instructions as a full one, so a short round gets fewer.
-    batches = max(ceil_div(cut.steps * lines.inputs, BATCH_PACKS), LEAST_QUEUED_BATCHES)
+    whole, groups = cut.strips == 1, slabs.groups(cut)
+    # An empty batch takes as many instructions as a full one, so a short epoch gets fewer.
+    batches = max(ceil_div(cut.steps * lines.inputs, BATCH_VECS), LEAST_QUEUED_BATCHES)
     held, queued = min(slabs.held, batches - 1), min(slabs.queued, batches)
-    few_posts = cut.splits * cut.lines <= POSTS_AT_ONCE
+    few_slots = cut.splits * cut.lines <= SLOTS_AT_ONCE
     shape = (
         places(lambda name: getattr(slabs.outer, name)),
         places(lambda name: cut.own if whole else getattr(along, name)),
         places(lambda name: cut.stride * (1 if whole else getattr(along, name))),
         places(lambda name: (along.size - 1) * getattr(along, name) + columns),
         (columns, cut.strips, slabs.panels(cut)),
-        (cut.own, cut.overlap, cut.runs, cut.run_packs, cut.lines, cut.splits),
-        cut.lines if few_posts else ceil_div(cut.lines, cut.splits),
+        (cut.own, cut.overlap, cut.runs, cut.run_vecs, cut.lines, cut.splits),
+        cut.lines if few_slots else ceil_div(cut.lines, cut.splits),
         batches,
         lines.policy.scalars,
     )
     state_bytes = lines.policy.state_bytes
-    kernel = lines.policy.kernel("in_crews", held, queued, slabs.shifted, state_bytes)
+    kernel = lines.policy.kernel("cooperative", held, queued, slabs.shifted, state_bytes)
     shared_bytes = queued * BATCH_BYTES + slabs.sums_bytes
-    main = Launch(kernel, crews * cut.splits, (THREADS, 1), shape, shared_bytes, cooperative=True)
+    main = Launch(kernel, groups * cut.splits, (THREADS, 1), shape, shared_bytes, cooperative=True)
 
-    # Two boards for each crew. Each word of a state is posted with one for its round.
-    posted_words = 2 * crews * (cut.splits + 1) * cut.lines * state_bytes // 4
-    kernel = lines.policy.kernel("clear_posts")
-    clear = Launch(kernel, ceil_div(posted_words, BLOCK), (BLOCK, 1), (posted_words,))
-    return Plan((clear, main), workspace_bytes=8 * posted_words)
+    # Two tables of slots for each group. Each word of a state has a second one for its epoch.
+    slot_words = 2 * groups * (cut.splits + 1) * cut.lines * state_bytes // 4
+    kernel = lines.policy.kernel("clear_slots")
+    clear = Launch(kernel, ceil_div(slot_words, BLOCK), (BLOCK, 1), (slot_words,))
+    return Plan((clear, main), workspace_bytes=8 * slot_words)

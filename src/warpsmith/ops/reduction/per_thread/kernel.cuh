@@ -6,10 +6,10 @@
 
 #include "../policy.cuh"
 
-constexpr int kShortThreads = 256;
+constexpr int kPerThreadBlock = 256;
 
 template <int kRank>
-struct ShortShape {
+struct PerThreadShape {
   i64 lines;
   Scalars scalars;
   Axis along, across[kRank];
@@ -28,8 +28,8 @@ struct ShortShape {
 
 // A line is kPieces pieces of kWidth neighbouring elements, and a thread takes kLines lines.
 template <class Op, int kPieces, int kWidth, int kLines, int kRank, bool kReduces, bool kApplies>
-__global__ void __launch_bounds__(kShortThreads)
-    short_lines(const LineTensors<Op> tensors, const ShortShape<kRank> shape) {
+__global__ void __launch_bounds__(kPerThreadBlock)
+    per_thread(const LineTensors<Op> tensors, const PerThreadShape<kRank> shape) {
   using T = typename Op::T;
   struct alignas(kWidth * sizeof(T)) Piece {
     T at[kWidth];
@@ -37,13 +37,13 @@ __global__ void __launch_bounds__(kShortThreads)
   const auto piece = [](auto* line, i64 stride, int index) {
     return line + index * (kWidth > 1 ? kWidth : stride);
   };
-  const u32 first = blockIdx.x * (kShortThreads * kLines) + threadIdx.x, lines = shape.lines;
+  const u32 first = blockIdx.x * (kPerThreadBlock * kLines) + threadIdx.x, lines = shape.lines;
 
   Places at[kLines];
   Piece x[kLines][kPieces], grad[kLines][kPieces];
   typename Op::Factor factors[kLines];
   UNROLL for (int k = 0; k < kLines; ++k) {
-    at[k] = shape.locate(min(first + k * kShortThreads, lines - 1));
+    at[k] = shape.locate(min(first + k * kPerThreadBlock, lines - 1));
     UNROLL for (int p = 0; p < kPieces; ++p) {
       x[k][p] =
           *reinterpret_cast<const Piece*>(piece(tensors.x + at[k].x, shape.along.stride.x, p));
@@ -65,7 +65,7 @@ __global__ void __launch_bounds__(kShortThreads)
       Op::template add<kPieces * kWidth>(state, x_at, grad_at);
       factors[k] = Op::result(state, shape.scalars);
     }
-    if (first + k * kShortThreads >= lines) continue;
+    if (first + k * kPerThreadBlock >= lines) continue;
     if constexpr (kApplies) {
       UNROLL for (int p = 0; p < kPieces; ++p) {
         Piece results;

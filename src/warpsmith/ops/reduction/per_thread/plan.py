@@ -1,4 +1,4 @@
-"""Launch plans for the kernel of short_lines.cuh."""
+"""Launch plans for the kernel that gives each line a thread."""
 
 import math
 
@@ -17,24 +17,24 @@ MOST_MAPPED_BYTES_PER_SM = 240 << 10
 MOST_REDUCED_BYTES_PER_SM = 720 << 10
 
 
-def plan_short_lines(gpu: Gpu, lines: Lines, *, reduces: bool, applies: bool) -> Plan | None:
+def plan_per_thread(gpu: Gpu, lines: Lines, *, reduces: bool, applies: bool) -> Plan | None:
     """None where another kernel is faster."""
     width = _piece_width(lines)
     if not (_fits_a_thread(lines, width) and _suits_the_size(gpu, lines, width, reduces)):
         return None
-    # Enough lines to have a pack in flight, or two where no store follows.
-    wanted = lines.vector * (1 if lines.maps else 2) // lines.along.size
+    # Enough lines to have a vector in flight, or two where no store follows.
+    wanted = lines.vec_size * (1 if lines.maps else 2) // lines.along.size
     available = lines.count // (LEAST_BLOCKS_PER_SM * gpu.sms * THREADS)
     each = max(count for count in LINES_IN_A_THREAD if count <= max(min(wanted, available), 1))
     options = (lines.along.size // width, width, each, len(lines.across), reduces, applies)
-    kernel = lines.policy.kernel("short_lines", *options)
+    kernel = lines.policy.kernel("per_thread", *options)
     shape: Fields = (lines.count, lines.policy.scalars, lines.along, *lines.across)
     return Plan((Launch(kernel, ceil_div(lines.count, each * THREADS), (THREADS, 1), shape),))
 
 
 def _piece_width(lines: Lines) -> int:
     """How many neighbouring elements of a line one instruction can move, in every tensor."""
-    width = math.gcd(lines.along.size, lines.vector)
+    width = math.gcd(lines.along.size, lines.vec_size)
     for name, view in lines.views.items():
         if getattr(lines.along, name) != 1:
             return 1
@@ -51,8 +51,8 @@ def _fits_a_thread(lines: Lines, width: int) -> bool:
         return length <= LONGEST
     # A warp's accesses are scattered. L1 gathers loads, but each store goes to L2 on its own.
     if not lines.maps:
-        clashes = width == 1 and length > 8 and lines.across[0].x % (2 * lines.vector) == 0
-        return line_bytes < 128 if width == lines.vector else line_bytes <= 64 and not clashes
+        clashes = width == 1 and length > 8 and lines.across[0].x % (2 * lines.vec_size) == 0
+        return line_bytes < 128 if width == lines.vec_size else line_bytes <= 64 and not clashes
     return length // width <= lines.itemsize + 1 and line_bytes <= 24
 
 
@@ -60,8 +60,8 @@ def _suits_the_size(gpu: Gpu, lines: Lines, width: int, reduces: bool) -> bool:
     length, float32 = lines.along.size, lines.itemsize == 4
     if lines.bytes < gpu.sms * LEAST_BYTES_PER_SM:
         return False
-    if lines.packed and not lines.rows and length <= 4 and not float32:  # Packs take 8 columns.
-        return False
+    if lines.vectorized and not lines.rows and length <= 4 and not float32:
+        return False  # A vector takes 8 columns.
     # These keep up at any size.
     if width > 1 or (length <= 4 and (float32 or not reduces)):
         return True

@@ -10,31 +10,33 @@
 #include "tile.cuh"
 
 // Leaves the sum of one state for each block of the cluster in every thread.
-template <class State, class Mail>
-__device__ State sum_cluster(State state, Mail& mail, int rank, int blocks) {
+template <class State, class Exchange>
+__device__ State sum_cluster(State state, Exchange& states_of_blocks, int rank, int blocks) {
   auto words = __builtin_bit_cast(Words<State>, state);
-  mail.exchange(words.at, rank, blocks);
+  states_of_blocks.exchange(words.at, rank, blocks);
   State total;
   for (int block = 0; block < blocks; ++block) {
-    UNROLL for (int i = 0; i < sizeof(State) / 4; ++i) words.at[i] = mail.from[block][i];
+    UNROLL for (int i = 0; i < sizeof(State) / 4; ++i) words.at[i] =
+        states_of_blocks.from[block][i];
     total = total + __builtin_bit_cast(State, words);
   }
   return total;
 }
 
-template <class Op, Walk kWalk, int kPacks, int kRank, bool kClustered>
+template <class Op, Walk kWalk, int kVecs, int kRank, bool kClustered>
 __global__ void __launch_bounds__(512)
     resident(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
-  using Tile = LineTile<Op, kWalk, kPacks>;
+  using Tile = LineTile<Op, kWalk, kVecs>;
   static_assert(Tile::kRows || !kClustered);
-  __shared__ ptx::ClusterExchange<sizeof(typename Op::State) / 4> mail;
-  if constexpr (kClustered) mail.open(shape.splits);
+  __shared__ ptx::ClusterExchange<sizeof(typename Op::State) / 4> states_of_blocks;
+  if constexpr (kClustered) states_of_blocks.open(shape.splits);
   Tile tile(tensors, shape, blockIdx.x);
   tile.load(tile.split);
   typename Op::State states[Tile::kLines];
   tile.add_to(states);
-  sum_members<true, Tile>(states);
-  if constexpr (kClustered) states[0] = sum_cluster(states[0], mail, tile.split, shape.splits);
+  sum_lines<true, Tile>(states);
+  if constexpr (kClustered)
+    states[0] = sum_cluster(states[0], states_of_blocks, tile.split, shape.splits);
 
   typename Op::Factor factors[Tile::kLines];
   UNROLL for (int line = 0; line < Tile::kLines; ++line) {
@@ -44,10 +46,10 @@ __global__ void __launch_bounds__(512)
   tile.template store<true>(factors);
 }
 
-template <class Op, Walk kWalk, int kPacks, int kRank>
+template <class Op, Walk kWalk, int kVecs, int kRank>
 __global__ void __launch_bounds__(512)
     reduce(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
-  using Tile = LineTile<Op, kWalk, kPacks>;
+  using Tile = LineTile<Op, kWalk, kVecs>;
   ptx::launch_dependents();
   Tile tile(tensors, shape, blockIdx.x);
   typename Op::State states[Tile::kLines];
@@ -55,8 +57,8 @@ __global__ void __launch_bounds__(512)
     tile.load(tile.split * shape.tiles + step);
     tile.add_to(states);
   }
-  sum_members<false, Tile>(states);
-  if (tile.member > 0 || !tile.live) return;
+  sum_lines<false, Tile>(states);
+  if (tile.line_thread > 0 || !tile.live) return;
 
   const i64 stride = shape.across[0].stride.line;
   if (shape.splits > 1) {
@@ -75,7 +77,7 @@ __global__ void __launch_bounds__(512)
     results.of[line] = Op::result(states[line], shape.scalars);
   }
   Result* const first = Op::results(tensors) + tile.at.line;
-  if (kWalk == kColumnPacks && stride == 1) {
+  if (kWalk == kColumnVectors && stride == 1) {
     *reinterpret_cast<Results*>(first) = results;
   } else {
     UNROLL for (int line = 0; line < Tile::kLines; ++line) {
@@ -84,10 +86,10 @@ __global__ void __launch_bounds__(512)
   }
 }
 
-template <class Op, Walk kWalk, int kPacks, int kRank>
+template <class Op, Walk kWalk, int kVecs, int kRank>
 __global__ void __launch_bounds__(512)
     apply(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
-  using Tile = LineTile<Op, kWalk, kPacks>;
+  using Tile = LineTile<Op, kWalk, kVecs>;
   // From the last block to the first: what a reduction read last is still in L2.
   Tile tile(tensors, shape, gridDim.x - 1 - blockIdx.x);
   if (!tile.live) return;

@@ -7,9 +7,9 @@
 #include "../policy.cuh"
 
 enum Walk {
-  kRowPacks,        // 16 bytes of one row at a time, with a ragged head and tail peeled off
+  kRowVectors,      // 16 bytes of one row at a time, with a ragged head and tail peeled off
   kRowElements,     // any strides
-  kColumnPacks,     // 16 bytes of neighbouring columns at a time
+  kColumnVectors,   // 16 bytes of neighbouring columns at a time
   kColumnElements,  // any strides
 };
 
@@ -23,23 +23,23 @@ struct LineShape {
   Scalars scalars;
 };
 
-// A thread's share of one step along its lines: kPacks × 4 registers for each input.
-template <class Op, Walk kWalk, int kPacks>
+// A thread's share of one step along its lines: kVecs × 4 registers for each input.
+template <class Op, Walk kWalk, int kVecs>
 class LineTile {
   using T = typename Op::T;
-  static constexpr bool kPacked = kWalk == kRowPacks || kWalk == kColumnPacks;
-  static constexpr int kVector = Vec<T>::kSize;
-  // A unit is one step along the line: a pack, or an element.
-  static constexpr int kUnits = kPacked ? kPacks : 4 * kPacks;
+  static constexpr bool kVectorized = kWalk == kRowVectors || kWalk == kColumnVectors;
+  static constexpr int kVecSize = Vec<T>::kSize;
+  // A unit is one step along the line: a vector, or an element.
+  static constexpr int kUnits = kVectorized ? kVecs : 4 * kVecs;
 
  public:
-  static constexpr bool kRows = kWalk == kRowPacks || kWalk == kRowElements;
-  static constexpr int kLines = kWalk == kColumnPacks ? kVector : 1;
+  static constexpr bool kRows = kWalk == kRowVectors || kWalk == kRowElements;
+  static constexpr int kLines = kWalk == kColumnVectors ? kVecSize : 1;
 
-  const int member = kRows ? threadIdx.x : threadIdx.y;
-  const int members = kRows ? blockDim.x : blockDim.y;
-  const int slot = kRows ? threadIdx.y : threadIdx.x;  // which of the block's lines
-  const int slots = kRows ? blockDim.y : blockDim.x;
+  const int line_thread = kRows ? threadIdx.x : threadIdx.y;
+  const int line_threads = kRows ? blockDim.x : blockDim.y;
+  const int block_line = kRows ? threadIdx.y : threadIdx.x;  // which of the block's lines
+  const int block_lines = kRows ? blockDim.y : blockDim.x;
   u32 split = 0;
   bool live;
   Places at = {};  // of the first element of the thread's first line
@@ -54,7 +54,7 @@ class LineTile {
       split = kRows ? block % splits : block / groups;
       group = kRows ? block / splits : block % groups;
     }
-    unsigned long long rest = (i64(group) * slots + slot) * kLines;
+    unsigned long long rest = (i64(group) * block_lines + block_line) * kLines;
     live = rest < shape.lines;
     UNROLL for (int a = 0; a < kRank; ++a) {
       const auto& [size, stride] = shape.across[a];
@@ -63,24 +63,24 @@ class LineTile {
       at = at.moved(stride, index);
     }
     units_ = live ? along_.size : 0;
-    if constexpr (kWalk == kRowPacks) {
-      const int past_boundary = elements_to(tensors.x + at.x) % kVector;
-      head_ = (kVector - past_boundary) % kVector;
-      units_ = live ? (along_.size - head_) / kVector : 0;
-      edge_ = member < head_ ? member : member + units_ * kVector;
+    if constexpr (kWalk == kRowVectors) {
+      const int past_boundary = elements_to(tensors.x + at.x) % kVecSize;
+      head_ = (kVecSize - past_boundary) % kVecSize;
+      units_ = live ? (along_.size - head_) / kVecSize : 0;
+      edge_ = line_thread < head_ ? line_thread : line_thread + units_ * kVecSize;
     }
   }
 
   __device__ void load(i64 tile) {
-    first_ = tile * kUnits * members + member;
-    left_ = max(min(units_ - first_, i64(kUnits) * members), i64(0));
-    has_edge_ = kWalk == kRowPacks && live && tile == 0 && edge_ < along_.size;
+    first_ = tile * kUnits * line_threads + line_thread;
+    left_ = max(min(units_ - first_, i64(kUnits) * line_threads), i64(0));
+    has_edge_ = kWalk == kRowVectors && live && tile == 0 && edge_ < along_.size;
     x_ = read(tensors_.x + at.x, along_.stride.x, Op::kPadding);
     if constexpr (Op::kReadsGrad) grad_ = read(tensors_.grad + at.grad, along_.stride.grad, 0.0f);
   }
 
   __device__ void add_to(typename Op::State (&states)[kLines]) const {
-    constexpr int kEach = kPacks * Held::kSize / kLines + (kWalk == kRowPacks);
+    constexpr int kEach = kVecs * Held::kSize / kLines + (kWalk == kRowVectors);
     UNROLL for (int line = 0; line < kLines; ++line) {
       Op::template add<kEach>(
           states[line], [&](int i) { return x_[i * kLines + line]; },
@@ -89,9 +89,9 @@ class LineTile {
   }
 
   __device__ void keep_packed() {
-    UNROLL for (int i = 0; i < kPacks; ++i) {
-      x_.packs[i].keep_packed();
-      if constexpr (Op::kReadsGrad) grad_.packs[i].keep_packed();
+    UNROLL for (int i = 0; i < kVecs; ++i) {
+      x_.vecs[i].keep_packed();
+      if constexpr (Op::kReadsGrad) grad_.vecs[i].keep_packed();
     }
   }
 
@@ -103,45 +103,45 @@ class LineTile {
     T* const start = tensors_.out + at.out;
     const i64 step = unit_stride(along_.stride.out);
     T* unit = start + head_ + first_ * step;
-    UNROLL for (int u = 0; u < kUnits; ++u, unit += members * step) {
-      if (u * members >= left_) continue;
-      if constexpr (kPacked) {
-        const Held pack = Held::of([&](int i) { return result(u * kVector + i); });
-        kStreaming ? pack.store_streaming(unit) : pack.store(unit);
+    UNROLL for (int u = 0; u < kUnits; ++u, unit += line_threads * step) {
+      if (u * line_threads >= left_) continue;
+      if constexpr (kVectorized) {
+        const Held vec = Held::of([&](int i) { return result(u * kVecSize + i); });
+        kStreaming ? vec.store_streaming(unit) : vec.store(unit);
       } else {
         *unit = from_float<T>(result(u));
       }
     }
-    if (has_edge_) start[edge_] = from_float<T>(result(kPacks * Held::kSize));
+    if (has_edge_) start[edge_] = from_float<T>(result(kVecs * Held::kSize));
   }
 
  private:
-  using Held = Vec<Either<kPacked, T, float>>;
+  using Held = Vec<Either<kVectorized, T, float>>;
 
   struct Values {
-    Held packs[kPacks];
+    Held vecs[kVecs];
     float edge;  // one element of the row's ragged head or tail
 
     __device__ float operator[](int i) const {
-      return i < kPacks * Held::kSize ? packs[i / Held::kSize % kPacks][i % Held::kSize] : edge;
+      return i < kVecs * Held::kSize ? vecs[i / Held::kSize % kVecs][i % Held::kSize] : edge;
     }
   };
 
-  __device__ static i64 unit_stride(i64 stride) { return kWalk == kRowPacks ? kVector : stride; }
+  __device__ static i64 unit_stride(i64 stride) { return kWalk == kRowVectors ? kVecSize : stride; }
 
   __device__ Values read(const T* start, i64 stride, float padding) const {
     Values values;
     const i64 step = unit_stride(stride);
     const T* unit = start + head_ + first_ * step;
-    UNROLL for (int u = 0; u < kUnits; ++u, unit += members * step) {
-      const bool inside = u * members < left_;
-      if constexpr (kPacked) {
-        values.packs[u] = Held::filled(padding);
-        if (inside) values.packs[u] = Held::load(unit);
+    UNROLL for (int u = 0; u < kUnits; ++u, unit += line_threads * step) {
+      const bool inside = u * line_threads < left_;
+      if constexpr (kVectorized) {
+        values.vecs[u] = Held::filled(padding);
+        if (inside) values.vecs[u] = Held::load(unit);
       } else {
         T element = from_float<T>(padding);
         if (inside) element = *unit;
-        values.packs[u / 4].words[u % 4] = __float_as_uint(to_float(element));
+        values.vecs[u / 4].words[u % 4] = __float_as_uint(to_float(element));
       }
     }
     T edge = from_float<T>(padding);

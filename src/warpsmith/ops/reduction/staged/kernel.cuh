@@ -13,19 +13,19 @@ __device__ State* staged_states(const StagedShape& shape) {
   return reinterpret_cast<State*>(ptx::shared_memory<char>() + int(shape.states_start));
 }
 
-// Leaves the sum over a line's members in the first of them, or in all. The whole block calls it.
+// Leaves the sum over a line's threads in the first of them, or in all. The whole block calls it.
 template <bool kForAll, class Tile, class State>
 __device__ State sum_line(State state, const StagedShape& shape) {
-  if (Tile::members() == 1) return state;
+  if (Tile::line_threads() == 1) return state;
   State* const shared = staged_states<State>(shape);
   if constexpr (Tile::kRows) {
     state = sum_row(state, shared);
   } else {
-    state = sum_tree(state, shared, Tile::member(), Tile::members(), Tile::slots());
+    state = sum_tree(state, shared, Tile::line_thread(), Tile::line_threads(), Tile::block_lines());
     if constexpr (kForAll) {
-      if (Tile::member() == 0) shared[Tile::slot()] = state;
+      if (Tile::line_thread() == 0) shared[Tile::block_line()] = state;
       __syncthreads();
-      state = shared[Tile::slot()];
+      state = shared[Tile::block_line()];
     }
   }
   __syncthreads();
@@ -43,14 +43,14 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
   u32 along = split * u32(shape.tiles);
 
   typename Op::State state;
-  if constexpr (!kApplies && !kLength) {  // With several tiles, each slot has one line at most.
+  if constexpr (!kApplies && !kLength) {  // With several tiles, each thread has one line at most.
     ptx::launch_dependents();
     const u32 last = min(along + u32(shape.tiles), u32(shape.boxes[kAlong])) - 1;
     NO_UNROLL for (; along < last; ++along) {
       const Tile tile(tensors, shape, inner, along, outer);
       tile.start_loading();
       tile.await_load();
-      if (Tile::slot() < tile.lines()) tile.add_to(state, Tile::slot());
+      if (Tile::block_line() < tile.lines()) tile.add_to(state, Tile::block_line());
       __syncthreads();
     }
   }
@@ -66,11 +66,12 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
   };
   tile.start_loading();
   if constexpr (!kReduces) ptx::await_prior_grid();
-  auto next_factor = factor_of(Tile::slot());  // It arrives with the tile.
+  auto next_factor = factor_of(Tile::block_line());  // It arrives with the tile.
   tile.await_load();
-  const int end = tile.lines() + (kLength ? 0 : Tile::slot());  // All threads take part in sums.
-  _Pragma("unroll (kLength ? 2 : 1)") for (int line = Tile::slot(); line < end;
-                                           line += Tile::slots()) {
+  const int end =
+      tile.lines() + (kLength ? 0 : Tile::block_line());  // All threads take part in sums.
+  _Pragma("unroll (kLength ? 2 : 1)") for (int line = Tile::block_line(); line < end;
+                                           line += Tile::block_lines()) {
     const bool live = kLength || line < tile.lines();
     const Places at = tile.at(line);
     if constexpr (kReduces) {
@@ -80,14 +81,14 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
       if (!live) continue;
       if constexpr (kApplies) {
         tile.apply(Op::result(sum, shape.scalars), line);
-      } else if (Tile::member() == 0 && (kLength || shape.splits == 1)) {
+      } else if (Tile::line_thread() == 0 && (kLength || shape.splits == 1)) {
         Op::results(tensors)[at.line] = Op::result(sum, shape.scalars);
-      } else if (Tile::member() == 0) {
+      } else if (Tile::line_thread() == 0) {
         partial_states(tensors, shape.lines)[split * shape.lines + at.line] = sum;
       }
     } else {
       const auto factor = next_factor;
-      next_factor = factor_of(line + Tile::slots());
+      next_factor = factor_of(line + Tile::block_lines());
       if (live) tile.apply(factor, line);
     }
   }

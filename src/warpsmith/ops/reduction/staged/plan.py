@@ -1,4 +1,4 @@
-"""Launch plans for the kernel of staged.cuh. Each is None for lines that it can't serve."""
+"""Launch plans for the staged kernel. Each is None for lines that it can't serve."""
 
 from warpsmith.ops.reduction.layout import BLOCK, BLOCKS_PER_SM, LARGEST_BLOCK, Axis, Lines
 from warpsmith.ops.reduction.merge import with_merge
@@ -64,7 +64,7 @@ def _streaming_tile(gpu: Gpu, lines: Lines, layers: Axis | None = None) -> Stage
         room = min(room, TILE_BYTES // 2)
     elements = room // element_bytes
     fitting = elements // length
-    # As many lines as fill the block's slots.
+    # As many lines as give every thread of the block the same number.
     count = fitting // SMALL_BLOCK * SMALL_BLOCK or next_power_of_two(fitting * 3 // 4)
     if fitting and count >= inner:
         tile = line.resized(inner, length, count // inner)
@@ -84,7 +84,7 @@ def _launch(gpu: Gpu, tile: StagedTile, reduces: bool, applies: bool, tiles: int
     small = whole_lines and (many_waves or a_line_each) and tile.bytes <= 1.25 * TILE_BYTES
     block = SMALL_BLOCK if small else BLOCK if tile.bytes <= 2 * TILE_BYTES else LARGEST_BLOCK
     threads = tile.threads(block)
-    unrolled = whole_lines and threads.members == 1 and tile.size[ALONG] <= LONGEST_UNROLLED
+    unrolled = whole_lines and threads.line_threads == 1 and tile.size[ALONG] <= LONGEST_UNROLLED
     options = (tile.size[ALONG] * unrolled, tile.size[LAYERS] > 1, reduces, applies)
     blocks = tile.panels * ceil_div(tile.counts[ALONG], tiles)
     return tile.launch("staged", *options, blocks=blocks, threads=threads, tiles=tiles)

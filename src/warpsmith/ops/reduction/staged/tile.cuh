@@ -1,7 +1,7 @@
 // A tile of lines in shared memory, where it does not matter how they are aligned.
 //
 // The tile is a box. In each tensor it is some runs of neighbouring elements, which start anywhere.
-// A run keeps its place between 16-byte boundaries in shared memory, so it moves in whole packs.
+// A run keeps its place between 16-byte boundaries in shared memory, so it moves in whole vectors.
 #ifndef WARPSMITH_STAGED_TILE_CUH
 #define WARPSMITH_STAGED_TILE_CUH
 
@@ -25,8 +25,8 @@ struct Staging {
   i64 pitch[kAxes];  // likewise
   i64 cuts[kAxes];   // 1 for the axis that leads from run to run, if any
   i64 run_stride, run_pitch;
-  Divisor packs;  // the most that a run can touch
-  i64 period;     // a thread takes one pack of runs so far apart, which lie alike; 0 for long runs
+  Divisor vecs;  // the most that a run can touch
+  i64 period;    // a thread takes one vector of runs so far apart, which lie alike; 0 for long runs
 };
 
 struct StagedShape {
@@ -36,9 +36,9 @@ struct StagedShape {
   // A sector that two blocks write costs the memory many times one that is written whole. So tiles
   // overlap by `overlap` lines, and each writes the sectors that start in the rest of it.
   i64 overlap;
-  Divisor members;
-  // Layered lines of whole packs would all start in a few banks. So each takes the words of a pack
-  // in its own order, by flipping some of these bits of their address.
+  Divisor line_threads;
+  // Layered lines of whole vectors would all start in a few banks. So each takes the words of a
+  // vector in its own order, by flipping some of these bits of their address.
   i64 swizzle;
   Staging x, grad, out;  // out takes the place of x if they lie alike
   i64 states_start;      // in bytes of shared memory
@@ -52,7 +52,7 @@ struct StagedShape {
 struct Sectors {
   int size, begin, end;
 
-  // For the pack at `address`, which starts `at` elements into its run.
+  // For the vector at `address`, which starts `at` elements into its run.
   template <class T>
   __device__ bool include(T* address, int at) const {
     const int start = at - (elements_to(address) & max(size - 1, 0));
@@ -63,7 +63,7 @@ struct Sectors {
 // T is Element, or that with const.
 template <class Element, class T>
 struct Runs {
-  static constexpr int kVector = 16 / sizeof(T);
+  static constexpr int kVecSize = 16 / sizeof(T);
   const Staging& staging;
   T* global;
   int shared;  // where the first element lies there
@@ -71,7 +71,7 @@ struct Runs {
 
   __device__ Runs(const Staging& staging, T* first, const int (&extent)[kAxes])
       : staging(staging), global(first) {
-    shared = int(staging.start) + elements_to(first) % kVector;
+    shared = int(staging.start) + elements_to(first) % kVecSize;
     UNROLL for (int a = 0; a < kAxes; ++a) {
       count += (extent[a] - 1) * int(staging.cuts[a]);
       length += (extent[a] - 1) * int(staging.pitch[a]) * (1 - int(staging.cuts[a]));
@@ -80,70 +80,70 @@ struct Runs {
 
   // A ragged tail brings along what follows it, unless that lies past the `end` of the tensor.
   __device__ void start_loading(T* end) const {
-    if (global + (count - 1) * staging.run_stride + length + kVector <= end) {
-      return each_pack([](T* from, Element* to, int, int) { ptx::start_copy(to, from); });
+    if (global + (count - 1) * staging.run_stride + length + kVecSize <= end) {
+      return each_vec([](T* from, Element* to, int, int) { ptx::start_copy(to, from); });
     }
-    each_pack([&](T* from, Element* to, int, int size) {
-      if (from + kVector <= end) return ptx::start_copy(to, from);
+    each_vec([&](T* from, Element* to, int, int size) {
+      if (from + kVecSize <= end) return ptx::start_copy(to, from);
       NO_UNROLL for (int i = 0; i < size; ++i) to[i] = from[i];
     });
   }
 
   __device__ void store(Sectors sectors) const {
-    each_pack([&](T* to, T* from, int at, int size) {
-      const uint4 pack = *reinterpret_cast<const uint4*>(from);
-      if (at >= 0 && size == kVector && sectors.include(to, at)) {
-        __stwb(reinterpret_cast<uint4*>(to), pack);
+    each_vec([&](T* to, T* from, int at, int size) {
+      const uint4 vec = *reinterpret_cast<const uint4*>(from);
+      if (at >= 0 && size == kVecSize && sectors.include(to, at)) {
+        __stwb(reinterpret_cast<uint4*>(to), vec);
       }
     });
     const bool heads = sectors.begin < 0, tails = sectors.end >= length;
     const T* const results = ptx::shared_memory<T>();
-    if (!(heads || tails) || (shared | length | int(staging.run_pitch)) % kVector == 0) return;
+    if (!(heads || tails) || (shared | length | int(staging.run_pitch)) % kVecSize == 0) return;
     // The rest of a ragged head or tail belongs to other tiles.
-    for (u32 i = block_thread(); i < count * 2 * kVector; i += block_threads()) {
-      const int run = i / (2 * kVector), first = shared + run * int(staging.run_pitch);
-      const int head = -first & (kVector - 1), edge = i % (2 * kVector);
-      const int at = edge < head ? edge : edge + (max(length - head, 0) & -kVector);
+    for (u32 i = block_thread(); i < count * 2 * kVecSize; i += block_threads()) {
+      const int run = i / (2 * kVecSize), first = shared + run * int(staging.run_pitch);
+      const int head = -first & (kVecSize - 1), edge = i % (2 * kVecSize);
+      const int at = edge < head ? edge : edge + (max(length - head, 0) & -kVecSize);
       if (at < length && (edge < head ? heads : tails))
         global[run * staging.run_stride + at] = results[first + at];
     }
   }
 
  private:
-  // visit(global, shared, at, size) sees each pack that a run touches. The pack starts `at`
+  // visit(global, shared, at, size) sees each vector that a run touches. The vector starts `at`
   // elements into the run, which is negative for a ragged head, and the run covers it up to `size`.
   template <class Visit>
-  __device__ void each_pack(Visit visit) const {
+  __device__ void each_vec(Visit visit) const {
     constexpr int kDepth = 4;  // Visits that need not wait for each other.
-    const int pitch = staging.run_pitch, packs = staging.packs.value, period = staging.period;
-    const auto start_of = [&](int run, int pack) {
-      const int first = shared + run * pitch, at = pack * kVector - (first & (kVector - 1));
+    const int pitch = staging.run_pitch, vecs = staging.vecs.value, period = staging.period;
+    const auto start_of = [&](int run, int vec) {
+      const int first = shared + run * pitch, at = vec * kVecSize - (first & (kVecSize - 1));
       return Spot{global + run * staging.run_stride + at,
                   ptx::shared_memory<Element>() + first + at, at};
     };
     if (period == 0) {
-      const int step = block_threads() * kVector;
+      const int step = block_threads() * kVecSize;
       NO_UNROLL for (int run = 0; run < count; ++run) {
         auto [from, to, at] = start_of(run, block_thread());
         const auto visit_next = [&] {
-          visit(from, to, at, kVector);
+          visit(from, to, at, kVecSize);
           at += step, from += step, to += step;
         };
-        NO_UNROLL while (at + (kDepth - 1) * step + kVector <= length) {
+        NO_UNROLL while (at + (kDepth - 1) * step + kVecSize <= length) {
           UNROLL for (int i = 0; i < kDepth; ++i) visit_next();
         }
-        NO_UNROLL while (at + kVector <= length) visit_next();
+        NO_UNROLL while (at + kVecSize <= length) visit_next();
         if (at < length) visit(from, to, at, length - at);
       }
       return;
     }
     const i64 step = period * staging.run_stride;
-    NO_UNROLL for (int i = block_thread(); i < period * packs; i += block_threads()) {
-      int run = staging.packs.quotient(i);
-      auto [from, to, at] = start_of(run, i - run * packs);
+    NO_UNROLL for (int i = block_thread(); i < period * vecs; i += block_threads()) {
+      int run = staging.vecs.quotient(i);
+      auto [from, to, at] = start_of(run, i - run * vecs);
       if (at >= length) continue;
       const auto visit_next = [&] {
-        visit(from, to, at, min(length - at, kVector));
+        visit(from, to, at, min(length - at, kVecSize));
         run += period, from += step, to += period * pitch;
       };
       NO_UNROLL while (run + (kDepth - 1) * period < count) {
@@ -160,18 +160,18 @@ struct Runs {
   };
 };
 
-// A line has exactly kLength elements in each layer and one member; or anything if kLength is 0.
-template <class Op, bool kMembersFirst, int kLength = 0, bool kLayered = false>
+// A line has exactly kLength elements in each layer and one thread; or anything if kLength is 0.
+template <class Op, bool kThreadsAlong, int kLength = 0, bool kLayered = false>
 class StagedTile {
   using T = typename Op::T;
 
  public:
-  static constexpr bool kRows = kMembersFirst;
+  static constexpr bool kRows = kThreadsAlong;
 
-  __device__ static int member() { return kLength ? 0 : kRows ? threadIdx.x : threadIdx.y; }
-  __device__ static int members() { return kLength ? 1 : kRows ? blockDim.x : blockDim.y; }
-  __device__ static int slot() { return kRows ? threadIdx.y : threadIdx.x; }
-  __device__ static int slots() { return kRows ? blockDim.y : blockDim.x; }
+  __device__ static int line_thread() { return kLength ? 0 : kRows ? threadIdx.x : threadIdx.y; }
+  __device__ static int line_threads() { return kLength ? 1 : kRows ? blockDim.x : blockDim.y; }
+  __device__ static int block_line() { return kRows ? threadIdx.y : threadIdx.x; }
+  __device__ static int block_lines() { return kRows ? blockDim.y : blockDim.x; }
 
   // The tile's index along each axis.
   __device__ StagedTile(const LineTensors<Op>& tensors, const StagedShape& shape, u32 inner,
@@ -287,8 +287,8 @@ class StagedTile {
     const auto [inner, outer] = locate(line);
     const auto pitch = [&](int axis) { return int(runs.staging.pitch[axis]); };
     const int first = runs.shared + inner * pitch(kInner) + outer * pitch(kOuter) +
-                      layer * pitch(kLayers) + member() * pitch(kAlong);
-    return {u32(first * sizeof(T)), u32(members() * pitch(kAlong) * sizeof(T)),
+                      layer * pitch(kLayers) + line_thread() * pitch(kAlong);
+    return {u32(first * sizeof(T)), u32(line_threads() * pitch(kAlong) * sizeof(T)),
             kLayered ? line / 2 & u32(shape_.swizzle) : 0};
   }
 
@@ -298,7 +298,8 @@ class StagedTile {
     if constexpr (kLength) {
       batch(Count<kLength>{});
     } else {
-      int left = shape_.members.quotient(box_.extent[kAlong] - member() + members() - 1);
+      int left =
+          shape_.line_threads.quotient(box_.extent[kAlong] - line_thread() + line_threads() - 1);
       NO_UNROLL for (; left >= 8; left -= 8) batch(Count<8>{});
       if (left & 4) batch(Count<4>{});
       if (left & 2) batch(Count<2>{});

@@ -1,4 +1,4 @@
-"""How a tile of staged_tile.cuh lies in shared memory."""
+"""How a tile of tile.cuh lies in shared memory."""
 
 import math
 import statistics
@@ -23,24 +23,24 @@ INNER, ALONG, OUTER, LAYERS = AXES = range(4)
 LARGE_BLOCKS_PER_SM = 2  # One computes while the other waits for memory.
 BANKS = 32  # Of shared memory, 4 bytes wide.
 HARMLESS_PASSES = 2  # Of shared memory for one access: they hide behind global memory.
-LEAST_ELEMENTS = 16  # For each member of a line, to be worth its part of the sum.
+LEAST_ELEMENTS = 16  # For each thread of a line, to be worth its part of the sum.
 RESERVED_BYTES = 1 << 10  # Of shared memory, which the driver takes for each block.
 
 
 class Threads(NamedTuple):
     rows: bool
-    """Whether a line's members are neighbours."""
-    members: int
-    slots: int
+    """Whether a line's threads are neighbours."""
+    line_threads: int
+    block_lines: int
 
 
 class _Staging(NamedTuple):
-    """One tensor's part of a tile: `Staging` of staged_tile.cuh, in elements."""
+    """One tensor's part of a tile: `Staging` of tile.cuh, in elements."""
 
     pitches: tuple[int, ...] = (0, 0, 0, 0)
     cut: int | None = None
     run_stride: int = 0
-    packs: int = 1
+    vecs: int = 1
     size: int = 0
 
 
@@ -70,7 +70,7 @@ class StagedTile:
         """At most so large, and no larger than it takes to cover the axes with as many tiles."""
         inner, along, outer, layers = (axis.size for axis in self.axes)
         height = ceil_div(along, ceil_div(along, max(height, 1)))
-        sector, overlap = 2 * self.lines.vector, 0
+        sector, overlap = 2 * self.lines.vec_size, 0
         if width < inner:
             overlap = sector * any(axis.out % sector for axis in self.axes[1:] if axis.size > 1)
             steps = ceil_div(inner - overlap, width - overlap)
@@ -121,24 +121,24 @@ class StagedTile:
         """About `block` of them.
 
         Rows or slabs that lie a little off a multiple of 128 bytes apart start in a few banks. A
-        warp then does better to take more members of fewer lines.
+        warp then does better to take more threads of fewer lines.
         """
         return self._column_threads(block) if self.size[INNER] > 1 else self._row_threads(block)
 
     def _row_threads(self, block: int) -> Threads:
-        slots = min(next_power_of_two(self.held_lines), block)
-        members = block // slots
-        if members < WARP:
-            choices = Threads(False, members, slots), Threads(True, members, slots)
+        block_lines = min(next_power_of_two(self.held_lines), block)
+        line_threads = block // block_lines
+        if line_threads < WARP:
+            choices = (Threads(rows, line_threads, block_lines) for rows in (False, True))
             return min(choices, key=self._bank_passes)
         # Rows take a warp each, or the whole block in turn.
-        return Threads(True, WARP, block // WARP) if members == WARP else Threads(True, block, 1)
+        return Threads(True, WARP, block_lines) if line_threads == WARP else Threads(True, block, 1)
 
     def _column_threads(self, block: int) -> Threads:
-        slots = ceil_div(self.held_lines, ceil_div(self.held_lines, block))
-        choices = [Threads(False, block // slots, slots)]
-        if self.counts[ALONG] == 1:  # Else a slot can't take several lines in turn.
-            fewest = 2 * block // next_power_of_two(slots)
+        block_lines = ceil_div(self.held_lines, ceil_div(self.held_lines, block))
+        choices = [Threads(False, block // block_lines, block_lines)]
+        if self.counts[ALONG] == 1:  # Else a thread can't take several lines in turn.
+            fewest = 2 * block // next_power_of_two(block_lines)
             most = min(self.size[ALONG] // LEAST_ELEMENTS, WARP)
             choices += [Threads(True, n, block // n) for n in (fewest, 2 * fewest) if n <= most]
         return min(choices, key=lambda threads: max(self._bank_passes(threads), HARMLESS_PASSES))
@@ -147,14 +147,14 @@ class StagedTile:
         """How many passes shared memory takes on average to give the first warp its elements."""
         if self.size[LAYERS] > 1:  # These avoid clashes by their swizzle.
             return 1
-        rows, members, slots = threads
-        spots = [divmod(i, members) if rows else divmod(i, slots)[::-1] for i in range(WARP)]
+        rows, per_line, block_lines = threads
+        spots = [divmod(i, per_line) if rows else divmod(i, block_lines)[::-1] for i in range(WARP)]
         passes = []
         for name, staging in self._stagings.items():
             across, along, down, _ = (staging or _Staging()).pitches
             elements = (
-                line % self.size[INNER] * across + line // self.size[INNER] * down + member * along
-                for line, member in spots
+                line % self.size[INNER] * across + line // self.size[INNER] * down + thread * along
+                for line, thread in spots
             )
             words = {element * self.lines.itemsize // 4 for element in elements}
             visits = 1 if name == "out" else 2  # An input is read for its sum, and to be mapped.
@@ -164,8 +164,8 @@ class StagedTile:
     def launch(
         self, kernel: str, *options: int, blocks: int, threads: Threads, tiles: int = 1
     ) -> Launch:
-        rows, members, slots = threads
-        block = members * slots
+        rows, line_threads, block_lines = threads
+        block = line_threads * block_lines
         start, stagings = 0, []
         for name in ("x", "grad", "out"):
             staging = self._stagings.get(name) or _Staging()
@@ -178,10 +178,10 @@ class StagedTile:
         return Launch(
             self.lines.policy.kernel(kernel, rows, *options),
             blocks,
-            threads=(members, slots) if rows else (slots, members),
+            threads=(line_threads, block_lines) if rows else (block_lines, line_threads),
             shape=(
                 *box,
-                _divisor(members),
+                _divisor(line_threads),
                 self._swizzle,
                 *stagings,
                 tile_bytes,
@@ -190,25 +190,25 @@ class StagedTile:
                 tiles,
                 self.lines.policy.scalars,
             ),
-            shared_bytes=tile_bytes + block * STATE_BYTES * (members > 1),
+            shared_bytes=tile_bytes + block * STATE_BYTES * (line_threads > 1),
         )
 
     @property
     def _swizzle(self) -> int:
-        """The address bits of the words in a pack, if every pack lies within one line."""
+        """The address bits of the words in a vector, if every vector lies within one line."""
         axes = [axis for axis in self.axes if axis.size > 1]
         whole = [axis.size if axis.x == 1 else axis.x for axis in axes]
         dense = [a for a in AXES if self.axes[a].x == 1 and self.axes[a].size > 1]
         uncut = dense == [LAYERS] or (dense == [ALONG] and self.counts[ALONG] == 1)
         aligned = not self.lines.views["x"].misalignment
-        return 0b1100 * (uncut and aligned and not any(n % self.lines.vector for n in whole))
+        return 0b1100 * (uncut and aligned and not any(n % self.lines.vec_size for n in whole))
 
     @cached_property
     def _stagings(self) -> dict[str, _Staging | None]:
         return {name: self._staging(name) for name in self.lines.views}
 
     def _staging(self, tensor: str) -> _Staging | None:
-        vector = self.lines.vector
+        vec_size = self.lines.vec_size
         strides = [getattr(axis, tensor) for axis in self.axes]
         left = sorted((a for a in AXES if self.size[a] > 1), key=strides.__getitem__)
         run, whole = 1, True
@@ -217,36 +217,36 @@ class StagedTile:
             # Reads may pass over a small gap, unless another tile lies in it.
             joins = stride == run or (tensor != "out" and whole and stride <= 2 * run)
             # At such a stride a warp's lines would start in a few banks, so they get padding.
-            clashes = left == [OUTER] and self.size[INNER] < WARP and stride % (2 * vector) == 0
+            clashes = left == [OUTER] and self.size[INNER] < WARP and stride % (2 * vec_size) == 0
             if not joins or (clashes and stride):
                 break
             axis = left.pop(0)
             run, whole = run + (self.size[axis] - 1) * stride, self.counts[axis] == 1
-        if len(left) > 1 or (left and run < 1.5 * vector):
+        if len(left) > 1 or (left and run < 1.5 * vec_size):
             return None
 
         starts = [strides[a] * self.steps[a] for a in AXES if self.counts[a] > 1]
         starts += [strides[a] for a in left]
-        ragged = self.lines.views[tensor].misalignment or any(s % vector for s in starts)
-        reach = run + (vector - 1) * bool(ragged)
-        packs = ceil_div(reach, vector)
+        ragged = self.lines.views[tensor].misalignment or any(s % vec_size for s in starts)
+        reach = run + (vec_size - 1) * bool(ragged)
+        vecs = ceil_div(reach, vec_size)
         if not left:
-            return _Staging(tuple(strides), packs=packs, size=packs * vector)
+            return _Staging(tuple(strides), vecs=vecs, size=vecs * vec_size)
         (cut,) = left
         stride = strides[cut]
-        pitch = reach + (stride - reach) % vector
-        strides[cut] = pitch = pitch + vector * (cut == OUTER and pitch % (2 * vector) == 0)
-        size = round_up((self.size[cut] - 1) * pitch + reach, vector)
-        return _Staging(tuple(strides), cut, stride, packs, size)
+        pitch = reach + (stride - reach) % vec_size
+        strides[cut] = pitch = pitch + vec_size * (cut == OUTER and pitch % (2 * vec_size) == 0)
+        size = round_up((self.size[cut] - 1) * pitch + reach, vec_size)
+        return _Staging(tuple(strides), cut, stride, vecs, size)
 
     def _fields(self, staging: _Staging, start: int, block: int) -> Fields:
-        pitches, cut, run_stride, packs, _ = staging
+        pitches, cut, run_stride, vecs, _ = staging
         runs, run_pitch = (1, 0) if cut is None else (self.size[cut], pitches[cut])
-        vector = self.lines.vector
-        short = runs > 1.5 * vector or (runs > 1 and packs < block // 2)
-        period = max(block // packs // vector, 1) * vector * short
+        vec_size = self.lines.vec_size
+        short = runs > 1.5 * vec_size or (runs > 1 and vecs < block // 2)
+        period = max(block // vecs // vec_size, 1) * vec_size * short
         cuts = tuple(int(a == cut) for a in AXES)
-        return start, pitches, cuts, run_stride, run_pitch, _divisor(packs), period
+        return start, pitches, cuts, run_stride, run_pitch, _divisor(vecs), period
 
 
 def tile_room(gpu: Gpu) -> int:
