@@ -13,10 +13,12 @@ import psutil
 import pytest
 
 import warpsmith
+from warpsmith import executors
 from warpsmith.batch import run, run_batch
-from warpsmith.batch.executor import Outcome
-from warpsmith.batch.machine import Device
-from warpsmith.batch.schedule import Built, Seat
+from warpsmith.common.kernelbench_names import parse_numbered_solution
+from warpsmith.executors.devices import Device
+from warpsmith.executors.executor import Outcome
+from warpsmith.executors.schedule import Built, Seat
 from warpsmith.judge import Measurement, Options, Status, Verdict
 
 PROBLEM = """import torch
@@ -92,16 +94,16 @@ def work(tmp_path):
 class ScriptedWorkers:
     """Gives the verdict that a solution's comment asks for, such as `# wrong` or `# pass 2.5`."""
 
-    def __init__(self, cards=1):
+    def __init__(self):
         self.judged = []
-        self.use_devices(*["Card"] * cards)
+        self.use_devices("GPU")
 
     def use_devices(self, *names, jobs=2):
-        cards = [
+        devices = [
             Device(f"cuda:{index}", name, "host", f"{name}{index}", None, {"torch": "2"})
             for index, name in enumerate(names)
         ]
-        self.current = [Seat(card, jobs) for card in cards]
+        self.current = [Seat(device, jobs) for device in devices]
 
     def seats(self):
         return self.current
@@ -113,7 +115,8 @@ class ScriptedWorkers:
         return self.settled(Built(Verdict(status=Status.PASS, message="")))
 
     def judge(self, task, seat):
-        self.judged.append((task.pair.problem_id, task.pair.sample_id, seat.card.device))
+        _, number, sample = parse_numbered_solution(task.files.solution.name) or (None,) * 3
+        self.judged.append((number, sample, seat.device.torch_name))
         wish = re.search(r"# (\w+) ?([\d.]*)", task.job.solution.text) or ["", "pass", ""]
         status = Status(wish[1])
         verdict = Verdict(status=status, message="", built=status is not Status.COMPILE_ERROR)
@@ -133,7 +136,7 @@ class ScriptedWorkers:
 @pytest.fixture
 def scripted(monkeypatch):
     workers = ScriptedWorkers()
-    monkeypatch.setattr(run, "_workers", lambda *_: contextlib.nullcontext(workers))
+    monkeypatch.setattr(executors, "start", lambda *_: contextlib.nullcontext(workers))
     return workers
 
 

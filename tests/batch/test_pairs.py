@@ -4,7 +4,7 @@ import pytest
 
 from warpsmith.batch import Selection
 from warpsmith.batch.pairs import find_pairs
-from warpsmith.batch.programs import StoredSource
+from warpsmith.common.stored_source import StoredSource
 from warpsmith.judge import UsageError
 
 

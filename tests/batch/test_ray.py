@@ -13,6 +13,7 @@ import pytest
 from warpsmith.batch import Selection, run_batch
 from warpsmith.batch.pairs import find_pairs
 from warpsmith.compiler.toolchain import cache
+from warpsmith.executors.schedule import Files
 from warpsmith.judge import Job, Options, Status, UsageError
 from warpsmith.judge.api import build_ahead
 
@@ -96,7 +97,7 @@ def test_a_cluster_whose_judges_cannot_start_says_why(work, python):
     work.problem(1), work.solution(1)
     script = f"""
 import ray
-from warpsmith.batch.ray_session import loopback_only, node_settings
+from warpsmith.executors.ray_session import loopback_only, node_settings
 from warpsmith.cli import app
 with loopback_only():
     ray.init("local", **node_settings(cpus=1, gpus=1))
@@ -111,7 +112,7 @@ with loopback_only():
 
 
 def test_a_build_travels_to_a_node_with_another_cache(work, monkeypatch):
-    from warpsmith.batch import ray_backend
+    from warpsmith.executors import ray_backend
 
     work.problem(1)
     cases = Path(__file__).parents[1] / "judge/cases"
@@ -119,7 +120,7 @@ def test_a_build_travels_to_a_node_with_another_cache(work, monkeypatch):
     [pair] = find_pairs(work.problems, work.solutions, Selection()).pairs
     job = Job(pair.problem.source, pair.solution.source)
 
-    built = ray_backend.build_and_pack(pair, job, "sm_90")
+    built = ray_backend.build_and_pack(Files(pair.problem, pair.solution), job, "sm_90")
     if built.verdict.status is Status.UNAVAILABLE:
         pytest.skip(built.verdict.message)
     [build] = built.verdict.builds
@@ -138,5 +139,5 @@ def test_a_wrong_address_is_refused_at_once(work):
         for address, cause in causes.items():
             with pytest.raises(UsageError, match=cause):
                 run_batch(work.problems, work.solutions, work.out, ray=address)
-    with pytest.raises(UsageError, match="Ray chooses the cards"):
+    with pytest.raises(UsageError, match="Ray chooses the GPUs"):
         run_batch(work.problems, work.solutions, work.out, Options(device="cuda:1"), ray="local")

@@ -229,6 +229,14 @@ def test_the_results_alone_make_a_report(batch):
     assert page.count("<tr data-status") == 5 and "<img" not in page
 
 
+def test_a_damaged_line_of_an_episode_is_named(episodes):
+    path = episodes / "episodes/norm_sample_0.jsonl"
+    path.write_text(path.read_text().replace('"tokens_in": 1200', '"tokens_in": "many"'))
+    result = CliRunner().invoke(app, ["report", str(episodes)], catch_exceptions=False)
+    assert f"line 3 of {path} can't be read (tokens_in can't be 'many')" in result.stderr
+    assert "line 3 of episodes/norm_sample_0" in (episodes / "report.html").read_text()
+
+
 def test_a_folder_with_no_run_is_refused(tmp_path):
     for folder in (tmp_path, tmp_path / "absent"):
         with pytest.raises(FolderError, match="--out"):

@@ -1,14 +1,17 @@
 import hashlib
 import json
 import os
+import re
 import resource
 import signal
 
 import psutil
 import pytest
+from typer.testing import CliRunner
 
 from warpsmith.batch import FolderError, Selection, records
 from warpsmith.batch.folder import Folder
+from warpsmith.cli import app
 
 
 @pytest.fixture
@@ -20,14 +23,14 @@ def done(work, scripted):
     return work
 
 
-def test_a_line_names_its_files_its_card_and_its_versions(done):
+def test_a_line_names_its_files_its_gpu_and_its_versions(done):
     for line in done.lines():
         for role, folder in (("problem", done.problems), ("solution", done.solutions)):
             data = (folder / line[role]).read_bytes()
             assert line[f"{role}_sha256"] == hashlib.sha256(data).hexdigest()
         assert (line["format"], line["device_name"], line["versions"]) == (
             1,
-            "Card",
+            "GPU",
             {"torch": "2"},
         )
 
@@ -57,7 +60,7 @@ def test_other_settings_are_another_run_and_the_first_is_not_lost(done, change):
     assert sorted(done.lines()[-3:], key=str) == sorted(first, key=str)
 
 
-def test_another_judge_or_card_counts_as_changed(done, scripted, monkeypatch):
+def test_another_judge_or_gpu_counts_as_changed(done, scripted, monkeypatch):
     monkeypatch.setattr(records, "JUDGE_VERSION", records.JUDGE_VERSION + 1)
     assert done.run().judged == 3
     scripted.use_devices("Other")
@@ -93,18 +96,23 @@ def test_a_narrower_selection_scores_only_itself(done):
 
 @pytest.mark.parametrize("cut, repeated", [(1, 0), (2, 1), (300, 1)])
 def test_a_torn_last_line_costs_that_verdict_at_most(done, cut, repeated):
-    before, path = done.statuses(), done.out / "results.jsonl"
+    keys, path = [line["key"] for line in done.lines()], done.out / "results.jsonl"
     path.write_bytes(path.read_bytes()[:-cut])
     assert done.run().judged == repeated
-    assert done.statuses() == before
+    assert [record.key for record in Folder(done.out).records()] == keys
 
 
-def test_damaged_lines_are_passed_over(done):
+def test_damaged_lines_are_named_and_their_work_is_done_again(done):
     path = done.out / "results.jsonl"
-    kept = path.read_bytes().split(b"\n", 1)[1]
-    path.write_bytes(b'\0\xff\n[]\n{"format": 1}\n' + kept)
+    first, *kept = done.lines()
+    edited = [first | {"speedup": "fast"}, first | {"sample_id": None}, [], {"format": 1}, *kept]
+    path.write_bytes(b"\0\xff\n" + "".join(f"{json.dumps(line)}\n" for line in edited).encode())
     (done.out / "batch.json").write_text("{")
-    assert done.run().judged == 1
+    for command in (["report", str(done.out)], done.arguments("--json")):
+        result = CliRunner().invoke(app, command, catch_exceptions=False)
+        assert re.findall(r"line (\d) of \S+results.jsonl", result.stderr) == list("12345")
+        assert "speedup can't be 'fast'" in result.stderr
+    assert json.loads(result.stdout)["judged"] == 1
 
 
 def test_a_newer_format_is_left_alone(done):
@@ -141,7 +149,7 @@ def test_the_folder_of_a_solve_run_is_left_alone(work, scripted):
 
 
 def test_a_folder_takes_one_run_at_a_time(done):
-    with Folder(done.out).claimed(), pytest.raises(FolderError, match="another batch"):
+    with Folder(done.out).claimed(), pytest.raises(FolderError, match="another run"):
         done.run()
     assert done.run().judged == 0
 

@@ -1,4 +1,4 @@
-from warpsmith.batch.schedule import MOST_LOSSES, Built, Lost
+from warpsmith.executors.schedule import MOST_LOSSES, Built, Lost
 from warpsmith.judge import Status, Verdict
 
 
@@ -9,24 +9,24 @@ def fill(work, problems, samples):
             work.solution(number, sample)
 
 
-def test_every_card_judges_and_each_problem_stays_with_one(work, scripted):
+def test_every_gpu_judges_and_each_problem_stays_with_one(work, scripted):
     fill(work, 6, 5)
-    scripted.use_devices("Card", "Card", "Card")
+    scripted.use_devices("GPU", "GPU", "GPU")
     work.run()
-    homes = {(problem, card) for problem, _, card in scripted.judged}
-    assert (len(scripted.judged), len(homes), len({card for _, card in homes})) == (30, 6, 3)
+    homes = {(problem, gpu) for problem, _, gpu in scripted.judged}
+    assert (len(scripted.judged), len(homes), len({gpu for _, gpu in homes})) == (30, 6, 3)
 
 
-def test_a_lone_problem_uses_every_card(work, scripted):
+def test_a_lone_problem_uses_every_gpu(work, scripted):
     fill(work, 1, 8)
-    scripted.use_devices("Card", "Card")
+    scripted.use_devices("GPU", "GPU")
     work.run()
     assert {line["device"] for line in work.lines()} == {"cuda:0", "cuda:1"}
 
 
-def test_the_problems_of_a_lost_card_move(work, scripted, monkeypatch):
+def test_the_problems_of_a_lost_gpu_move(work, scripted, monkeypatch):
     fill(work, 4, 3)
-    scripted.use_devices("Card", "Card")
+    scripted.use_devices("GPU", "GPU")
     judge, (survivor, doomed) = scripted.judge, scripted.current
 
     def flaky(task, seat):

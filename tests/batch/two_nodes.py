@@ -6,7 +6,7 @@ import sys
 
 from ray.cluster_utils import Cluster
 
-from warpsmith.batch.ray_session import loopback_only, node_settings
+from warpsmith.executors.ray_session import loopback_only, node_settings
 
 with loopback_only():
     cluster = Cluster()

@@ -12,7 +12,7 @@ from warpsmith.agent import prompt
 from warpsmith.agent.chat import conversation
 from warpsmith.agent.chat.calls import fenced_code, find_calls, read_arguments
 from warpsmith.agent.chat.client import UNREADABLE, Chat, Completion, ContextFullError, ToolCall
-from warpsmith.agent.folder import Problem, write_whole
+from warpsmith.agent.folder import Problem
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.standalone import standalone
 from warpsmith.agent.tools import CHECK, CODE, PROFILE, SUBMIT, TOOLS, Reply, Toolbox
@@ -27,6 +27,7 @@ from warpsmith.agent.transcript import (
     Transcript,
     Turn,
 )
+from warpsmith.common.storage import write_atomically
 from warpsmith.judge import Options, Verdict
 from warpsmith.judge.summary import summarize
 
@@ -316,7 +317,7 @@ class Episode:
             return None
         # A finished episode's file may since have been edited by hand.
         if not (isinstance(self.transcript.records[-1], End) and (self.folder / path).exists()):
-            write_whole(self.folder / path, standalone(best.code, self.problem.source))
+            write_atomically(self.folder / path, standalone(best.code, self.problem.source))
         return path
 
     def _end(self, solution: Path | None) -> End:

@@ -11,12 +11,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from warpsmith import problems
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.transcript import FORMAT
+from warpsmith.common import kernelbench_names as names
 from warpsmith.common.source import Source
+from warpsmith.common.storage import DAMAGE, locked, write_json
 from warpsmith.judge import Options, UsageError
 from warpsmith.judge.job import SourceLike, load_problem
 from warpsmith.judge.verdict import Failure
@@ -46,11 +46,9 @@ class Problem:
         return Path("episodes", f"{self.name}_sample_{sample}.jsonl")
 
     def solution(self, sample: int) -> Path:
-        if self.level is not None:
-            name = f"level_{self.level}_problem_{self.problem_id}_sample_{sample}_kernel"
-        else:
-            name = f"{self.name}_sample_{sample}" if sample else self.name
-        return Path("solutions", f"{name}.py")
+        if self.level is None or self.problem_id is None:
+            return Path("solutions", names.named_solution(self.name, sample))
+        return Path("solutions", names.numbered_solution(self.level, self.problem_id, sample))
 
 
 def find_problems(programs: Sequence[SourceLike]) -> list[Problem]:
@@ -74,27 +72,12 @@ def claim(
     folder: Path, settings: Settings, options: Options, wanted: Sequence[Problem]
 ) -> Iterator[None]:
     """Makes the folder or takes it over, for this process alone. Raises `UsageError`."""
-    lock = FileLock(folder / ".lock")
-    with contextlib.ExitStack() as stack:
-        try:
-            folder.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(lock.acquire(blocking=False))
-            episodes = [str(p.transcript(n)) for p in wanted for n in range(settings.samples)]
-            _describe(folder, dataclasses.asdict(settings) | dataclasses.asdict(options), episodes)
-            for name in ("episodes", "solutions"):
-                (folder / name).mkdir(exist_ok=True)
-        except Timeout:
-            raise UsageError(f"another run is using {folder}: wait, or change --out") from None
-        except OSError as error:
-            raise UsageError(f"can't write to {folder}: {error.strerror}") from None
+    with locked(folder):
+        episodes = [str(p.transcript(n)) for p in wanted for n in range(settings.samples)]
+        _describe(folder, dataclasses.asdict(settings) | dataclasses.asdict(options), episodes)
+        for name in ("episodes", "solutions"):
+            (folder / name).mkdir(exist_ok=True)
         yield
-
-
-def write_whole(path: Path, text: str) -> None:
-    """A reader finds the old text or the new, and never a part."""
-    draft = path.with_name(f".{path.name}.part")
-    draft.write_text(text, encoding="utf-8")
-    draft.replace(path)
 
 
 def _describe(folder: Path, settings: dict[str, Any], episodes: Sequence[str]) -> None:
@@ -108,7 +91,7 @@ def _describe(folder: Path, settings: dict[str, Any], episodes: Sequence[str]) -
             before = json.loads(path.read_bytes())
             ours = (before["format"], before["kind"]) == (FORMAT, "solve")
             earlier = {name: before["settings"][name] for name in _FIXED}
-        except (ValueError, LookupError, TypeError):
+        except (OSError, *DAMAGE):
             ours = False
         if not ours:
             raise UsageError(f"{path} is not from this version's solve: change --out")
@@ -119,7 +102,7 @@ def _describe(folder: Path, settings: dict[str, Any], episodes: Sequence[str]) -
                 raise UsageError(
                     f"{folder} holds a run with {flag} {value}: keep to that, or change --out"
                 )
-    write_whole(path, json.dumps(now, indent=1) + "\n")
+    write_json(path, now)
 
 
 def _has_turns(folder: Path) -> bool:
@@ -139,11 +122,11 @@ def _expand(program: SourceLike) -> list[SourceLike]:
 
 def _python_files(folder: Path) -> Iterator[Path]:
     """Not the hidden ones, nor those that a run wrote: its folder may lie among the problems."""
-    for parent, folders, names in os.walk(folder):
-        if {"run.json", "batch.json"} & set(names):
+    for parent, folders, files in os.walk(folder):
+        if {"run.json", "batch.json"} & set(files):
             folders[:] = [name for name in folders if name not in ("solutions", "sources")]
         folders[:] = [name for name in folders if not name.startswith(".")]
-        for name in names:
+        for name in files:
             if name.endswith(".py") and not name.startswith(("_", ".")):
                 yield Path(parent, name)
 
@@ -155,9 +138,9 @@ def _load(program: SourceLike) -> Problem:
         raise UsageError(f"{program}: {failure.message}") from None
     path = source.path or Path("problem")
     name = _safe(str(program) if program in problems.NAMES else path.stem)
-    level = re.fullmatch(r"level_?([0-9]+)", path.parent.name)
-    if level and (number := re.match(r"([0-9]+)_", name)):
-        return Problem(f"level{level[1]}_{name}", source, int(level[1]), int(number[1]))
+    level, number = names.level_of(path.parent.name), names.number_of(name)
+    if level is not None and number is not None:
+        return Problem(f"level{level}_{name}", source, level, number)
     return Problem(name, source)
 
 

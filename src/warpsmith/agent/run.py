@@ -17,6 +17,7 @@ from warpsmith.agent.settings import Settings
 from warpsmith.agent.tools import Toolbox
 from warpsmith.agent.transcript import FORMAT, End, Start, Transcript
 from warpsmith.common.source import Source
+from warpsmith.common.storage import FolderError
 from warpsmith.judge import Judge, Options, Status, UsageError, Verdict
 from warpsmith.judge.api import DEFAULTS
 from warpsmith.judge.job import SourceLike
@@ -111,7 +112,7 @@ def solve(
                 result = dataclasses.replace(result, end=episode.run())
             except CannotJudgeError as error:
                 result = dataclasses.replace(result, error=str(error), fault=error.status)
-            except (ServerError, OSError) as error:
+            except (ServerError, FolderError, OSError) as error:
                 result = dataclasses.replace(result, error=endpoint.redact(str(error)))
             watch(label, result)
             return result
@@ -155,10 +156,7 @@ class _Reference:
 
 
 def _transcript(folder: Path, problem: Problem, sample: int, endpoint: Endpoint) -> Transcript:
-    try:
-        transcript = Transcript(folder / problem.transcript(sample), endpoint.redact)
-    except OSError as error:
-        raise UsageError(f"can't read {error.filename}: {error.strerror}") from None
+    transcript = Transcript(folder / problem.transcript(sample), endpoint.redact)
     for start in transcript.all(Start):
         if start.problem_source != endpoint.redact(problem.source.text):
             hint = "move that file away, or change --out"

@@ -2,14 +2,15 @@
 
 import dataclasses
 import json
-import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import StrEnum
 from pathlib import Path
 from typing import Any, TypeVar
 
-from warpsmith.judge import UsageError
+from warpsmith.common.decoding import decode
+from warpsmith.common.storage import Log
+from warpsmith.judge import Verdict
 
 FORMAT = 1
 
@@ -124,32 +125,20 @@ _TYPES: dict[str, Any] = {k.__name__.lower(): k for k in (Start, Round, Turn, Ou
 
 
 class Transcript:
-    """Reads what the file holds, and adds to it. Raises `UsageError` if it is not a transcript."""
+    """Reads what the file holds, and adds to it. Raises `FolderError` if it is not a transcript."""
 
     def __init__(self, path: Path, redact: Callable[[str], str] = str) -> None:
         self.path = path
-        self.records: list[Record] = []
+        self._log = Log(path, _parse, FORMAT)
         self._redact = redact
-        self._size = 0
-        for number, line in enumerate(_whole_lines(path), 1):
-            try:
-                self.records.append(_parse(line))
-            except (ValueError, LookupError, TypeError, AttributeError) as error:
-                message = f"line {number} of {path} can't be read ({error}): move the file away"
-                raise UsageError(message) from None
-            self._size += len(line)
+        self.records = self._log.read()
 
     def append(self, record: R) -> R:
         """Returns the record as it was stored: with no key in it."""
         fields = {"type": type(record).__name__.lower(), **dataclasses.asdict(record)}
-        line = f"{self._redact(json.dumps(fields))}\n".encode()
-        with self.path.open("ab") as file:
-            file.truncate(self._size)  # A killed run or a full disk may have left half a line.
-            file.write(line)
-            file.flush()
-            os.fsync(file.fileno())
-        self._size += len(line)
-        self.records.append(_parse(line))
+        line = self._redact(json.dumps(fields))
+        self._log.append(line)
+        self.records.append(_parse(json.loads(line)))
         return self.all(type(record))[-1]
 
     def all(self, kind: type[R], round_: int | None = None) -> list[R]:
@@ -162,17 +151,11 @@ class Transcript:
         ]
 
 
-def _whole_lines(path: Path) -> Iterator[bytes]:
-    if path.exists():
-        with path.open("rb") as file:
-            yield from (line for line in file if line.endswith(b"\n"))
-
-
-def _parse(line: bytes) -> Record:
-    fields = json.loads(line)
-    if fields.get("format", FORMAT) != FORMAT:
-        raise ValueError(f"it has format {fields['format']}, not {FORMAT}")
-    if "calls" in fields:
-        fields["calls"] = [Call(**call) for call in fields["calls"]]
-    record: Record = _TYPES[fields.pop("type")](**fields)
+def _parse(fields: Any) -> Record:
+    kind = _TYPES.get(fields["type"])
+    if kind is None:
+        raise ValueError(f"no record has the type {fields['type']!r}")
+    record: Record = decode(kind, fields)
+    if isinstance(record, Outcome) and record.verdict:
+        Verdict.from_json(record.verdict)  # It is used much later, when its line is not known.
     return record

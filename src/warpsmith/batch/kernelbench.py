@@ -1,44 +1,44 @@
 """The files that KernelBench's scripts/benchmark_eval_analysis.py reads. Its times are in ms."""
 
 from collections.abc import Sequence
-from pathlib import PurePosixPath
+from pathlib import Path, PurePosixPath
 from typing import Any
 
-from warpsmith.batch.folder import Folder
 from warpsmith.batch.records import Record
 from warpsmith.batch.scores import by_level, by_problem, score
+from warpsmith.common.storage import write_json
 from warpsmith.judge import Verdict
 
 _NO_TIME = -1.0
 
 
-def export(folder: Folder, records: Sequence[Record]) -> None:
+def export(folder: Path, records: Sequence[Record]) -> None:
     """That format knows one level. So each has a folder, and the first that has solutions stands
     at the top too."""
     levels = by_level(records)
     solved = (group for group in levels.values() if any(record.solution for record in group))
-    _export_level(folder, "", next(solved, levels[min(levels)]) if len(levels) > 1 else records)
+    _export_level(folder, next(solved, levels[min(levels)]) if len(levels) > 1 else records)
     for level, group in levels.items():
-        if len(levels) > 1 or (folder.path / f"level{level}/eval_results.json").exists():
-            _export_level(folder, f"level{level}/", group)
+        if len(levels) > 1 or (folder / f"level{level}/eval_results.json").exists():
+            _export_level(folder / f"level{level}", group)
 
 
-def _export_level(folder: Folder, prefix: str, records: Sequence[Record]) -> None:
+def _export_level(folder: Path, records: Sequence[Record]) -> None:
     problems = by_problem(records)
     numbers = [samples[0].problem_id for samples in problems]
     if None in numbers or len(set(numbers)) < len(numbers):
         numbers = _numbered(numbers)
     results = {str(n): list(map(_entry, group)) for n, group in zip(numbers, problems, strict=True)}
-    folder.write_json(f"{prefix}eval_results.json", results)
+    write_json(folder / "eval_results.json", results)
 
     # The script leaves out a problem that has no baseline, so the unsolved need one too.
     baselines = {PurePosixPath(group[0].problem).name: _baseline(group) for group in problems}
-    folder.write_json(f"{prefix}baseline_time.json", {f"level{records[0].level or 1}": baselines})
+    write_json(folder / "baseline_time.json", {f"level{records[0].level or 1}": baselines})
 
     scores = score(records)
     averages = {f"avg_pass@{k}": share for k, share in scores.pass_at_k.items()}
     totals = {"total_problems": scores.problems, "total_evaluated_samples": scores.solutions}
-    folder.write_json(f"{prefix}pass_at_k_results.json", {"averages": averages, "metadata": totals})
+    write_json(folder / "pass_at_k_results.json", {"averages": averages, "metadata": totals})
 
 
 def _numbered(numbers: list[int | None]) -> list[int | None]:

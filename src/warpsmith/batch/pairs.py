@@ -6,13 +6,10 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 
-from warpsmith.batch.programs import StoredSource
+from warpsmith.common import kernelbench_names as names
+from warpsmith.common.stored_source import StoredSource
 from warpsmith.judge import UsageError
 
-_LEVEL = re.compile(r"level_?([0-9]+)")
-_NUMBER = re.compile(r"([0-9]+)_.*", re.DOTALL)
-_SAMPLE = re.compile(r"level_([0-9]+)_problem_([0-9]+)_sample_([0-9]+)_kernel\.py")
-_PLAIN_SAMPLE = re.compile(r"(.+)_sample_([0-9]+)\.py")
 _RANGE = re.compile(r"([0-9]{1,18})(?:-([0-9]{1,18}))?")
 
 
@@ -63,12 +60,12 @@ def find_pairs(problems: Path, solutions: Path, selection: Selection) -> Pairing
     has_levels = any("/" in problem.name for problem in chosen)
     pairs = []
     for problem, program in chosen.items():
-        names = samples[problem]
-        beside_levels = has_levels and "/" not in problem.name and not names
+        found = samples[problem]
+        beside_levels = has_levels and "/" not in problem.name and not found
         if (problem.name in helpers or beside_levels) and not _defines_problem(program):
             continue
-        for sample in range(selection.samples) if selection.samples else sorted(names) or [0]:
-            name = names.get(sample)
+        for sample in range(selection.samples) if selection.samples else sorted(found) or [0]:
+            name = found.get(sample)
             solution = None if name is None else StoredSource.read(solutions / name, name)
             pairs.append(Pair(program, solution, problem.level, problem.number, sample))
     used = {name for pair in pairs if pair.solution for name in _neighbours(pair.solution)}
@@ -79,7 +76,7 @@ def _python_files(folder: Path, role: str) -> Iterator[str]:
     """Those in the folder, and in its `levelN` folders."""
     try:
         for name in sorted(path.name for path in folder.iterdir()):
-            if _LEVEL.fullmatch(name) and (folder / name).is_dir():
+            if names.level_of(name) is not None and (folder / name).is_dir():
                 yield from (f"{name}/{inner}" for inner in _python_files(folder / name, role))
             elif name.endswith(".py") and not name.startswith((".", "__")):
                 yield name
@@ -89,7 +86,8 @@ def _python_files(folder: Path, role: str) -> Iterator[str]:
 
 def _find_problems(folder: Path, solution_names: list[str], selection: Selection) -> list[_Problem]:
     # Numbered problems outside a `levelN` folder are of the one level that is spoken of.
-    levels = {int(m[1]) for name in solution_names if (m := _SAMPLE.fullmatch(Path(name).name))}
+    numbered = (names.parse_numbered_solution(Path(name).name) for name in solution_names)
+    levels = {level for level, _, _ in filter(None, numbered)}
     if selection.levels:
         levels &= set(selection.levels)
     implied = levels.pop() if len(levels) == 1 else None
@@ -97,17 +95,13 @@ def _find_problems(folder: Path, solution_names: list[str], selection: Selection
     for name in _python_files(folder, "problems"):
         path = PurePosixPath(name)
         home = path.parent.name or folder.resolve().name
-        level, number = _number_in(home, _LEVEL), _number_in(path.name, _NUMBER)
+        level, number = names.level_of(home), names.number_of(path.name)
         if level is None and number is not None:
             level = implied
         problems.append(_Problem(name, level, number))
     if not problems:
         raise UsageError(f"{folder} holds no problem: give a folder of .py files, or of level1/…")
     return sorted(problems, key=lambda p: (p.level or 0, p.number or 0, p.name))
-
-
-def _number_in(name: str, pattern: re.Pattern[str]) -> int | None:
-    return int(match[1]) if (match := pattern.fullmatch(name)) else None
 
 
 def _assign(
@@ -124,11 +118,10 @@ def _assign(
     unpaired = []
     for name in solution_names:
         owner, sample = by_name.get(name), 0
-        if owner is None and (match := _SAMPLE.fullmatch(PurePosixPath(name).name)):
-            level, number, sample = map(int, match.groups())
-            owner = by_number.get((level, number))
-        elif owner is None and (match := _PLAIN_SAMPLE.fullmatch(name)):
-            owner, sample = by_name.get(f"{match[1]}.py"), int(match[2])
+        if owner is None and (numbered := names.parse_numbered_solution(PurePosixPath(name).name)):
+            owner, sample = by_number.get(numbered[:2]), numbered[2]
+        elif owner is None and (named := names.parse_named_solution(name)):
+            owner, sample = by_name.get(f"{named[0]}.py"), named[1]
         if owner is None or samples[owner].setdefault(sample, name) != name:
             unpaired.append(name)
     return samples, unpaired

@@ -10,8 +10,9 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any, Self
 
-from warpsmith.batch.machine import Device
 from warpsmith.batch.pairs import Pair
+from warpsmith.common.decoding import decode
+from warpsmith.executors.devices import Device
 from warpsmith.judge import JUDGE_VERSION, Options, Status, Verdict
 
 _LIMITS = ("timeout", "build_timeout", "memory_limit")
@@ -37,8 +38,8 @@ class Record:
     verdict: Verdict
 
     @classmethod
-    def of(cls, pair: Pair, options: Options, verdict: Verdict, card: Device) -> Self:
-        """`card` speaks for a verdict that was reached before the job came to one."""
+    def of(cls, pair: Pair, options: Options, verdict: Verdict, device: Device) -> Self:
+        """`device` speaks for a verdict that was reached before the job came to one."""
         return cls(
             problem=pair.problem.name,
             solution=pair.solution.name if pair.solution else None,
@@ -49,29 +50,29 @@ class Record:
             solution_sha256=pair.solution.sha256 if pair.solution else None,
             key=key_of(pair, options),
             limits=_limits(options),
-            host=card.host,
+            host=device.host,
             finished=datetime.now(UTC).isoformat(timespec="seconds"),
             verdict=dataclasses.replace(
                 verdict,
                 protocol=options.protocol.value,
                 precision=options.precision.value,
-                device=card.device,
-                device_name=card.name,
-                versions=card.versions,
+                device=device.torch_name,
+                device_name=device.name,
+                versions=device.versions,
             ),
         )
 
-    def holds(self, options: Options, cards: Collection[Device]) -> bool:
+    def holds(self, options: Options, devices: Collection[Device]) -> bool:
         """Whether a run with this record's key may keep it."""
         verdict = self.verdict
         if verdict.status is Status.UNAVAILABLE or os.strerror(errno.ENOSPC) in verdict.message:
             return False
         if self.limits != _limits(options):
-            lowered = options.timeout < min(verdict.seconds, self.limits["timeout"] or 0)
+            lowered = options.timeout < min(verdict.seconds, self.limits.get("timeout") or 0)
             if lowered or verdict.status in _STOPPED_BY_A_LIMIT:
                 return False
         machine = (verdict.device_name, verdict.versions.get("torch"))
-        return any(machine == (card.name, card.versions["torch"]) for card in cards)
+        return any(machine == (device.name, device.versions["torch"]) for device in devices)
 
     def to_json(self) -> dict[str, Any]:
         """Flat: the verdict's fields stand beside the others."""
@@ -79,7 +80,7 @@ class Record:
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
-        return cls(**{name: data[name] for name in _OWN_FIELDS}, verdict=Verdict.from_json(data))
+        return decode(cls, {**data, "verdict": data})
 
 
 _OWN_FIELDS = [field.name for field in dataclasses.fields(Record) if field.name != "verdict"]

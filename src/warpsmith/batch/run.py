@@ -1,19 +1,18 @@
 """A batch from start to end."""
 
-import contextlib
-import importlib.util
 import time
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from pathlib import Path
 
+from warpsmith import executors
 from warpsmith.batch import kernelbench
-from warpsmith.batch.folder import Baselines, Folder, Plan
-from warpsmith.batch.local_backend import local_workers
-from warpsmith.batch.machine import Device
+from warpsmith.batch.folder import Folder, Plan
 from warpsmith.batch.pairs import Pair, Selection, find_pairs
 from warpsmith.batch.records import Record, key_of
-from warpsmith.batch.schedule import Task, Workers, schedule
 from warpsmith.batch.scores import Summary, by_level, score
+from warpsmith.common.storage import write_json
+from warpsmith.executors.devices import Device
+from warpsmith.executors.schedule import Files, Task, schedule
 from warpsmith.judge import Job, Options, Stage, Status, UsageError, Verdict
 from warpsmith.judge.api import DEFAULTS
 
@@ -47,7 +46,7 @@ def run_batch(
 ) -> Summary:
     """Judges whatever `out` has no standing verdict for, and scores the whole selection.
 
-    `ray` is a cluster's address, or `local`. `jobs` is how many share a card, and `builders` how
+    `ray` is a cluster's address, or `local`. `jobs` is how many share a GPU, and `builders` how
     many builds run at once. Raises `UsageError` and `FolderError`.
     """
     started, observer = time.monotonic(), observer or Observer()
@@ -58,34 +57,37 @@ def run_batch(
         observer.note(f"{name} pairs with no problem, and is left out")
     pairs = {key_of(pair, options): pair for pair in pairing.pairs}
 
-    folder = Folder(Path(out))
+    folder = Folder(Path(out), lambda fault: observer.note(f"{fault}, and is passed over"))
     with folder.claimed():
-        folder.mend()
-        with _workers(ray, options, folder.baselines(), jobs, builders, observer.note) as workers:
-            cards = [seat.card for seat in workers.seats()]
-            records = _resume(folder, pairs, pairing.unpaired, options, cards)
+        baselines = folder.baselines()
+        with executors.start(
+            ray, options.device, baselines, jobs, builders, observer.note
+        ) as workers:
+            devices = [seat.device for seat in workers.seats()]
+            records = _resume(folder, pairs, pairing.unpaired, options, devices)
             kept = len(records)
             observer.start(len(pairs), list(records.values()))
 
-            def finish(pair: Pair, verdict: Verdict, card: Device) -> None:
-                record = Record.of(pair, options, verdict, card)
+            def finish(pair: Pair, verdict: Verdict, device: Device) -> None:
+                record = Record.of(pair, options, verdict, device)
                 for program in filter(None, (pair.problem, pair.solution)):
                     folder.keep_source(program)
                 folder.add_record(record)
                 records[record.key] = record
                 observer.record(record)
 
-            tasks = []
+            tasks = {}
             for pair in [pair for key, pair in pairs.items() if key not in records]:
                 match _prepare(pair, options):
                     case Job() as job:
-                        tasks.append(Task(pair, job))
+                        assert pair.solution
+                        tasks[Task(Files(pair.problem, pair.solution), job)] = pair
                     case verdict:
-                        finish(pair, verdict, cards[0])
-            for task, outcome, seat in schedule(tasks, workers):
-                card = seat.card if seat else cards[0]
-                folder.add_baselines(card.identity, outcome.baselines)
-                finish(task.pair, outcome.verdict, card)
+                        finish(pair, verdict, devices[0])
+            for task, outcome, seat in schedule(list(tasks), workers):
+                device = seat.device if seat else devices[0]
+                folder.add_baselines(device.identity, outcome.baselines)
+                finish(tasks[task], outcome.verdict, device)
 
         ordered = tuple(records[key] for key in pairs)
         summary = Summary(
@@ -96,26 +98,9 @@ def run_batch(
             judged=len(ordered) - kept,
             seconds=time.monotonic() - started,
         )
-        kernelbench.export(folder, ordered)
-        folder.write_json("summary.json", summary.to_json())
+        kernelbench.export(folder.path, ordered)
+        write_json(folder.path / "summary.json", summary.to_json())
     return summary
-
-
-def _workers(
-    ray: str | None,
-    options: Options,
-    baselines: Mapping[str, Baselines],
-    jobs: int | None,
-    builders: int | None,
-    note: Callable[[str], None],
-) -> contextlib.AbstractContextManager[Workers]:
-    if ray is None:
-        return local_workers(options.device, baselines, jobs, builders)
-    if importlib.util.find_spec("ray") is None:
-        raise UsageError("--ray needs Ray: in Warpsmith's folder, run pip install '.[ray]'")
-    from warpsmith.batch.ray_backend import cluster_workers
-
-    return cluster_workers(ray, options.device, baselines, jobs, builders, note)
 
 
 def _resume(
@@ -123,12 +108,12 @@ def _resume(
     keys: Collection[str],
     unpaired: Sequence[str],
     options: Options,
-    cards: Sequence[Device],
+    devices: Sequence[Device],
 ) -> dict[str, Record]:
     """The verdicts that can be kept. One that a later line hides is written again, so that the last
     line for a sample is always the one that counts."""
     log = folder.records()
-    outdated = [at for at, r in enumerate(log) if r.key in keys and not r.holds(options, cards)]
+    outdated = [at for at, r in enumerate(log) if r.key in keys and not r.holds(options, devices)]
     plan = Plan(list(keys), list(unpaired), outdated)
     folder.set_plan(plan)
     kept, last = plan.current(log), {(r.problem, r.sample_id): r for r in log}

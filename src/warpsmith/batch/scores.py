@@ -103,7 +103,8 @@ def score(records: Iterable[Record]) -> Scores:
 
 def speedup_of(verdict: Verdict) -> float:
     """0 unless the solution is right."""
-    return (verdict.speedup or 0.0) if verdict.passed else 0.0
+    speedup = verdict.speedup or 0.0
+    return speedup if verdict.passed and 0 < speedup < math.inf else 0.0
 
 
 def first_and_best(problems: Sequence[Sequence[Verdict]]) -> tuple[list[float], list[float]]:

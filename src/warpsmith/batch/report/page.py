@@ -7,20 +7,21 @@ script run, and lets nothing load.
 
 import base64
 import hashlib
+import math
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
 
 import jinja2
 
-from warpsmith.batch.folder import Folder
 from warpsmith.batch.report import curve
 from warpsmith.batch.report.runs import Row, Run, read_run
 from warpsmith.batch.scores import Scores, first_and_best
 from warpsmith.common.diagnostics import printable, shorten
+from warpsmith.common.storage import write_atomically
 from warpsmith.judge import Status, Verdict
 
 NAME = "report.html"
@@ -28,10 +29,10 @@ NAME = "report.html"
 _NOT_SHOWN = ("format", "judge_version", "measurements", "versions")
 
 
-def write_report(folder: str | Path) -> Path:
-    """Writes `report.html` in a batch's or a `solve` run's folder. Raises `FolderError`."""
+def write_report(folder: str | Path, note: Callable[[str], None] = lambda _: None) -> Path:
+    """Writes `report.html` in a run's folder. `note` hears of damage. Raises `FolderError`."""
     folder = Path(folder)
-    Folder(folder).write(NAME, render(read_run(folder), folder.resolve().name))
+    write_atomically(folder / NAME, render(read_run(folder, note), folder.resolve().name))
     return folder / NAME
 
 
@@ -114,6 +115,8 @@ def _visible(value: Any) -> Any:
     """Spells out control characters, such as those that reorder text."""
     if isinstance(value, str):
         return printable(re.sub(r"\r\n?", "\n", value))
+    if isinstance(value, float) and not math.isfinite(value):  # JSON has no such number.
+        return None
     if isinstance(value, Mapping):
         return {key: _visible(item) for key, item in value.items()}
     return list(map(_visible, value)) if isinstance(value, list | tuple) else value

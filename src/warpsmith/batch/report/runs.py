@@ -1,16 +1,19 @@
 """Reads a batch's folder or a `solve` run's as rows of one kind."""
 
-import contextlib
+import dataclasses
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from warpsmith.batch.folder import DAMAGE, FORMAT, RESULTS, SOLVE_PLAN, Folder, FolderError
+from warpsmith.batch.folder import RESULTS, SOLVE_PLAN, Folder
+from warpsmith.common.decoding import decode
+from warpsmith.common.storage import DAMAGE, FolderError, Log
 from warpsmith.judge import Status, Verdict
 
+_TRANSCRIPT_FORMAT = 2
 _TOTALS = ("tokens_in", "tokens_out", "model_seconds", "tool_seconds")
 
 
@@ -45,14 +48,38 @@ class Run:
     damaged: list[str] = field(default_factory=list)
 
 
-def read_run(path: Path) -> Run:
+@dataclass(frozen=True)
+class _Event:
+    """The fields of a transcript's line that are computed with. The page shows the others."""
+
+    type: str
+    problem: str = ""
+    level: int | None = None
+    sample: int = 0
+    model: str = ""
+    calls: tuple[dict[str, Any], ...] = ()
+    tokens_in: int = 0
+    tokens_out: int = 0
+    model_seconds: float = 0
+    tool_seconds: float = 0
+    verdict: Verdict | None = None
+
+
+def read_run(path: Path, note: Callable[[str], None] = lambda _: None) -> Run:
     """The run may be unfinished, or still going. Raises `FolderError`."""
     if not path.is_dir():
         raise FolderError(f"{path} is not a folder: give the --out of a batch or of solve")
-    run = _read_batch(Folder(path)) if (path / RESULTS).exists() else _read_episodes(path)
+    damaged = []
+
+    def on_damage(fault: str) -> None:
+        damaged.append(fault.replace(f"{path}/", ""))
+        note(fault)
+
+    is_batch = (path / RESULTS).exists()
+    run = _read_batch(Folder(path, on_damage)) if is_batch else _read_episodes(path, on_damage)
     if not run.rows:
         raise FolderError(f"{path} holds no result yet: give the --out of a batch or of solve")
-    return run
+    return dataclasses.replace(run, damaged=damaged)
 
 
 def _read_batch(folder: Folder) -> Run:
@@ -77,16 +104,9 @@ def _read_batch(folder: Folder) -> Run:
     return Run(rows, len(plan.keys) - len(rows), plan.unpaired) if plan else Run(rows)
 
 
-def _read_episodes(path: Path) -> Run:
-    run = Run([], _not_begun(path))
-    for file in sorted(path.glob("episodes/*.jsonl"), key=_in_natural_order):
-        try:
-            run.rows.append(_read_episode(file))
-        except FolderError:
-            raise
-        except (OSError, *DAMAGE):
-            run.damaged.append(f"episodes/{file.name}")
-    return run
+def _read_episodes(path: Path, on_damage: Callable[[str], None]) -> Run:
+    files = sorted(path.glob("episodes/*.jsonl"), key=_in_natural_order)
+    return Run([row for f in files if (row := _read_episode(f, on_damage))], _not_begun(path))
 
 
 def _not_begun(path: Path) -> int:
@@ -98,38 +118,38 @@ def _not_begun(path: Path) -> int:
         return 0
 
 
-def _read_episode(file: Path) -> Row:
-    records = []
-    for line in file.read_bytes().split(b"\n"):
-        with contextlib.suppress(*DAMAGE):
-            records.append(dict(json.loads(line, parse_constant=lambda _: None)))
+def _read_episode(file: Path, on_damage: Callable[[str], None]) -> Row | None:
+    log = Log(file, lambda line: line | vars(decode(_Event, line)), _TRANSCRIPT_FORMAT)
+    records = log.read(on_damage)
 
     def of_type(*types: str) -> list[dict[str, Any]]:
-        return [record for record in records if record.get("type") in types]
+        return [record for record in records if record["type"] in types]
 
+    if not of_type("start"):
+        on_damage(f"{file} does not say which problem it is about")
+        return None
     start, turns, ends = of_type("start")[0], of_type("turn"), of_type("end")
-    if start["format"] > FORMAT:
-        raise FolderError(f"{file} was written by a newer Warpsmith: upgrade")
     end = ends[-1] if ends else {}
     message = str(end.get("message") or "") if ends else "The episode was stopped before its end."
     # As for `solve` itself, an episode that ends with no code is one that does not build.
-    verdict = Verdict(status=Status.COMPILE_ERROR if ends else Status.MISSING, message=message)
-    if end.get("verdict"):
-        verdict = Verdict.from_json(end["verdict"])
-    totals = {name: sum(turn.get(name) or 0 for turn in turns) for name in _TOTALS}
-    totals |= {"turns": len(turns), "calls": sum(len(turn.get("calls") or ()) for turn in turns)}
+    no_code = Verdict(status=Status.COMPILE_ERROR if ends else Status.MISSING, message=message)
+    verdict = end.get("verdict") or no_code
+    totals = {name: sum(turn[name] for turn in turns) for name in _TOTALS}
+    totals |= {"turns": len(turns), "calls": sum(len(turn["calls"]) for turn in turns)}
+    events = [
+        event | {"verdict": event["verdict"] and event["verdict"].to_json()}
+        for event in of_type("round", "turn", "outcome")
+    ]
     return Row(
-        problem=str(start["problem"]),
-        level=None if start.get("level") is None else int(start["level"]),
-        sample=int(start.get("sample") or 0),
+        problem=start["problem"],
+        level=start["level"],
+        sample=start["sample"],
         status=verdict.status.value if ends else "unfinished",
         verdict=verdict,
         file=end.get("solution"),
         source=end.get("code"),
         problem_source=start.get("problem_source"),
-        episode=Episode(
-            str(start.get("model") or ""), of_type("round", "turn", "outcome"), totals, message
-        ),
+        episode=Episode(start["model"], events, totals, message),
     )
 
 

@@ -19,5 +19,5 @@ def report(
     from warpsmith.batch.report import write_report
 
     with usage_errors():
-        page = write_report(folder)
+        page = write_report(folder, lambda fault: echo(f"warning: {fault}", err=True))
     echo(json.dumps({"format": FORMAT, "report": str(page)}) if as_json else str(page))

@@ -7,11 +7,13 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from warpsmith.batch.folder import Baselines
-from warpsmith.batch.machine import Device
-from warpsmith.judge import Job, Judge, Verdict
+from warpsmith.executors.devices import Device
+from warpsmith.judge import Job, Judge, Measurement, Verdict
 
 _MOST_JOBS_ON_A_GPU = 8
+
+Baselines = dict[str, Measurement]
+"""The references' timings on one device."""
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class Outcome:
 
 
 class Executor:
-    """One card's judge."""
+    """One device's judge."""
 
     def __init__(self) -> None:
         self._judge = Judge()
@@ -33,8 +35,8 @@ class Executor:
         self._judge.baselines.update(baselines)
         self._reported.update(baselines)
 
-    def run(self, job: Job, card: Device) -> Outcome:
-        options = dataclasses.replace(job.options, device=card.device)
+    def run(self, job: Job, device: Device) -> Outcome:
+        options = dataclasses.replace(job.options, device=device.torch_name)
         verdict = self._judge.run(dataclasses.replace(job, options=options))
         with self._mutex:
             known = dict(self._judge.baselines)
@@ -60,6 +62,6 @@ def cores() -> int:
     return len(os.sched_getaffinity(0))
 
 
-def jobs_at_once(card: Device, cores: float) -> int:
+def jobs_at_once(device: Device, cores: float) -> int:
     """Checks share a GPU, and each has two processes. A check on a CPU uses all its cores."""
-    return 1 if card.device == "cpu" else max(1, min(_MOST_JOBS_ON_A_GPU, int(cores) // 2))
+    return 1 if device.torch_name == "cpu" else max(1, min(_MOST_JOBS_ON_A_GPU, int(cores) // 2))

@@ -1,4 +1,4 @@
-"""The cards that a judge could use. Only torch knows, so a child process is asked."""
+"""The devices that a judge could use. Only torch knows, so a child process is asked."""
 
 import dataclasses
 import json
@@ -16,7 +16,8 @@ from warpsmith.judge.process import sandbox
 class Device:
     """A GPU, or a machine's CPU."""
 
-    device: str
+    torch_name: str
+    """Such as `cuda:1`."""
     name: str
     host: str
     identity: str
@@ -33,7 +34,7 @@ def find_devices(device: str | None) -> list[Device]:
     if done.returncode:
         last_words = done.stderr.strip().rpartition("\n")[2]
         raise UsageError(last_words or "PyTorch does not start on this machine")
-    return [Device(**card) for card in json.loads(done.stdout.splitlines()[-1])]
+    return [Device(**fields) for fields in json.loads(done.stdout.splitlines()[-1])]
 
 
 def _survey(wanted: str | None) -> list[Device]:
@@ -49,13 +50,13 @@ def _survey(wanted: str | None) -> list[Device]:
     if device.type == "cpu":
         identity = f"{host}, {torch.get_num_threads()} threads"
         return [Device("cpu", f"{platform.machine()} CPU", host, identity, None, versions)]
-    cards = []
+    gpus = []
     for index in [device.index] if ":" in (wanted or "") else range(torch.cuda.device_count()):
         gpu = torch.cuda.get_device_properties(index)
         arch = f"sm_{gpu.major}{gpu.minor}"
-        cards.append(Device(f"cuda:{index}", gpu.name, host, str(gpu.uuid), arch, versions))
-    return cards
+        gpus.append(Device(f"cuda:{index}", gpu.name, host, str(gpu.uuid), arch, versions))
+    return gpus
 
 
 def _answer(wanted: str | None) -> None:
-    print(json.dumps([dataclasses.asdict(card) for card in _survey(wanted)]))
+    print(json.dumps([dataclasses.asdict(device) for device in _survey(wanted)]))

@@ -12,9 +12,9 @@ from unittest import mock
 
 import ray
 
-from warpsmith.batch.executor import cores
-from warpsmith.batch.machine import find_devices
 from warpsmith.common.diagnostics import shorten
+from warpsmith.executors.devices import find_devices
+from warpsmith.executors.executor import cores
 from warpsmith.judge import UsageError
 
 LOOPBACK = "127.0.0.1"
@@ -32,7 +32,7 @@ def session(address: str, device: str | None) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         settings: dict[str, Any] = {}
         if address == "local":
-            gpus = sum(card.device != "cpu" for card in find_devices(device))
+            gpus = sum(found.torch_name != "cpu" for found in find_devices(device))
             settings = node_settings(cores(), gpus)
             # Other users of the machine reach loopback too. Ray would leave a token in $HOME.
             stack.enter_context(mock.patch.dict(os.environ, RAY_AUTH_TOKEN=secrets.token_hex()))

@@ -6,10 +6,16 @@ from concurrent.futures import Future, ThreadPoolExecutor
 
 import psutil
 
-from warpsmith.batch.executor import Executor, Outcome, builder_pool, cores, jobs_at_once
-from warpsmith.batch.folder import Baselines
-from warpsmith.batch.machine import find_devices
-from warpsmith.batch.schedule import Built, Seat, Task
+from warpsmith.executors.devices import find_devices
+from warpsmith.executors.executor import (
+    Baselines,
+    Executor,
+    Outcome,
+    builder_pool,
+    cores,
+    jobs_at_once,
+)
+from warpsmith.executors.schedule import Built, Seat, Task
 from warpsmith.judge.api import build_ahead
 
 _BYTES_FOR_A_BUILD = 6 << 30  # One with PyTorch's own headers.
@@ -36,7 +42,7 @@ class Local:
         return self._building.submit(lambda: Built(build_ahead(task.job)))
 
     def judge(self, task: Task, seat: Seat) -> Future[Outcome]:
-        return self._judging.submit(self._executors[seat].run, task.job, seat.card)
+        return self._judging.submit(self._executors[seat].run, task.job, seat.device)
 
 
 @contextlib.contextmanager
@@ -49,12 +55,12 @@ def local_workers(
         def start() -> Executor:
             return stack.enter_context(contextlib.closing(Executor()))
 
-        first = start()  # Its server imports torch while the cards are being found.
-        cards = find_devices(device)
+        first = start()  # Its server imports torch while the devices are being found.
+        devices = find_devices(device)
         executors: dict[Seat, Executor] = {}
-        for card in cards:
-            seat = Seat(card, jobs or jobs_at_once(card, cores() / len(cards)))
+        for found in devices:
+            seat = Seat(found, jobs or jobs_at_once(found, cores() / len(devices)))
             executors[seat] = start() if executors else first
-            executors[seat].remember(baselines.get(card.identity, {}))
+            executors[seat].remember(baselines.get(found.identity, {}))
         room = psutil.virtual_memory().available // _BYTES_FOR_A_BUILD
         yield Local(executors, builders or max(1, min(cores() // 2, room)), stack)

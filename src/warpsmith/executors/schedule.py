@@ -7,9 +7,9 @@ from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass
 from typing import Any, Protocol
 
-from warpsmith.batch.executor import Outcome
-from warpsmith.batch.machine import Device
-from warpsmith.batch.pairs import Pair
+from warpsmith.common.stored_source import StoredSource
+from warpsmith.executors.devices import Device
+from warpsmith.executors.executor import Outcome
 from warpsmith.judge import Job, Status, Verdict
 
 MOST_LOSSES = 3
@@ -24,9 +24,9 @@ class Lost(Exception):
 
 @dataclass(frozen=True, eq=False)
 class Seat:
-    """A judge, as the scheduler sees it."""
+    """An executor, as the scheduler sees it."""
 
-    card: Device
+    device: Device
     jobs: int
     """How many it takes at once."""
 
@@ -38,9 +38,17 @@ class Built:
     """The builds, for a judge that does not share the builder's cache."""
 
 
+@dataclass(frozen=True)
+class Files:
+    """What a node with no shared file system needs for a job."""
+
+    problem: StoredSource
+    solution: StoredSource
+
+
 @dataclass(eq=False)
 class Task:
-    pair: Pair
+    files: Files
     job: Job
     built: Built | None = None
     losses: int = 0
@@ -69,7 +77,7 @@ def schedule(
 class _Schedule:
     def __init__(self, tasks: Sequence[Task], workers: Workers) -> None:
         self._workers = workers
-        self._problems = len({task.pair.problem.name for task in tasks})
+        self._problems = len({task.files.problem.name for task in tasks})
         self._unbuilt = deque(tasks)
         self._ready: list[Task] = []
         self._running: dict[Future[Any], tuple[Task, Seat | None]] = {}
@@ -93,13 +101,13 @@ class _Schedule:
             self._running[self._workers.build(task)] = task, None
 
     def _start_jobs(self) -> None:
-        """A problem stays with one card, so that its reference is timed once, beside its samples.
+        """A problem stays with one GPU, so that its reference is timed once, beside its samples.
 
-        Only where that would leave cards with no problem at all does each card time it.
+        Only where that would leave GPUs with no problem at all does each GPU time it.
         """
         seats, load = self._workers.seats(), self._load()
         for task in list(self._ready):
-            problem = task.pair.problem.name
+            problem = task.files.problem.name
             home = self._homes.get(problem)
             allowed = [home] if home and home in seats and self._problems >= len(seats) else seats
             if free := [seat for seat in allowed if load[seat] < seat.jobs]:

@@ -15,14 +15,12 @@ import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from warpsmith.batch.executor import Executor, Outcome, builder_pool, jobs_at_once
-from warpsmith.batch.folder import Baselines
-from warpsmith.batch.machine import Device, find_devices
-from warpsmith.batch.pairs import Pair
-from warpsmith.batch.ray_session import session
-from warpsmith.batch.schedule import Built, Lost, Seat, Task
 from warpsmith.common.diagnostics import shorten
 from warpsmith.compiler.toolchain import cache
+from warpsmith.executors.devices import Device, find_devices
+from warpsmith.executors.executor import Baselines, Executor, Outcome, builder_pool, jobs_at_once
+from warpsmith.executors.ray_session import session
+from warpsmith.executors.schedule import Built, Files, Lost, Seat, Task
 from warpsmith.judge import JUDGE_VERSION, Job, UsageError
 from warpsmith.judge.api import build_ahead
 
@@ -43,7 +41,7 @@ def cluster_workers(
 ) -> Iterator["Cluster"]:
     """Raises `UsageError` if the cluster can't be reached, or has no judge to offer."""
     if device and ":" in device:
-        raise UsageError(f"Ray chooses the cards, so {device} means nothing there: use cuda")
+        raise UsageError(f"Ray chooses the GPUs, so {device} means nothing there: use cuda")
     with session(address, device):
         has_gpus = bool(ray.cluster_resources().get("GPU"))
         if device == "cuda" and not has_gpus:
@@ -108,7 +106,7 @@ class Cluster:
             node = self._suspects.pop()
             for judge in self._judges:
                 if judge.node == node and judge.seat and not judge.greeting:
-                    self._note(f"lost a judge on {judge.seat.card.host}: its jobs run again")
+                    self._note(f"lost a judge on {judge.seat.device.host}: its jobs run again")
                     judge.greeting = _future(judge.actor.greet.remote())
         self._hear_greetings()
         now = time.monotonic()
@@ -127,12 +125,12 @@ class Cluster:
 
     def build(self, task: Task) -> Future[Built]:
         build = _build.options(num_cpus=min(1, self._cores))
-        return _future(build.remote(task.pair, task.job, self._arch))
+        return _future(build.remote(task.files, task.job, self._arch))
 
     def judge(self, task: Task, seat: Seat) -> Future[Outcome]:
         assert task.built
         judge = next(judge for judge in self._judges if judge.seat is seat)
-        answer = judge.actor.run.remote(task.pair, task.job, task.built.parcel)
+        answer = judge.actor.run.remote(task.files, task.job, task.built.parcel)
         return _future(answer, lambda: self._suspects.append(judge.node))
 
     def close(self) -> None:
@@ -146,12 +144,12 @@ class Cluster:
             if error := judge.greeting.exception():
                 self._dismiss(judge, _last_line(error))
                 continue
-            card, judge.greeting = judge.greeting.result(), None
-            if card.judge_version != JUDGE_VERSION:
-                self._dismiss(judge, f"{card.host} has another version of Warpsmith")
+            found, judge.greeting = judge.greeting.result(), None
+            if found.judge_version != JUDGE_VERSION:
+                self._dismiss(judge, f"{found.host} has another version of Warpsmith")
                 continue
-            judge.seat = judge.seat or Seat(card, self._jobs or jobs_at_once(card, judge.cores))
-            self._arch = self._arch or card.arch
+            judge.seat = judge.seat or Seat(found, self._jobs or jobs_at_once(found, judge.cores))
+            self._arch = self._arch or found.arch
 
     def _dismiss(self, judge: _Judge, cause: str) -> None:
         ray.kill(judge.actor)
@@ -181,8 +179,8 @@ class Cluster:
                 self._judges.append(_Judge(node, actor, greeting, cores / wanted))
 
 
-def build_and_pack(pair: Pair, job: Job, arch: str | None) -> Built:
-    with _on_this_node(pair, job) as job, builder_pool(1) as pool:
+def build_and_pack(files: Files, job: Job, arch: str | None) -> Built:
+    with _on_this_node(files, job) as job, builder_pool(1) as pool:
         verdict = pool.submit(build_ahead, job, arch).result()
     return Built(verdict, cache.pack(build["key"] for build in verdict.builds))
 
@@ -197,27 +195,26 @@ class _Actor:
         self._executor = Executor()
         self._device = device
         self._baselines = baselines
-        self._card: Device | None = None
+        self._found: Device | None = None
 
     def greet(self) -> Device:
-        """The card is found here, since Ray buries an error that a constructor raises."""
-        if self._card is None:
-            self._card = find_devices(self._device)[0]
-            self._executor.remember(self._baselines.get(self._card.identity, {}))
-        return self._card
+        """The device is found here, since Ray buries an error that a constructor raises."""
+        if self._found is None:
+            self._found = find_devices(self._device)[0]
+            self._executor.remember(self._baselines.get(self._found.identity, {}))
+        return self._found
 
-    def run(self, pair: Pair, job: Job, parcel: bytes) -> Outcome:
+    def run(self, files: Files, job: Job, parcel: bytes) -> Outcome:
         cache.unpack(parcel)
-        with _on_this_node(pair, job) as job:
+        with _on_this_node(files, job) as job:
             return self._executor.run(job, self.greet())
 
 
 @contextlib.contextmanager
-def _on_this_node(pair: Pair, job: Job) -> Iterator[Job]:
-    assert pair.solution
+def _on_this_node(files: Files, job: Job) -> Iterator[Job]:
     with tempfile.TemporaryDirectory(prefix="warpsmith-files-") as folder:
-        problem = pair.problem.copied_to(Path(folder, "problem"))
-        solution = pair.solution.copied_to(Path(folder, "solution"))
+        problem = files.problem.copied_to(Path(folder, "problem"))
+        solution = files.solution.copied_to(Path(folder, "solution"))
         yield dataclasses.replace(job, problem=problem, solution=solution)
 
 
