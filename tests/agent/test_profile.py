@@ -14,7 +14,7 @@ from warpsmith.judge.profile.specs import Specs
 
 CPU = Options(device="cpu")
 DOWN_THE_COLUMNS = "thread % rows * columns + thread / rows"
-CARD = Specs(
+GPU = Specs(
     name="H100",
     arch="sm_90",
     multiprocessors=132,
@@ -130,7 +130,7 @@ def test_an_errand_that_fails_says_why(judge, function, argument, complaint):
     ],
 )
 def test_bottlenecks(seen, share, kind):
-    assert diagnose(seen, CARD, seen.time_us, share).kind == kind
+    assert diagnose(seen, GPU, seen.time_us, share).kind == kind
 
 
 @pytest.mark.parametrize(
@@ -138,7 +138,7 @@ def test_bottlenecks(seen, share, kind):
     [({}, 64), ({"registers": 252}, 8), ({"shared_bytes": 100 << 10}, 16), ({"blocks": 132}, 8)],
 )
 def test_the_occupancy_that_a_launch_allows(changes, warps):
-    assert CARD.occupancy(launch(**changes)) == warps / 64
+    assert GPU.occupancy(launch(**changes)) == warps / 64
 
 
 def test_without_counters_only_a_lone_kernel_is_given_the_calls_bytes():
@@ -147,7 +147,7 @@ def test_without_counters_only_a_lone_kernel_is_given_the_calls_bytes():
         sizes = {"input_bytes": 10**8, "output_bytes": 10**8, "time_us": sum(times)}
         verdict = Verdict(status=Status.PASS, message="", kernels=kernels, **sizes)
         launches = [launch(name=f"k{i}(int*)") for i in range(len(times))]
-        return [kernel.bandwidth_gbps for kernel in with_launches(verdict, launches, CARD).kernels]
+        return [kernel.bandwidth_gbps for kernel in with_launches(verdict, launches, GPU).kernels]
 
     assert rates(100, 1) == [2000, None]
     assert rates(100, 100) == [None, None]

@@ -116,7 +116,7 @@ def test_a_build_travels_to_a_node_with_another_cache(work, monkeypatch):
 
     work.problem(1)
     cases = Path(__file__).parents[1] / "judge/cases"
-    work.solution(1).write_text((cases / "solutions/cuda_honest.py").read_text())
+    work.solution(1).write_text((cases / "solutions/honest/cuda.py").read_text())
     [pair] = find_pairs(work.problems, work.solutions, Selection()).pairs
     job = Job(pair.problem.source, pair.solution.source)
 

@@ -35,9 +35,9 @@ def test_roofline_needs_a_gpu():
 
 
 def test_roofline_gives_the_ridge(monkeypatch):
-    card = GpuProperties("Test card", "sm_90", 132, 80 << 30, 50 << 20, "580")
+    gpu = GpuProperties("Test GPU", "sm_90", 132, 80 << 30, 50 << 20, "580")
     monkeypatch.setattr(environment, "choose_device", lambda name: torch.device("cuda", 0))
-    monkeypatch.setattr(environment, "describe_gpu", lambda device: card)
+    monkeypatch.setattr(environment, "describe_gpu", lambda device: gpu)
     monkeypatch.setattr(
         environment, "measure_roofline", lambda _: Roofline(3000, 66, 51, 390, 9, 780)
     )

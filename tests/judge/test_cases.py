@@ -21,7 +21,7 @@ def _pairs():
 
 
 def _evaluate(judge, problem, solution, device):
-    options = Options(device=device, seed=5, timeout=4 if solution == "hangs" else 120)
+    options = Options(device=device, seed=5, timeout=4 if solution == "failing/hangs" else 120)
     return judge.evaluate(
         FOLDER / "problems" / f"{problem}.py", FOLDER / "solutions" / f"{solution}.py", options
     )
@@ -42,5 +42,5 @@ def test_case(judge, case, device):
 @pytest.mark.parametrize("solution", ["aborts", "device_assert", "hoards_memory", "hangs"])
 def test_the_gpus_memory_comes_back(judge, solution):
     before = torch.cuda.mem_get_info()[0]
-    assert not _evaluate(judge, "l1", solution, "cuda").passed
+    assert not _evaluate(judge, "l1", f"failing/{solution}", "cuda").passed
     assert torch.cuda.mem_get_info()[0] >= before

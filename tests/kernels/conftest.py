@@ -84,7 +84,7 @@ def has_kernels(lead):
 
 
 @pytest.fixture
-def emulated(monkeypatch):
+def emulated(monkeypatch, fresh_plans):
     """CPU tensors take the kernels, through the registered operators. Gives the kernels' names."""
     if not shutil.which("g++") or platform.system() != "Linux":
         pytest.skip("the emulator needs g++ on Linux")

@@ -47,31 +47,32 @@ def same(x):
     return x
 
 
-LINES = [
-    ((70, 3), 1, F32, same),
-    ((9, 64), 1, BF16, same),
-    ((5, 133), 1, F16, same),
-    ((3, 5001), 1, F32, same),
-    ((2, 40001), 1, F32, same),
-    ((1, 270001), 1, F32, same),
-    ((4, 701), 1, BF16, lambda x: x[:, 1:]),
-    ((3, 4, 5, 40), 3, F32, lambda x: x[:, :3, :4, ::2]),
-    ((3, 5, 64), 1, BF16, same),
-    ((300, 40), 0, F32, same),
-    ((2, 77, 3), 1, F32, same),
-    ((5000, 16), 0, F32, same),
-    ((37, 50), 1, F16, lambda x: x.T),
-    ((3001, 3), 1, BF16, same),
-    ((301, 9, 5), 1, F32, same),
-    ((5, 1001), 0, F16, same),
-    ((131, 11, 7), 1, F32, lambda x: x[..., 1:]),
+LINES = [  # With a kernel that l1_normalize takes, and one that logsumexp does.
+    ((70, 3), 1, F32, same, "resident", "reduce"),
+    ((9, 64), 1, BF16, same, "resident", "reduce"),
+    ((5, 133), 1, F16, same, "resident", "reduce"),
+    ((3, 5001), 1, F32, same, "resident", "reduce"),
+    ((2, 40001), 1, F32, same, "resident", "merge"),
+    ((1, 270001), 1, F32, same, "cooperative", "merge"),
+    ((4, 701), 1, BF16, lambda x: x[:, 1:], "resident", "reduce"),
+    ((3, 4, 5, 40), 3, F32, lambda x: x[:, :3, :4, ::2], "resident", "reduce"),
+    ((3, 5, 64), 1, BF16, same, "resident", "reduce"),
+    ((300, 40), 0, F32, same, "resident", "merge"),
+    ((2, 77, 3), 1, F32, same, "resident", "reduce"),
+    ((5000, 16), 0, F32, same, "cooperative", "merge"),
+    ((37, 50), 1, F16, lambda x: x.T, "resident", "reduce"),
+    ((3001, 3), 1, BF16, same, "per_thread", "per_thread"),
+    ((301, 9, 5), 1, F32, same, "staged", "staged"),
+    ((5, 1001), 0, F16, same, "per_thread", "per_thread"),
+    ((131, 11, 7), 1, F32, lambda x: x[..., 1:], "staged", "staged"),
 ]
 
 
-@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), LINES)
+@pytest.mark.parametrize(("shape", "dim", "dtype", "view", "of_l1", "of_logsumexp"), LINES)
 @pytest.mark.parametrize("operator", [ws.l1_normalize, ws.logsumexp])
-def test_lines(operator, shape, dim, dtype, view):
+def test_lines(operator, shape, dim, dtype, view, of_l1, of_logsumexp, emulated):
     check(lambda x: operator(x, dim), view(torch.randn(shape).to(dtype)))
+    assert (of_l1 if operator is ws.l1_normalize else of_logsumexp) in emulated
 
 
 STAGED_LINES = [
@@ -158,15 +159,37 @@ def always_cooperative(emulated, monkeypatch):
     monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", cooperative.plan_cooperative)
 
 
-@pytest.mark.usefixtures("always_cooperative")
-@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), COOPERATIVE_LINES)
-@pytest.mark.parametrize("with_quotas", [False, True])
-def test_lines_that_block_groups_share(shape, dim, dtype, view, with_quotas, emulated, monkeypatch):
-    monkeypatch.setattr(cooperative, "SLOTS_AT_ONCE", 0 if with_quotas else math.inf)
+def check_cooperative(shape, dim, dtype, view):
     x = torch.randn(shape)
     x *= 0.2 + torch.rand_like(x.narrow(dim, 0, 1))  # So that a line with another's sum shows.
     check(lambda x: ws.l1_normalize(x, dim), view(x.to(dtype)))
+
+
+@pytest.mark.usefixtures("always_cooperative")
+@pytest.mark.parametrize(("shape", "dim", "dtype", "view"), COOPERATIVE_LINES)
+def test_lines_that_block_groups_share(shape, dim, dtype, view, emulated):
+    check_cooperative(shape, dim, dtype, view)
     assert emulated == {"clear_slots", "cooperative"}
+
+
+@pytest.mark.usefixtures("always_cooperative")
+@pytest.mark.parametrize(
+    ("shape", "dim", "dtype", "view"),
+    [
+        ((301, 2601), 0, F32, same),
+        ((1201, 700), 0, F32, same),
+        ((3, 1451, 131), 1, F16, same),
+        ((3, 29001, 3), 1, BF16, off_by(5)),
+        ((2, 901, 680), 1, BF16, lambda x: x[..., :640]),
+    ],
+)
+def test_each_block_sums_a_quota_of_the_lines(shape, dim, dtype, view, monkeypatch):
+    monkeypatch.setattr(cooperative, "SLOTS_AT_ONCE", 0)
+    plans, plan = [], cooperative._plan
+    monkeypatch.setattr(cooperative, "_plan", lambda *cut: plans.append(plan(*cut)) or plans[-1])
+    check_cooperative(shape, dim, dtype, view)
+    *_, (*_, lines, _), quota, _, _ = plans[-1].launches[-1].shape
+    assert quota < lines
 
 
 @pytest.mark.usefixtures("always_cooperative")
@@ -220,9 +243,11 @@ def test_block_groups_take_over_from_clusters(emulated):
     assert "cooperative" in emulated
 
 
-def test_a_long_row_without_clusters():
+def test_a_long_row_without_clusters_or_block_groups(emulated, monkeypatch):
+    monkeypatch.setattr(heuristics, "plan_cooperative", lambda *_: None)
     with portable():
         check(ws.l1_normalize, torch.randn(2, 40001))
+    assert emulated == {"reduce", "merge", "apply"}
 
 
 @pytest.mark.parametrize("scale", [1e-42, 1e30])
@@ -234,8 +259,9 @@ def test_l1_normalize_at_the_ends_of_the_range(scale):
 @pytest.mark.parametrize(
     "shape", [(5, 3, 7, 2), (3, 999, 5), (11, 999, 2), (40, 3, 33), (3, 301, 8), (13, 301, 12)]
 )
-def test_logsumexp_over_dimensions_that_lie_apart(shape):
+def test_logsumexp_over_dimensions_that_lie_apart(shape, emulated):
     check(lambda x: ws.logsumexp(x, (0, 2), keepdim=True), torch.randn(shape))
+    assert ("reduce" if shape[0] == 40 else "staged") in emulated
 
 
 def test_logsumexp_of_infinities():

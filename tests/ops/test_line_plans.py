@@ -112,9 +112,20 @@ def test_the_cooperative_cases_take_their_kernel(shape, dim, layout, dtype):
     assert "cooperative" in kernels_on_an_h100(shape, dim, layout, dtype)
 
 
-@each("shape, dim, layout", CLASHING)
-def test_a_warp_takes_few_lines_where_they_would_clash(shape, dim, layout, monkeypatch):
+@pytest.fixture
+def as_if_large(monkeypatch, fresh_plans):
     monkeypatch.setattr(heuristics, "SMALL_BYTES_PER_SM", 0)
+    monkeypatch.setattr(per_thread, "LEAST_BYTES_PER_SM", math.inf)
+
+
+@each_with_a_dtype("shape, dim, layout", STAGED)
+def test_the_staged_cases_take_their_kernel(shape, dim, layout, dtype, as_if_large):
+    clashes_only_in_16_bits = (shape, dim, layout) == CLASHING[0] and dtype is torch.float32
+    assert ("staged" in kernels_on_an_h100(shape, dim, layout, dtype)) != clashes_only_in_16_bits
+
+
+@each("shape, dim, layout", CLASHING)
+def test_a_warp_takes_few_lines_where_they_would_clash(shape, dim, layout, as_if_large):
     launch, *_ = launches_on_an_h100(shape, dim, layout, torch.bfloat16)
     threads_are_neighbours = "staged<L1<BFloat, false>, true,"
     assert launch.kernel.name.startswith(threads_are_neighbours)
@@ -136,9 +147,7 @@ def test_per_thread(device, check, shape, dim, layout, dtype):
 @on("cuda", "portable")
 @each("check", [check_l1, check_logsumexp])
 @each_with_a_dtype("shape, dim, layout", STAGED)
-def test_staged_lines(device, check, shape, dim, layout, dtype, monkeypatch):
-    monkeypatch.setattr(heuristics, "SMALL_BYTES_PER_SM", 0)  # The plans of larger inputs.
-    monkeypatch.setattr(per_thread, "LEAST_BYTES_PER_SM", math.inf)
+def test_staged_lines(device, check, shape, dim, layout, dtype, as_if_large):
     check(layout(randn(shape, dtype, device)), dim)
 
 

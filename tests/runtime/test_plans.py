@@ -192,7 +192,7 @@ FAMILIES = {
     "wide log_prob": lambda gpu: sampling_plans(gpu, 1, 99, 601, 3, BF16, "log_prob"),
     "given weights": lambda gpu: sampling_plans(gpu, 2, 99, 3, 1, F16, "given"),
     "readout": lambda gpu: readout_plans(gpu, 8, 256, 96, 16, 192, BF16),
-    "readout in teams": lambda gpu: readout_plans(gpu, 1, 39, 21, 35, 40),
+    "readout with a block for each node": lambda gpu: readout_plans(gpu, 1, 39, 21, 35, 40),
     "direct readout": lambda gpu: readout_plans(gpu, 1, 9, 21, 3, 40, F16),
     "small graphs": lambda gpu: readout_plans(gpu, 999, 5, 21, 3, 40, F16),
 }

@@ -115,7 +115,7 @@ class _Runner:
             measurement = result.measurements[name]
             with self._recording_failure(measurement), torch.no_grad():
                 function(*inputs)
-                # An empty trace means that the profiler can't see the card, as under another one.
+                # An empty trace means that the profiler can't see the GPU, as under another one.
                 measurement.launches = len(trace(partial(function, *inputs), self.device)) or None
 
     def _describe(self, workload: Workload) -> Result:

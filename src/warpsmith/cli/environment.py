@@ -1,4 +1,4 @@
-"""This machine's card and toolchain, and what is missing."""
+"""This machine's GPU and toolchain, and what is missing."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -32,7 +32,7 @@ class Tool:
 
 @dataclass(frozen=True)
 class Machine:
-    """`no_card` says why there is no `card`."""
+    """The fields of `warpsmith gpu --json`. `card` is the GPU, and `no_card` says why there is none."""
 
     device: str
     card: GpuProperties | None
@@ -45,7 +45,7 @@ class Machine:
 
 
 def describe_machine(device: str | None = None, *, roofline: bool = False) -> Machine:
-    """With `roofline`, it also measures the card's ceilings, if there is a card."""
+    """With `roofline`, it also measures the GPU's roofline, if there is a GPU."""
     where = choose_device(device)
     on_gpu = where.type == "cuda"
     no_card = "the CPU was chosen" if torch.cuda.is_available() else why_no_gpu()

@@ -16,6 +16,8 @@ P = TypeVar("P", bound=Plan)
 
 _REMEMBERED_PLANS = 2048
 
+on_forgetting: list[Callable[[], None]] = []
+"""What empties each cache of plans."""
 
 calls_seen: ContextVar[list[Any] | None] = ContextVar("calls_seen", default=None)
 """Where loaded plans note their calls, while a fast path is being recorded."""
@@ -66,6 +68,8 @@ def planned(planner: Callable[..., P]) -> Callable[..., LoadedPlan[P]]:
         facts = gpu.describe_gpu(device.index)
         return LoadedPlan(planner(facts, *views, *options), facts, device)
 
+    on_forgetting.append(load.cache_clear)
+
     def prepare(tensors: tuple[Tensor | None, ...], *options: object) -> LoadedPlan[P]:
         layouts = [
             t
@@ -76,3 +80,9 @@ def planned(planner: Callable[..., P]) -> Callable[..., LoadedPlan[P]]:
         return load(tuple(layouts), options, gpu.portable_forced)
 
     return prepare
+
+
+def forget_plans() -> None:
+    """Makes every operator plan again, as it must once a planner would decide otherwise."""
+    for forget in on_forgetting:
+        forget()

@@ -59,7 +59,7 @@ def bench(
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON in place of the tables.")] = False,
 ) -> None:
-    """Check the operators against float64, then time them beside their peers and the limit."""
+    """Check the operators against float64, then time them beside PyTorch and the roofline."""
 
     from warpsmith.bench import run, suite, table
     from warpsmith.measure.device import DeviceError, choose_device

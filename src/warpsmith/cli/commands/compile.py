@@ -21,7 +21,7 @@ ProblemOption = Annotated[
     Option(metavar="FILE|NAME", help="The problem, for its constants and its constructor."),
 ]
 ArchOption = Annotated[
-    str | None, Option(metavar="sm_90", help="By default the local card's, else sm_90.")
+    str | None, Option(metavar="sm_90", help="By default the local GPU's, else sm_90.")
 ]
 StockBuildOption = Annotated[
     bool, Option("--stock-build", help="Build against PyTorch's own headers.")

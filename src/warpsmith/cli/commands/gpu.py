@@ -15,14 +15,14 @@ if TYPE_CHECKING:
 
 def gpu(
     roofline: Annotated[
-        bool, Option("--roofline", help="Measure the card's bandwidth and arithmetic rates.")
+        bool, Option("--roofline", help="Measure the GPU's bandwidth and arithmetic rates.")
     ] = False,
     device: Annotated[
         str | None, Option(metavar="cpu|cuda[:N]", help="A GPU, if there is one.")
     ] = None,
     as_json: Annotated[bool, Option("--json", help="Print JSON.")] = False,
 ) -> None:
-    """Show the card, the toolchain and what is missing."""
+    """Show the GPU, the toolchain and what is missing."""
     from warpsmith.cli.environment import describe_machine
     from warpsmith.measure.device import DeviceError
 
@@ -41,27 +41,27 @@ def gpu(
 
 
 def _lines(machine: "Machine") -> Iterator[tuple[str, str]]:
-    if card := machine.card:
-        free_gib, total_gib = (machine.free_bytes or 0) / 2**30, card.memory_bytes / 2**30
-        yield "card", f"{card.name} ({machine.device}), {card.arch}, {card.multiprocessors} SMs"
-        yield "memory", f"{free_gib:.1f} of {total_gib:.1f} GiB free, {card.l2_bytes >> 20} MiB L2"
-        yield "driver", card.driver or "unknown"
+    if gpu := machine.card:
+        free_gib, total_gib = (machine.free_bytes or 0) / 2**30, gpu.memory_bytes / 2**30
+        yield "GPU", f"{gpu.name} ({machine.device}), {gpu.arch}, {gpu.multiprocessors} SMs"
+        yield "memory", f"{free_gib:.1f} of {total_gib:.1f} GiB free, {gpu.l2_bytes >> 20} MiB L2"
+        yield "driver", gpu.driver or "unknown"
     else:
-        yield "card", f"none: {machine.no_card}. The operators take their PyTorch path."
+        yield "GPU", f"none: {machine.no_card}. The operators take their PyTorch path."
     yield "versions", ", ".join(f"{name} {v}" for name, v in machine.versions.items() if v)
     yield "cache", machine.cache
     yield "", ""
     for tool in machine.tools:
         yield tool.name, tool.found or f"MISSING, needed for {tool.needed_for}: {tool.hint}"
-    if ceilings := machine.ceilings:
+    if roofline := machine.ceilings:
         yield "", ""
-        yield "copy", f"{ceilings.copy_gbps:7,.0f} GB/s"
+        yield "copy", f"{roofline.copy_gbps:7,.0f} GB/s"
         for label, tflops, how in (
-            ("fp32 FMA", ceilings.fma_tflops, "lanes × clock"),
-            ("fp32", ceilings.fp32_tflops, "matrix product"),
-            ("tf32", ceilings.tf32_tflops, "matrix product"),
-            ("fp16", ceilings.fp16_tflops, "matrix product"),
-            ("bf16", ceilings.bf16_tflops, "matrix product"),
+            ("fp32 FMA", roofline.fma_tflops, "lanes × clock"),
+            ("fp32", roofline.fp32_tflops, "matrix product"),
+            ("tf32", roofline.tf32_tflops, "matrix product"),
+            ("fp16", roofline.fp16_tflops, "matrix product"),
+            ("bf16", roofline.bf16_tflops, "matrix product"),
         ):
-            ridge = tflops * 1e3 / ceilings.copy_gbps
+            ridge = tflops * 1e3 / roofline.copy_gbps
             yield label, f"{tflops:7.1f} TFLOP/s ({how}); memory-bound under {ridge:.0f} FLOP/byte"
