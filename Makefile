@@ -1,6 +1,8 @@
 # `make bench` and `make test` set up .venv first. Pass options on with ARGS="...".
 PYTHON ?= python3
 BIN := .venv/bin
+# One more than the cores, since many tests wait for child processes.
+WORKERS ?= $(shell expr $$(getconf _NPROCESSORS_ONLN) + 1)
 SETUP := pyproject.toml requirements-dev.txt scripts/setup_venv.py
 CUDA_SOURCES = $(shell find src -name '*.cu' -o -name '*.cuh')
 
@@ -8,13 +10,16 @@ CUDA_SOURCES = $(shell find src -name '*.cu' -o -name '*.cuh')
 CLANG_FORMAT := $(BIN)/python -c 'import clang_format; clang_format.clang_format()'
 LINT_IMPORTS := $(BIN)/python -c 'import importlinter.cli as cli; cli.lint_imports_command()'
 
-.PHONY: bench test lint format setup
+.PHONY: bench test quick lint format setup
 
 bench: .venv/.installed
 	$(BIN)/python -m warpsmith bench $(ARGS)
 
 test: lint
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 12 $(ARGS)
+
+quick: setup
+	$(BIN)/python -m pytest -n auto --maxprocesses 4 -q -rfE -m "not slow and not gpu" $(ARGS)
 
 lint: setup
 	$(BIN)/python -m ruff check .

@@ -3,7 +3,8 @@ import os
 import pytest
 import torch
 
-from warpsmith.runtime.loaded_plan import forget_plans
+from warpsmith.runtime.fast_path import FastPaths
+from warpsmith.runtime.loaded_plan import load_plan
 
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)  # The workers already fill the cores.
@@ -15,8 +16,10 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture
-def fresh_plans():
+def fresh_plans(monkeypatch):
     """For a test that patches a planner: it must get no earlier plan, and leave none behind."""
-    forget_plans()
+    monkeypatch.setattr(FastPaths, "replay", lambda *_: None)
+    monkeypatch.setattr(FastPaths, "record", lambda _self, _tensors, _options, run: run())
+    load_plan.cache_clear()
     yield
-    forget_plans()
+    load_plan.cache_clear()

@@ -16,6 +16,8 @@ pytest.importorskip("openai", reason="needs the agent extra")
 from warpsmith.agent import run
 from warpsmith.agent.chat import Endpoint
 
+pytestmark = pytest.mark.slow
+
 CPU = Options(device="cpu")
 
 

@@ -7,6 +7,8 @@ import pytest
 
 from warpsmith.agent import TOOLS
 
+pytestmark = pytest.mark.slow
+
 mcp = pytest.importorskip("mcp", reason="needs the agent extra")
 anyio = pytest.importorskip("anyio")
 

@@ -6,6 +6,8 @@ import threading
 
 import pytest
 
+pytestmark = pytest.mark.slow
+
 KEY = "sk-test-5f2c9e71d0a84b36"
 
 

@@ -115,7 +115,7 @@ class ScriptedWorkers:
         return self.settled(Built(Verdict(status=Status.PASS, message="")))
 
     def judge(self, task, seat):
-        _, number, sample = parse_numbered_solution(task.files.solution.name) or (None,) * 3
+        _, number, sample = parse_numbered_solution(task.solution.name) or (None,) * 3
         self.judged.append((number, sample, seat.device.torch_name))
         wish = re.search(r"# (\w+) ?([\d.]*)", task.job.solution.text) or ["", "pass", ""]
         status = Status(wish[1])

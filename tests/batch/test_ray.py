@@ -13,12 +13,12 @@ import pytest
 from warpsmith.batch import Selection, run_batch
 from warpsmith.batch.pairs import find_pairs
 from warpsmith.compiler.toolchain import cache
-from warpsmith.executors.schedule import Files
+from warpsmith.executors.schedule import Task
 from warpsmith.judge import Job, Options, Status, UsageError
 from warpsmith.judge.api import build_ahead
 
 pytest.importorskip("ray", reason="needs Ray: in Warpsmith's folder, run pip install '.[ray]'")
-pytestmark = pytest.mark.xdist_group("ray")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("ray")]
 
 
 def family(pid):
@@ -120,7 +120,7 @@ def test_a_build_travels_to_a_node_with_another_cache(work, monkeypatch):
     [pair] = find_pairs(work.problems, work.solutions, Selection()).pairs
     job = Job(pair.problem.source, pair.solution.source)
 
-    built = ray_backend.build_and_pack(Files(pair.problem, pair.solution), job, "sm_90")
+    built = ray_backend.build_and_pack(Task(pair.problem, pair.solution, job), "sm_90")
     if built.verdict.status is Status.UNAVAILABLE:
         pytest.skip(built.verdict.message)
     [build] = built.verdict.builds

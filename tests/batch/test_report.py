@@ -17,7 +17,7 @@ from warpsmith.cli import app
 from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.judge import Status, Verdict
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 
 MARKUP = '</script><!--<img src=x onerror="window.ran=1"><script>window.ran=1</script>{{ 7*7 }}&lt;'
 BROWSERS = ("chromium", "chromium-browser", "google-chrome")

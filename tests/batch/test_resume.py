@@ -13,6 +13,8 @@ from warpsmith.batch import FolderError, Selection, records
 from warpsmith.batch.folder import Folder
 from warpsmith.cli import app
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def done(work, scripted):

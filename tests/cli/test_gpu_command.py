@@ -21,7 +21,7 @@ def test_json_finds_nvrtc():
     assert "libnvrtc" in {tool["name"]: tool["found"] for tool in printed["tools"]}["NVRTC"]
 
 
-def test_a_missing_tool_comes_with_its_cure(monkeypatch):
+def test_a_missing_tool_comes_with_a_hint(monkeypatch):
     monkeypatch.setenv("CXX", "no-such-compiler")
     (line,) = (line for line in invoke().stdout.splitlines() if line.startswith("C++"))
     assert "MISSING, needed for load_inline solutions" in line
@@ -36,8 +36,8 @@ def test_roofline_needs_a_gpu():
 
 def test_roofline_gives_the_ridge(monkeypatch):
     gpu = GpuProperties("Test GPU", "sm_90", 132, 80 << 30, 50 << 20, "580")
-    monkeypatch.setattr(environment, "choose_device", lambda name: torch.device("cuda", 0))
-    monkeypatch.setattr(environment, "describe_gpu", lambda device: gpu)
+    monkeypatch.setattr(environment.devices, "choose_device", lambda name: torch.device("cuda", 0))
+    monkeypatch.setattr(environment.devices, "describe_gpu", lambda device: gpu)
     monkeypatch.setattr(
         environment, "measure_roofline", lambda _: Roofline(3000, 66, 51, 390, 9, 780)
     )
@@ -48,5 +48,5 @@ def test_roofline_gives_the_ridge(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_roofline_on_the_card():
+def test_roofline_on_the_gpu():
     assert json.loads(invoke("--roofline", "--json").stdout)["ceilings"]["copy_gbps"] > 0

@@ -18,8 +18,8 @@ def test_every_command_that_judges_takes_every_option(name):
 def parse(*flags):
     seen, probe = [], typer.Typer()
     probe.command()(takes_judge_options(lambda options: seen.append(options)))
-    result = CliRunner().invoke(probe, flags, catch_exceptions=False)
-    return seen[0] if seen else result
+    CliRunner().invoke(probe, flags, catch_exceptions=False)
+    return seen[0]
 
 
 def test_the_flags_have_the_defaults_of_options():
@@ -32,6 +32,6 @@ def test_flags_become_options():
 
 
 def test_a_bad_option_is_a_usage_error():
-    result = parse("--device", "tpu")
+    result = CliRunner().invoke(app, ["check", "logsumexp", "--device", "tpu"])
     assert result.exit_code == 2
     assert result.stderr == "error: 'tpu' is not a device: use cpu, cuda or cuda:N\n"

@@ -32,7 +32,7 @@ def test_parallel_builds_do_the_work_once():
 
 def test_a_killed_build_neither_counts_nor_blocks():
     script = (
-        "import os\nfrom warpsmith.compiler import cache\n"
+        "import os\nfrom warpsmith.compiler.toolchain import cache\n"
         "cache.make('key', lambda f: ((f / 'data').write_text('half'), os.kill(os.getpid(), 9)))"
     )
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

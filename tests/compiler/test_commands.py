@@ -14,6 +14,8 @@ from warpsmith.compiler.parse.load_inline_calls import find_calls
 from warpsmith.compiler.solution import compile_solution, prebuild
 from warpsmith.compiler.toolchain import discovery
 
+pytestmark = pytest.mark.slow
+
 HEAD = "import torch\nfrom torch.utils.cpp_extension import load_inline\n"
 MODEL = "class ModelNew(torch.nn.Module):\n    pass\n"
 KERNELS = """

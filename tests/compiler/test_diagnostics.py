@@ -13,6 +13,8 @@ from warpsmith.compiler.solution import compile_solution
 from warpsmith.compiler.toolchain import discovery, log_parser
 from warpsmith.compiler.toolchain.commands import Commands
 
+pytestmark = pytest.mark.slow
+
 DECLARED = "torch::Tensor run(torch::Tensor x);"
 MODULE = 'PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) { m.def("run", &run); }'
 

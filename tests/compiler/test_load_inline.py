@@ -17,7 +17,7 @@ from warpsmith.compiler.shim import aten_codegen
 from warpsmith.compiler.toolchain import commands, discovery
 from warpsmith.compiler.toolchain.options import BuildOptions
 
-pytestmark = pytest.mark.usefixtures("cxx")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("cxx")]
 
 
 def test_the_parameters_and_flags_are_pytorchs():

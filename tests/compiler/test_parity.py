@@ -9,6 +9,8 @@ import torch
 
 from warpsmith.compiler import load_inline
 
+pytestmark = pytest.mark.slow
+
 HERE = Path(__file__).parent
 
 

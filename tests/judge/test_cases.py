@@ -8,6 +8,8 @@ import torch
 
 from warpsmith.judge import Options, Verdict
 
+pytestmark = pytest.mark.slow
+
 FOLDER = Path(__file__).with_name("cases")
 CASES = tomllib.loads((FOLDER / "cases.toml").read_text())["cases"]
 

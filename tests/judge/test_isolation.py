@@ -16,6 +16,8 @@ import pytest
 from warpsmith.judge import Judge, Options
 from warpsmith.judge.gpu_lock import Lease
 
+pytestmark = pytest.mark.slow
+
 CPU = Options(device="cpu")
 
 

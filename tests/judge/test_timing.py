@@ -12,6 +12,8 @@ from warpsmith.judge.worker import timer
 from warpsmith.measure.activity import Activity, span_us
 from warpsmith.problems import NAMES
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("protocol", ["strict", "kernelbench"])
 def test_a_timed_pass_has_its_figures(judge, files, device, protocol):

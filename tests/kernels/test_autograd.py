@@ -7,7 +7,7 @@ from torch.utils.checkpoint import checkpoint
 
 import warpsmith as ws
 
-pytestmark = pytest.mark.usefixtures("emulated")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated")]
 
 OPERATORS = [lambda x: ws.l1_normalize(x, 1), lambda x: ws.logsumexp(x, 1)]
 

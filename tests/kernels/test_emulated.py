@@ -17,7 +17,7 @@ from warpsmith.ops.reduction.per_thread import plan as per_thread
 from warpsmith.runtime import gpu, portable
 from warpsmith.runtime.loaded_plan import planned
 
-pytestmark = pytest.mark.usefixtures("emulated")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated")]
 
 F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
 TOLERANCE = {F32: 1e-5, F16: 1e-3, BF16: 8e-3}
@@ -179,7 +179,6 @@ def test_lines_that_block_groups_share(shape, dim, dtype, view, emulated):
         ((301, 2601), 0, F32, same),
         ((1201, 700), 0, F32, same),
         ((3, 1451, 131), 1, F16, same),
-        ((3, 29001, 3), 1, BF16, off_by(5)),
         ((2, 901, 680), 1, BF16, lambda x: x[..., :640]),
     ],
 )

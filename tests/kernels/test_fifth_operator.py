@@ -12,6 +12,8 @@ from warpsmith.runtime.loaded_plan import planned
 from warpsmith.runtime.nvrtc import KernelBuildError, compile_kernel
 from warpsmith.runtime.plan import View, instance
 
+pytestmark = pytest.mark.slow
+
 
 def plan_softmax(gpu, x, out, state_bytes=8):
     """Along the middle of three dimensions."""

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from warpsmith.measure import error
-from warpsmith.measure.error import ErrorMeter, error_bound, relative_error
+from warpsmith.measure.error import ErrorMeter, error_bound
 
 INF, NAN = math.inf, math.nan
 
@@ -30,6 +30,12 @@ INF, NAN = math.inf, math.nan
 )
 def test_relative_error(out, ref, expected):
     assert relative_error(torch.tensor(out), torch.tensor(ref)) == pytest.approx(expected)
+
+
+def relative_error(out, ref, logarithms=False):
+    meter = ErrorMeter(logarithms=logarithms)
+    meter.add(out, ref)
+    return meter.error
 
 
 def test_logarithms_near_zero_are_measured_absolutely():

@@ -22,7 +22,7 @@ import warpsmith as ws
 from warpsmith.ops.reduction import heuristics
 from warpsmith.ops.reduction.cooperative import plan as cooperative
 from warpsmith.ops.reduction.per_thread import plan as per_thread
-from warpsmith.runtime.loaded_plan import forget_plans
+from warpsmith.runtime.loaded_plan import load_plan
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -99,14 +99,14 @@ def reductions(function):
         yield partial(function, dim=(0, 2)), [randn(3, 99, 5, dtype=BF16)]
         yield partial(function, dim=(0, 2)), [randn(9, 99, 16, dtype=F16)]
     with patch.object(per_thread, "LEAST_BYTES_PER_SM", 0):
-        forget_plans()
+        load_plan.cache_clear()
         for shape, dim, dtype, offset in SHORT_REDUCTIONS:
             yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]
     with (
         patch.object(heuristics, "SMALL_BYTES_PER_SM", 0),
         patch.object(cooperative, "SECOND_READ_LOSS", math.inf),
     ):
-        forget_plans()
+        load_plan.cache_clear()
         for shape, dim, dtype, offset in STAGED_REDUCTIONS:
             yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]
         yield partial(function, dim=1), [randn(99, 32, dtype=BF16)[:, 1:]]

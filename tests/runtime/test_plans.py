@@ -198,6 +198,7 @@ FAMILIES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_builds(family, gpu):

@@ -22,16 +22,8 @@ from warpsmith.judge.job import SourceLike, load_problem
 from warpsmith.judge.verdict import Failure
 
 # With one of these changed, the episodes that a folder holds would be of another experiment.
-_FIXED = (
-    "model",
-    "backend",
-    "tools",
-    "protocol",
-    "precision",
-    "tolerance",
-    "tf32",
-    "require_kernel",
-)
+_RULES_OF_JUDGING = ("protocol", "precision", "tolerance", "tf32", "require_kernel")
+_FIXED = ("model", "backend", "tools", *_RULES_OF_JUDGING)
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def solve(
         judge = judge or stack.enter_context(Judge())
         chat = stack.enter_context(contextlib.closing(Chat(endpoint, settings, stop)))
         toolbox = Toolbox(judge, options=options)
-        references = {problem.name: _Reference(judge, problem, options) for problem in found}
+        references = {problem.name: _once(judge, problem, options) for problem in found}
 
         def play(problem: Problem, sample: int, transcript: Transcript) -> Result:
             label = f"{problem.name} #{sample}" if settings.samples > 1 else problem.name
@@ -103,7 +103,7 @@ def solve(
                 options=options,
                 chat=chat,
                 toolbox=toolbox,
-                check_reference=references[problem.name].verdict,
+                check_reference=references[problem.name],
                 notify=functools.partial(watch, label),
                 stop=stop,
             )
@@ -140,19 +140,16 @@ def summary(results: Sequence[Result], options: Options) -> dict[str, Any]:
     }
 
 
-class _Reference:
+def _once(judge: Judge, problem: Problem, options: Options) -> Callable[[], Verdict]:
     """The problem judged against itself, once, before any token is spent on it."""
+    options, mutex = dataclasses.replace(options, require_kernel=False), threading.Lock()
+    check = functools.cache(judge.check)
 
-    def __init__(self, judge: Judge, problem: Problem, options: Options) -> None:
-        options = dataclasses.replace(options, require_kernel=False)
-        self._check = lambda: judge.check(problem.source, Source("ModelNew = Model"), options)
-        self._mutex = threading.Lock()
-        self._verdict: Verdict | None = None
+    def verdict() -> Verdict:
+        with mutex:
+            return check(problem.source, Source("ModelNew = Model"), options)
 
-    def verdict(self) -> Verdict:
-        with self._mutex:
-            self._verdict = self._verdict or self._check()
-            return self._verdict
+    return verdict
 
 
 def _transcript(folder: Path, problem: Problem, sample: int, endpoint: Endpoint) -> Transcript:

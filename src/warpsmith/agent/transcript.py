@@ -143,12 +143,8 @@ class Transcript:
 
     def all(self, kind: type[R], round_: int | None = None) -> list[R]:
         """The records of one kind, from one round or from all."""
-        found = (record for record in self.records if type(record) is kind)
-        return [
-            record
-            for record in found
-            if isinstance(record, kind) and round_ in (None, getattr(record, "round", None))
-        ]
+        found: list[Any] = [record for record in self.records if type(record) is kind]
+        return [record for record in found if round_ is None or record.round == round_]
 
 
 def _parse(fields: Any) -> Record:

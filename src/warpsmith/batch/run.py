@@ -12,7 +12,7 @@ from warpsmith.batch.records import Record, key_of
 from warpsmith.batch.scores import Summary, by_level, score
 from warpsmith.common.storage import write_json
 from warpsmith.executors.devices import Device
-from warpsmith.executors.schedule import Files, Task, schedule
+from warpsmith.executors.schedule import Task, schedule
 from warpsmith.judge import Job, Options, Stage, Status, UsageError, Verdict
 from warpsmith.judge.api import DEFAULTS
 
@@ -81,7 +81,7 @@ def run_batch(
                 match _prepare(pair, options):
                     case Job() as job:
                         assert pair.solution
-                        tasks[Task(Files(pair.problem, pair.solution), job)] = pair
+                        tasks[Task(pair.problem, pair.solution, job)] = pair
                     case verdict:
                         finish(pair, verdict, devices[0])
             for task, outcome, seat in schedule(list(tasks), workers):

@@ -1,7 +1,7 @@
 """A report as a picture. In every panel, longer or higher is faster."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -56,10 +56,6 @@ class _Panel:
     results: list[Result]
     as_share: bool = False
 
-    @property
-    def rows(self) -> int:
-        return len(self.results)
-
 
 def draw_chart(report: Report | Path | str, path: Path | str) -> None:
     """Draws a report, or a stored report's file, to a .png, .svg or .pdf file."""
@@ -96,18 +92,22 @@ def _bars(report: Report) -> Figure:
     ]
     first, *others = (panel for panel in panels if panel.results)
     columns = [[first], others] if others else [[first]]
-    body = max(sum(_PANEL_TITLE + _ROW * panel.rows for panel in column) for column in columns)
+    body = max(
+        sum(_PANEL_TITLE + _ROW * len(panel.results) for panel in column) for column in columns
+    )
     height = _HEADER + body + _MARGIN
     figure = Figure((_WIDTH, height))
     width = (_WIDTH - _MARGIN) / len(columns)
     for index, column in enumerate(columns):
         left, top = _MARGIN + index * width, height - _HEADER
-        row = min(1.3 * _ROW, (body - _PANEL_TITLE * len(column)) / sum(p.rows for p in column))
+        row = min(
+            1.3 * _ROW, (body - _PANEL_TITLE * len(column)) / sum(len(p.results) for p in column)
+        )
         labels = 0.3 + 0.066 * max(len(_caption(r)) for p in column for r in p.results)
         for panel in column:
             _heading(figure, left, top - 0.3, panel.title, panel.subtitle, size=11.5)
-            top -= _PANEL_TITLE + row * panel.rows
-            axes = _axes(figure, left + labels, top, width - labels - 0.3, row * panel.rows)
+            top -= _PANEL_TITLE + row * len(panel.results)
+            axes = _axes(figure, left + labels, top, width - labels - 0.3, row * len(panel.results))
             _draw_panel(axes, panel, labels)
     passes = "Backward passes" if report.backward else "Forward passes"
     present = [name for name in _SERIES if any(result.time_us(name) for result in shown)]
@@ -157,7 +157,7 @@ def _draw_panel(axes: Axes, panel: _Panel, labels: float) -> None:
         axes.axvline(1, color=_INK, linewidth=0.8, linestyle=(0, (3, 3)), zorder=3)
         axes.text(1, -0.56, "roofline", ha="center", va="bottom", size=8.5)
     axes.set(xlim=(0, longest * (1.12 if panel.as_share else 1.34)))
-    axes.set(ylim=(panel.rows - 0.5, -0.5))
+    axes.set(ylim=(len(panel.results) - 0.5, -0.5))
     axes.set_axis_off()
 
 
@@ -167,23 +167,17 @@ def _caption(result: Result) -> str:
 
 
 def _sweep(report: Report) -> Figure:
-    def speedup(result: Result) -> float | None:
-        return result.metrics.get("vs_eager")
-
-    def share(result: Result) -> float | None:
-        return result.metrics.get("limit_share")
-
-    panels = [("Share of the roofline", share)] if report.ceilings else []
-    panels.append(("Speedup over eager PyTorch", speedup))
+    panels = [("Share of the roofline", "limit_share")] if report.ceilings else []
+    panels.append(("Speedup over eager PyTorch", "vs_eager"))
     figure = Figure((_WIDTH, 5.4))
     width = (_WIDTH - _MARGIN) / len(panels)
     handles: list[Line2D] = []
-    for index, (title, value) in enumerate(panels):
+    for index, (title, metric) in enumerate(panels):
         left = _MARGIN + index * width
         _heading(figure, left, 5.4 - _HEADER - 0.3, title, "", size=11.5)
         axes = _axes(figure, left + 0.55, 0.65, width - 0.9, 3.4)
-        handles = _scatter(axes, report.results, value)
-        if value is share:
+        handles = _scatter(axes, report.results, metric)
+        if metric == "limit_share":
             axes.set_ylim(bottom=0)
             axes.yaxis.set_major_formatter(PercentFormatter(1, decimals=0))
         else:
@@ -195,15 +189,13 @@ def _sweep(report: Report) -> Figure:
     return figure
 
 
-def _scatter(
-    axes: Axes, results: Sequence[Result], value: Callable[[Result], float | None]
-) -> list[Line2D]:
+def _scatter(axes: Axes, results: Sequence[Result], metric: str) -> list[Line2D]:
     lines = []
     operators = dict.fromkeys(result.operator for result in results)
     styles = zip(itertools.cycle(_OPERATOR_COLOURS), itertools.cycle(_OPERATOR_MARKERS))
     for operator, (colour, marker) in zip(operators, styles, strict=False):
-        points = [(r.input_bytes, y) for r in results if r.operator == operator and (y := value(r))]
-        xs, ys = [x for x, _ in points], [y for _, y in points]
+        shown = [r for r in results if r.operator == operator and r.metrics.get(metric)]
+        xs, ys = [r.input_bytes for r in shown], [r.metrics[metric] for r in shown]
         lines += axes.plot(xs, ys, marker, color=colour, label=operator, ms=5.5, mew=0, alpha=0.75)
     axes.axhline(1, color=_INK, linewidth=0.8, linestyle=(0, (3, 3)))
     axes.set_xscale("log", base=2)

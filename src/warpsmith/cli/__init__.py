@@ -12,11 +12,12 @@ from warpsmith.cli.commands.batch import batch
 from warpsmith.cli.commands.bench import bench
 from warpsmith.cli.commands.compile import compile_, disassemble, lint
 from warpsmith.cli.commands.gpu import gpu
-from warpsmith.cli.commands.judge import check, evaluate
+from warpsmith.cli.commands.judge import check, eval_
 from warpsmith.cli.commands.mcp import mcp
 from warpsmith.cli.commands.profile import profile
 from warpsmith.cli.commands.report import report
 from warpsmith.cli.commands.solve import solve
+from warpsmith.cli.printing import usage_errors
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -36,18 +37,9 @@ def _root(
     """Fused CUDA operators for PyTorch, and a workbench for writing the next kernel."""
 
 
-app.command()(bench)
-app.command()(gpu)
-app.command("compile")(compile_)
-app.command()(lint)
-app.command()(disassemble)
-app.command()(check)
-app.command("eval")(evaluate)
-app.command()(profile)
-app.command()(solve)
-app.command()(mcp)
-app.command()(batch)
-app.command()(report)
+_WORKBENCH = (compile_, lint, disassemble, check, eval_, profile, solve, mcp, batch, report)
+for _command in (bench, gpu, *_WORKBENCH):
+    app.command(_command.__name__.rstrip("_"))(usage_errors()(_command))
 
 
 def main() -> None:

@@ -10,13 +10,7 @@ from cuda import pathfinder
 
 from warpsmith.common.diagnostics import ToolchainError
 from warpsmith.compiler.toolchain.discovery import find_cxx, find_tool
-from warpsmith.measure.device import (
-    GpuProperties,
-    choose_device,
-    describe_gpu,
-    software_versions,
-    why_no_gpu,
-)
+from warpsmith.measure import device as devices
 from warpsmith.measure.roofline import Roofline, measure_roofline
 from warpsmith.runtime import cache_root
 
@@ -32,10 +26,10 @@ class Tool:
 
 @dataclass(frozen=True)
 class Machine:
-    """The fields of `warpsmith gpu --json`. `card` is the GPU, and `no_card` says why there is none."""
+    """As `warpsmith gpu --json` prints it. `card` is the GPU, or `no_card` says why not."""
 
     device: str
-    card: GpuProperties | None
+    card: devices.GpuProperties | None
     no_card: str | None
     free_bytes: int | None
     ceilings: Roofline | None
@@ -46,16 +40,16 @@ class Machine:
 
 def describe_machine(device: str | None = None, *, roofline: bool = False) -> Machine:
     """With `roofline`, it also measures the GPU's roofline, if there is a GPU."""
-    where = choose_device(device)
+    where = devices.choose_device(device)
     on_gpu = where.type == "cuda"
-    no_card = "the CPU was chosen" if torch.cuda.is_available() else why_no_gpu()
+    no_card = "the CPU was chosen" if torch.cuda.is_available() else devices.why_no_gpu()
     return Machine(
         device=str(where),
-        card=describe_gpu(where) if on_gpu else None,
+        card=devices.describe_gpu(where) if on_gpu else None,
         no_card=None if on_gpu else no_card,
         free_bytes=torch.cuda.mem_get_info(where)[0] if on_gpu else None,
         ceilings=measure_roofline(where) if on_gpu and roofline else None,
-        versions=software_versions(),
+        versions=devices.software_versions(),
         tools=[_look_for(*tool) for tool in _TOOLS],
         cache=str(cache_root()),
     )

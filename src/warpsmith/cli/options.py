@@ -7,7 +7,6 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from warpsmith.cli.printing import usage_errors
 from warpsmith.judge import Options, Precision, Protocol
 from warpsmith.problems import NAMES
 
@@ -65,9 +64,8 @@ def takes_judge_options(command: Callable[..., None]) -> Callable[..., None]:
 
     @functools.wraps(command, assigned=("__name__", "__doc__"))
     def run(**arguments: Any) -> None:
-        with usage_errors():
-            options = _read_options(**{name: arguments.pop(name) for name in flags})
-            command(**arguments, options=options)
+        options = _read_options(**{name: arguments.pop(name) for name in flags})
+        command(**arguments, options=options)
 
     parameters = [p.replace(kind=p.KEYWORD_ONLY) for p in (*own, *flags.values())]
     run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]

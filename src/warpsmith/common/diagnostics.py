@@ -19,9 +19,6 @@ class Diagnostic:
     hint: str | None = None
     text: str | None = None
 
-    def to_json(self) -> dict[str, object]:
-        return {"line": self.line, "message": self.message, "hint": self.hint, "text": self.text}
-
     def __str__(self) -> str:
         rows = [f"line {self.line}: {self.message}" if self.line else self.message]
         if self.text:

@@ -1,10 +1,9 @@
 """The statuses and the JSON object that every workbench command shares."""
 
 import dataclasses
-from collections.abc import Mapping
+import json
 from dataclasses import dataclass
-from enum import Enum, StrEnum
-from pathlib import PurePath
+from enum import StrEnum
 from typing import Any
 
 from warpsmith.common.diagnostics import BUDGET, Diagnostic, printable, render
@@ -61,16 +60,4 @@ class Report:
 
     def to_json(self) -> dict[str, Any]:
         """Every field, a subclass's too, as plain data."""
-        return {"format": FORMAT, **_plain(self)}
-
-
-def _plain(value: Any) -> Any:
-    if dataclasses.is_dataclass(value):
-        return {f.name: _plain(getattr(value, f.name)) for f in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Enum):
-        return value.value
-    return str(value) if isinstance(value, PurePath) else value
+        return {"format": FORMAT, **json.loads(json.dumps(dataclasses.asdict(self), default=str))}

@@ -75,10 +75,9 @@ def compile_solution(
     Raises `ArchError` if nvcc does not know `arch`.
     """
     start = time.monotonic()
+    options = BuildOptions(stock, arch, start + timeout)
     try:
-        builds, warnings = _compile(
-            source, problem, BuildOptions(stock, arch, start + timeout), run
-        )
+        builds, warnings = _compile(source, problem, options, run)
     except CompileError as error:
         report = CompileReport(
             status=Status.COMPILE_ERROR,

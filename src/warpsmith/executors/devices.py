@@ -26,6 +26,10 @@ class Device:
     versions: Mapping[str, str | None]
     judge_version: int = JUDGE_VERSION
 
+    def jobs_at_once(self, cores: float) -> int:
+        """Up to 8 checks share a GPU, with two processes each. One on a CPU uses all its cores."""
+        return 1 if self.torch_name == "cpu" else max(1, min(8, int(cores) // 2))
+
 
 def find_devices(device: str | None) -> list[Device]:
     """`cuda` is every visible GPU, and None falls back to the CPU. Raises `UsageError`."""

@@ -10,8 +10,6 @@ from dataclasses import dataclass
 from warpsmith.executors.devices import Device
 from warpsmith.judge import Job, Judge, Measurement, Verdict
 
-_MOST_JOBS_ON_A_GPU = 8
-
 Baselines = dict[str, Measurement]
 """The references' timings on one device."""
 
@@ -60,8 +58,3 @@ def builder_pool(size: int) -> ThreadPoolExecutor:
 
 def cores() -> int:
     return len(os.sched_getaffinity(0))
-
-
-def jobs_at_once(device: Device, cores: float) -> int:
-    """Checks share a GPU, and each has two processes. A check on a CPU uses all its cores."""
-    return 1 if device.torch_name == "cpu" else max(1, min(_MOST_JOBS_ON_A_GPU, int(cores) // 2))

@@ -7,14 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 import psutil
 
 from warpsmith.executors.devices import find_devices
-from warpsmith.executors.executor import (
-    Baselines,
-    Executor,
-    Outcome,
-    builder_pool,
-    cores,
-    jobs_at_once,
-)
+from warpsmith.executors.executor import Baselines, Executor, Outcome, builder_pool, cores
 from warpsmith.executors.schedule import Built, Seat, Task
 from warpsmith.judge.api import build_ahead
 
@@ -59,7 +52,7 @@ def local_workers(
         devices = find_devices(device)
         executors: dict[Seat, Executor] = {}
         for found in devices:
-            seat = Seat(found, jobs or jobs_at_once(found, cores() / len(devices)))
+            seat = Seat(found, jobs or found.jobs_at_once(cores() / len(devices)))
             executors[seat] = start() if executors else first
             executors[seat].remember(baselines.get(found.identity, {}))
         room = psutil.virtual_memory().available // _BYTES_FOR_A_BUILD

@@ -18,9 +18,9 @@ from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 from warpsmith.common.diagnostics import shorten
 from warpsmith.compiler.toolchain import cache
 from warpsmith.executors.devices import Device, find_devices
-from warpsmith.executors.executor import Baselines, Executor, Outcome, builder_pool, jobs_at_once
+from warpsmith.executors.executor import Baselines, Executor, Outcome, builder_pool
 from warpsmith.executors.ray_session import session
-from warpsmith.executors.schedule import Built, Files, Lost, Seat, Task
+from warpsmith.executors.schedule import Built, Lost, Seat, Task
 from warpsmith.judge import JUDGE_VERSION, Job, UsageError
 from warpsmith.judge.api import build_ahead
 
@@ -125,12 +125,11 @@ class Cluster:
 
     def build(self, task: Task) -> Future[Built]:
         build = _build.options(num_cpus=min(1, self._cores))
-        return _future(build.remote(task.files, task.job, self._arch))
+        return _future(build.remote(task, self._arch))
 
     def judge(self, task: Task, seat: Seat) -> Future[Outcome]:
-        assert task.built
         judge = next(judge for judge in self._judges if judge.seat is seat)
-        answer = judge.actor.run.remote(task.files, task.job, task.built.parcel)
+        answer = judge.actor.run.remote(task)
         return _future(answer, lambda: self._suspects.append(judge.node))
 
     def close(self) -> None:
@@ -148,7 +147,7 @@ class Cluster:
             if found.judge_version != JUDGE_VERSION:
                 self._dismiss(judge, f"{found.host} has another version of Warpsmith")
                 continue
-            judge.seat = judge.seat or Seat(found, self._jobs or jobs_at_once(found, judge.cores))
+            judge.seat = judge.seat or Seat(found, self._jobs or found.jobs_at_once(judge.cores))
             self._arch = self._arch or found.arch
 
     def _dismiss(self, judge: _Judge, cause: str) -> None:
@@ -179,8 +178,8 @@ class Cluster:
                 self._judges.append(_Judge(node, actor, greeting, cores / wanted))
 
 
-def build_and_pack(files: Files, job: Job, arch: str | None) -> Built:
-    with _on_this_node(files, job) as job, builder_pool(1) as pool:
+def build_and_pack(task: Task, arch: str | None) -> Built:
+    with _on_this_node(task) as job, builder_pool(1) as pool:
         verdict = pool.submit(build_ahead, job, arch).result()
     return Built(verdict, cache.pack(build["key"] for build in verdict.builds))
 
@@ -204,18 +203,19 @@ class _Actor:
             self._executor.remember(self._baselines.get(self._found.identity, {}))
         return self._found
 
-    def run(self, files: Files, job: Job, parcel: bytes) -> Outcome:
-        cache.unpack(parcel)
-        with _on_this_node(files, job) as job:
+    def run(self, task: Task) -> Outcome:
+        assert task.built
+        cache.unpack(task.built.parcel)
+        with _on_this_node(task) as job:
             return self._executor.run(job, self.greet())
 
 
 @contextlib.contextmanager
-def _on_this_node(files: Files, job: Job) -> Iterator[Job]:
+def _on_this_node(task: Task) -> Iterator[Job]:
     with tempfile.TemporaryDirectory(prefix="warpsmith-files-") as folder:
-        problem = files.problem.copied_to(Path(folder, "problem"))
-        solution = files.solution.copied_to(Path(folder, "solution"))
-        yield dataclasses.replace(job, problem=problem, solution=solution)
+        problem = task.problem.copied_to(Path(folder, "problem"))
+        solution = task.solution.copied_to(Path(folder, "solution"))
+        yield dataclasses.replace(task.job, problem=problem, solution=solution)
 
 
 def _future(reference: Any, on_loss: Callable[[], None] = lambda: None) -> Future[Any]:

@@ -38,17 +38,10 @@ class Built:
     """The builds, for a judge that does not share the builder's cache."""
 
 
-@dataclass(frozen=True)
-class Files:
-    """What a node with no shared file system needs for a job."""
-
-    problem: StoredSource
-    solution: StoredSource
-
-
 @dataclass(eq=False)
 class Task:
-    files: Files
+    problem: StoredSource
+    solution: StoredSource
     job: Job
     built: Built | None = None
     losses: int = 0
@@ -77,7 +70,7 @@ def schedule(
 class _Schedule:
     def __init__(self, tasks: Sequence[Task], workers: Workers) -> None:
         self._workers = workers
-        self._problems = len({task.files.problem.name for task in tasks})
+        self._problems = len({task.problem.name for task in tasks})
         self._unbuilt = deque(tasks)
         self._ready: list[Task] = []
         self._running: dict[Future[Any], tuple[Task, Seat | None]] = {}
@@ -107,7 +100,7 @@ class _Schedule:
         """
         seats, load = self._workers.seats(), self._load()
         for task in list(self._ready):
-            problem = task.files.problem.name
+            problem = task.problem.name
             home = self._homes.get(problem)
             allowed = [home] if home and home in seats and self._problems >= len(seats) else seats
             if free := [seat for seat in allowed if load[seat] < seat.jobs]:

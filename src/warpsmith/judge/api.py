@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import secrets
 import signal
 import socket
 import subprocess
@@ -19,15 +18,7 @@ from typing import IO, Any, Self
 from warpsmith.common.diagnostics import CompileError, ToolchainError, shorten
 from warpsmith.compiler.solution import prebuild
 from warpsmith.judge.gpu_lock import Lease
-from warpsmith.judge.job import (
-    KERNELBENCH_SEED,
-    Job,
-    Options,
-    SourceLike,
-    Stage,
-    load_problem,
-    load_solution,
-)
+from warpsmith.judge.job import Job, Options, SourceLike, Stage, load_problem, load_solution
 from warpsmith.judge.process import sandbox, task
 from warpsmith.judge.process.channel import GarbledError
 from warpsmith.judge.process.child import Child, Ending, Role
@@ -95,9 +86,7 @@ class Judge:
         """
         started = time.monotonic()
         progress = progress or (lambda _: None)
-        if job.options.seed is None:
-            seed = secrets.randbits(32) if job.options.strict else KERNELBENCH_SEED
-            job = dataclasses.replace(job, options=dataclasses.replace(job.options, seed=seed))
+        job = dataclasses.replace(job, options=job.options.seeded())
         builds = []
         try:
             progress("building")
@@ -123,7 +112,9 @@ class Judge:
         child = self._start_child("task", options.memory_limit, options.device)
         try:
             child.channel.order((function, argument))
-            return task.result_of(child.channel.next_report(timeout))
+            if "result" not in (report := child.channel.next_report(timeout)):
+                raise task.TaskError(report.get("error"))
+            return report["result"]
         except TimeoutError:
             raise task.TaskError(f"it ran past {timeout:g} s") from None
         except (EOFError, GarbledError):
@@ -166,7 +157,8 @@ class Judge:
             attempt = outcome["retry"]
 
     def _attempt(self, job: Job, attempt: dict[str, Any], progress: Progress) -> dict[str, Any]:
-        lease, referee = Lease(attempt["alone"]), self._start_referee(job.options)
+        lease = Lease(attempt["alone"])
+        referee = self._start_child("referee", None, job.options.device)
         try:
             referee.channel.order((job, attempt))
             while True:
@@ -192,9 +184,6 @@ class Judge:
                 lease.end()  # Only now is the job's memory back on the GPU.
                 with self._mutex:
                     self._running.discard(referee)
-
-    def _start_referee(self, options: Options) -> Child:
-        return self._start_child("referee", None, options.device)
 
     def _start_child(self, role: Role, memory_limit: float | None, device: str | None) -> Child:
         with self._mutex:
@@ -227,9 +216,7 @@ class Judge:
             cause = self._server.last_words() or "it was killed"
             return Failure(Status.UNAVAILABLE, f"The judge's server stopped: {cause}")
         if ending.over_memory or ending.code == -signal.SIGKILL:
-            return Failure(
-                Status.UNAVAILABLE, "This machine has too little memory for the problem."
-            )
+            return Failure(Status.UNAVAILABLE, "The problem needs more host memory than there is.")
         if ending.code == -signal.SIGALRM:
             message = f"The problem's own code ran past {options.timeout:g} s. Raise --timeout."
             return Failure(Status.BAD_PROBLEM, message)

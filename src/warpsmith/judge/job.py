@@ -2,17 +2,17 @@
 
 import math
 import re
-from dataclasses import dataclass
+import secrets
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
+from typing import Self
 
 from warpsmith import problems
 from warpsmith.common.diagnostics import CompileError
 from warpsmith.common.report import UsageError
 from warpsmith.common.source import Source, read_source
 from warpsmith.judge.verdict import Failure, Status
-
-KERNELBENCH_SEED = 42
 
 SourceLike = Source | Path | str
 """Code in hand, a file's path, or the name of a bundled problem."""
@@ -75,6 +75,10 @@ class Options:
     @property
     def strict(self) -> bool:
         return self.protocol is Protocol.STRICT
+
+    def seeded(self) -> Self:
+        fresh = secrets.randbits(32) if self.strict else 42
+        return replace(self, seed=fresh if self.seed is None else self.seed)
 
 
 @dataclass(frozen=True)

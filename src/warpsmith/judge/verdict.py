@@ -106,27 +106,18 @@ class Verdict(Report):
         return decode(cls, data)
 
 
+@dataclass(eq=False)
 class Failure(Exception):
     """Ends a job with a status other than `pass`."""
 
-    def __init__(
-        self,
-        status: Status,
-        message: str,
-        diagnostics: Sequence[Diagnostic] = (),
-        mismatch: Mismatch | None = None,
-    ) -> None:
-        super().__init__(message)
-        self.status = status
-        self.message = message
-        self.diagnostics = tuple(diagnostics)
-        self.mismatch = mismatch
+    status: Status
+    message: str
+    diagnostics: Sequence[Diagnostic] = ()
+    mismatch: Mismatch | None = None
+
+    def __str__(self) -> str:
+        return self.message
 
     def verdict(self, **known: Any) -> Verdict:
-        return Verdict(
-            status=self.status,
-            message=self.message,
-            diagnostics=self.diagnostics,
-            mismatch=self.mismatch,
-            **known,
-        )
+        fields: dict[str, Any] = vars(self) | {"diagnostics": tuple(self.diagnostics)}
+        return Verdict(**fields, **known)

@@ -53,13 +53,6 @@ class ErrorMeter:
         return self._difference_norm / scale
 
 
-def relative_error(out: torch.Tensor, ref: torch.Tensor, *, logarithms: bool = False) -> float:
-    """‖out − ref‖/‖ref‖, by the rules of `ErrorMeter`."""
-    meter = ErrorMeter(logarithms=logarithms)
-    meter.add(out, ref)
-    return meter.error
-
-
 def error_bound(eager_error: float, base: float = BASE_BOUND) -> float:
     """The error allowed: `base`, or four times eager PyTorch's where that is finite and larger."""
     return max(base, 4 * eager_error) if math.isfinite(eager_error) else base

@@ -18,7 +18,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from warpsmith.runtime import gpu
-from warpsmith.runtime.loaded_plan import LoadedPlan, calls_seen, on_forgetting, pointer_layout
+from warpsmith.runtime.loaded_plan import LoadedPlan, calls_seen, pointer_layout
 from warpsmith.runtime.plan import VECTOR_BYTES
 
 T = TypeVar("T", bound=Tensor | tuple[Tensor, ...])
@@ -35,7 +35,6 @@ class FastPaths:
 
     def __init__(self) -> None:
         self._known: dict[Hashable, _FastPath] = {}
-        on_forgetting.append(self._known.clear)
 
     def replay(self, tensors: tuple[Tensor, ...], options: object = None) -> list[Tensor] | None:
         """The outputs, or None if the call is not like a recorded one. Any arguments will do."""

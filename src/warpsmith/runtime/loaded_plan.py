@@ -14,11 +14,6 @@ from warpsmith.runtime.plan import MOST_POINTERS, VECTOR_BYTES, Plan, View
 
 P = TypeVar("P", bound=Plan)
 
-_REMEMBERED_PLANS = 2048
-
-on_forgetting: list[Callable[[], None]] = []
-"""What empties each cache of plans."""
-
 calls_seen: ContextVar[list[Any] | None] = ContextVar("calls_seen", default=None)
 """Where loaded plans note their calls, while a fast path is being recorded."""
 
@@ -58,17 +53,15 @@ def _stream(device: torch.device) -> int:
     return torch._C._cuda_getCurrentRawStream(device.index)
 
 
+@functools.lru_cache(8192)
+def load_plan(planner: Any, layouts: Any, options: Any, _portable: bool) -> LoadedPlan[Any]:
+    views = [layout and View(*layout) for layout in layouts]
+    facts = gpu.describe_gpu(views[0].device.index)
+    return LoadedPlan(planner(facts, *views, *options), facts, views[0].device)
+
+
 def planned(planner: Callable[..., P]) -> Callable[..., LoadedPlan[P]]:
     """Turns `planner(gpu, *views, *options)` into `prepare(tensors, *options)`."""
-
-    @functools.lru_cache(_REMEMBERED_PLANS)
-    def load(layouts: tuple[Any, ...], options: tuple[Any, ...], _portable: bool) -> LoadedPlan[P]:
-        views = [layout and View(*layout) for layout in layouts]
-        device = views[0].device
-        facts = gpu.describe_gpu(device.index)
-        return LoadedPlan(planner(facts, *views, *options), facts, device)
-
-    on_forgetting.append(load.cache_clear)
 
     def prepare(tensors: tuple[Tensor | None, ...], *options: object) -> LoadedPlan[P]:
         layouts = [
@@ -77,12 +70,6 @@ def planned(planner: Callable[..., P]) -> Callable[..., LoadedPlan[P]]:
             else (t.shape, t.stride(), t.dtype, t.device, t.data_ptr() % VECTOR_BYTES)
             for t in tensors
         ]
-        return load(tuple(layouts), options, gpu.portable_forced)
+        return load_plan(planner, tuple(layouts), options, gpu.portable_forced)
 
     return prepare
-
-
-def forget_plans() -> None:
-    """Makes every operator plan again, as it must once a planner would decide otherwise."""
-    for forget in on_forgetting:
-        forget()

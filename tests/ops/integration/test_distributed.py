@@ -16,6 +16,8 @@ import warpsmith as ws
 from .. import cases, references
 from ..checks import as_tuple, assert_accurate, cast, cotangents_for, forward_backward, same_bits
 
+pytestmark = pytest.mark.slow
+
 SHARDED = ("x", "samples", "values", "log_weights")
 UNEVEN = (250, 0, 51)
 

@@ -15,6 +15,8 @@ from .. import cases
 from ..cases import OPERATORS, each, each_operator, on
 from ..checks import as_tuple, assert_alike, forward_backward, is_differentiable
 
+pytestmark = pytest.mark.slow
+
 # A process's first trace costs seconds of imports, so few workers share these tests.
 DYNAMO, INDUCTOR, GRAPHS, EXPORT, OPCHECK = (
     pytest.mark.xdist_group(name) for name in ("dynamo", "inductor", "graphs", "export", "opcheck")

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from rich.console import Console
@@ -53,18 +53,9 @@ def batch(
 ) -> None:
     """Evaluate a folder of solutions. The same command continues a run that was stopped."""
     selection = Selection(list(map(_level, _terms(level))), _terms(only), samples)
-    with _Display() as display:
-        summary = run_batch(
-            problems,
-            solutions,
-            out,
-            options,
-            selection,
-            ray=ray,
-            jobs=jobs,
-            builders=builders,
-            observer=display,
-        )
+    with _Display() as bar:
+        workers: dict[str, Any] = {"ray": ray, "jobs": jobs, "builders": builders}
+        summary = run_batch(problems, solutions, out, options, selection, observer=bar, **workers)
     echo(json.dumps(summary.to_json()) if as_json else "\n".join(_describe(summary, out)))
     raise typer.Exit(2 if Status.UNAVAILABLE in summary.scores.counts else 0)
 

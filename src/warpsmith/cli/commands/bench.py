@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
+from rich import progress as rich
 from rich.console import Console
 from typer import Argument, Option
 
@@ -118,8 +119,6 @@ def _require_writable(path: Path) -> None:
 
 @contextmanager
 def _progress(out: Path | None) -> Iterator["Progress"]:
-    from rich import progress as rich
-
     from warpsmith.bench import table
 
     console = Console(stderr=True)

@@ -2,18 +2,21 @@
 
 import json
 import signal
-import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, NoReturn
+from typing import Annotated, Any, NoReturn
 
 import typer
 from typer import Argument, Option
 
 from warpsmith import problems
-
-if TYPE_CHECKING:
-    from warpsmith.common.report import Report
-    from warpsmith.common.source import Source
+from warpsmith.cli.options import JsonOption
+from warpsmith.cli.printing import echo
+from warpsmith.common.diagnostics import CompileError
+from warpsmith.common.report import Report, Status, UsageError
+from warpsmith.common.source import Source, read_source
+from warpsmith.compiler import lint as linter
+from warpsmith.compiler import sass
+from warpsmith.compiler.solution import compile_solution
 
 SolutionArgument = Annotated[str, Argument(metavar="SOLUTION", help="A file with ModelNew.")]
 ProblemOption = Annotated[
@@ -31,7 +34,6 @@ RunOption = Annotated[
     Option("--import/--no-import", help="Import the file if need be, in a child process."),
 ]
 TimeoutOption = Annotated[float, Option(metavar="SECONDS", min=0.001, max=1e6, help="In all.")]
-JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
 
 
 def compile_(
@@ -45,14 +47,8 @@ def compile_(
     as_json: JsonOption = False,
 ) -> None:
     """Build a solution, and report its kernels or its first errors. Needs no GPU."""
-    from warpsmith.compiler.solution import compile_solution
-    from warpsmith.compiler.toolchain.discovery import ArchError
-
     source, reference = _read(solution, problem, as_json)
-    try:
-        report = compile_solution(source, arch, stock_build, reference, timeout, run)
-    except ArchError as error:
-        _usage_error(str(error))
+    report = compile_solution(source, arch, stock_build, reference, timeout, run)
     _finish(report, report.to_json(log) if as_json else None, report.log if log else "")
 
 
@@ -60,8 +56,6 @@ def lint(
     solution: SolutionArgument, problem: ProblemOption = None, as_json: JsonOption = False
 ) -> None:
     """Find known mistakes in a solution, with no build."""
-    from warpsmith.compiler import lint as linter
-
     report = linter.lint(*_read(solution, problem, as_json))
     _finish(report, report.to_json() if as_json else None)
 
@@ -78,22 +72,12 @@ def disassemble(
     as_json: JsonOption = False,
 ) -> None:
     """Show each kernel's registers, spills, instruction mix and SASS. Needs no GPU."""
-    from warpsmith.compiler import sass
-    from warpsmith.compiler.toolchain.discovery import ArchError
-
     source, reference = _read(solution, problem, as_json)
-    try:
-        report = sass.disassemble(source, arch, stock_build, reference, timeout, run, kernel)
-    except ArchError as error:
-        _usage_error(str(error))
+    report = sass.disassemble(source, arch, stock_build, reference, timeout, run, kernel)
     _finish(report, report.to_json() if as_json else None, "" if summary else report.sass())
 
 
-def _read(solution: str, problem: str | None, as_json: bool) -> tuple["Source", "Source | None"]:
-    from warpsmith.common.diagnostics import CompileError
-    from warpsmith.common.report import Report, Status
-    from warpsmith.common.source import read_source
-
+def _read(solution: str, problem: str | None, as_json: bool) -> tuple[Source, Source | None]:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Clean up as after Ctrl-C.
     status = Status.BAD_PROBLEM
     try:
@@ -104,24 +88,12 @@ def _read(solution: str, problem: str | None, as_json: bool) -> tuple["Source", 
         status = Status.COMPILE_ERROR
         return read_source(solution), reference
     except OSError as error:
-        _usage_error(f"Can't read {error.filename}: {error.strerror}.")
+        raise UsageError(f"Can't read {error.filename}: {error.strerror}.") from None
     except CompileError as error:
         report = Report(status=status, message="A file is refused.", diagnostics=error.diagnostics)
         _finish(report, report.to_json() if as_json else None)
 
 
-def _usage_error(message: str) -> NoReturn:
-    from warpsmith.common.diagnostics import printable
-
-    typer.echo(f"error: {printable(message)}", err=True)
-    raise typer.Exit(2)
-
-
-def _finish(report: "Report", data: dict[str, Any] | None, more: str = "") -> NoReturn:
-    from warpsmith.common.diagnostics import printable
-
-    plain = printable(f"{report.status}: {report.summary()}\n\n{more}".rstrip())
-    encoding = sys.stdout.encoding or "utf-8"
-    text = plain if data is None else json.dumps(data)
-    typer.echo(text.encode(encoding, "backslashreplace").decode(encoding))
+def _finish(report: Report, data: dict[str, Any] | None, more: str = "") -> NoReturn:
+    echo(json.dumps(data) if data else f"{report.status}: {report.summary()}\n\n{more}".rstrip())
     raise typer.Exit(report.status.exit_code)

@@ -25,7 +25,7 @@ def check(
 
 
 @takes_judge_options
-def evaluate(
+def eval_(
     problem: ProblemArgument,
     solution: SolutionArgument = None,
     as_json: JsonOption = False,

@@ -8,7 +8,7 @@ from typer import Argument
 
 from warpsmith.batch.folder import FORMAT
 from warpsmith.cli.options import JsonOption
-from warpsmith.cli.printing import echo, usage_errors
+from warpsmith.cli.printing import echo
 
 
 def report(
@@ -18,6 +18,5 @@ def report(
     """Write DIR/report.html, a page that works offline."""
     from warpsmith.batch.report import write_report
 
-    with usage_errors():
-        page = write_report(folder, lambda fault: echo(f"warning: {fault}", err=True))
+    page = write_report(folder, lambda fault: echo(f"warning: {fault}", err=True))
     echo(json.dumps({"format": FORMAT, "report": str(page)}) if as_json else str(page))

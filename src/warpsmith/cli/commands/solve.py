@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+from dataclasses import fields
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -72,21 +73,9 @@ def solve(
         retries=retries,
         timeout=request_timeout,
     )
-    settings = Settings(
-        model=model,
-        backend=backend,
-        tools=tuple(TOOLS if tools == "all" else tools.replace(",", " ").split()),
-        max_turns=max_turns,
-        max_tool_calls=max_tool_calls,
-        rounds=rounds,
-        samples=samples,
-        max_tokens=max_tokens,
-        token_budget=token_budget,
-        temperature=temperature,
-        top_p=top_p,
-        reasoning_effort=reasoning_effort,
-        extra_body=_json_object(extra_body),
-    )
+    offered = tuple(TOOLS if tools == "all" else tools.replace(",", " ").split())
+    flags: dict[str, Any] = locals() | {"tools": offered, "extra_body": _json_object(extra_body)}
+    settings = Settings(**{field.name: flags[field.name] for field in fields(Settings)})
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with LiveTurns() as watch:

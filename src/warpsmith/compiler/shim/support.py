@@ -27,12 +27,8 @@ def library(options: BuildOptions) -> Path | None:
             # One unit, because nearly all the time goes into the headers that the parts share.
             (folder / "all.cpp").write_text("".join(f"#include <{part}.cpp>\n" for part in parts))
             command = [*cxx, torch.standard, "-O1", "-DNDEBUG", "-fPIC", "-shared", "-w", "-s"]
-            command += [
-                "-fvisibility-inlines-hidden",
-                "-fno-semantic-interposition",
-                f"-I{_SOURCES}",
-            ]
-            command += [word for path in folders for word in ("-isystem", str(path))]
+            command += ["-fvisibility-inlines-hidden", "-fno-semantic-interposition"]
+            command += [word for path in [_SOURCES, *folders] for word in ("-isystem", str(path))]
             command += ["all.cpp", f"-L{torch.root / 'lib'}", *libraries, "-o", _LIBRARY]
             [(status, log)] = run_all([command], folder, options.deadline)
             if status:

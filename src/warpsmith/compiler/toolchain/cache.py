@@ -14,6 +14,7 @@ import os
 import shutil
 import tempfile
 import time
+import zipfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
@@ -90,8 +91,6 @@ def scratch() -> Iterator[Path]:
 
 def pack(keys: Iterable[str]) -> bytes:
     """The entries as a zip file, for a machine that does not share this cache."""
-    import zipfile
-
     with zipfile.ZipFile(parcel := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as archive:
         for entry in filter(None, map(find, set(keys))):
             for file in entry.iterdir():
@@ -101,7 +100,6 @@ def pack(keys: Iterable[str]) -> bytes:
 
 def unpack(parcel: bytes) -> None:
     """Adds what `pack` gave. An entry from another toolchain has another key, and is never used."""
-    import zipfile
 
     def fill(entry: zipfile.Path, folder: Path) -> None:
         for file in entry.iterdir():

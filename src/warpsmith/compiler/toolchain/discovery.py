@@ -12,6 +12,7 @@ from functools import cache
 from pathlib import Path
 
 from warpsmith.common.diagnostics import ToolchainError
+from warpsmith.common.report import UsageError
 from warpsmith.compiler.toolchain.process import output_of
 
 DEFAULT_ARCH = "sm_90"
@@ -28,7 +29,7 @@ _NAMED_ARCHES = {
 }
 
 
-class ArchError(ValueError):
+class ArchError(UsageError):
     """The architecture asked for is not one that nvcc builds for."""
 
 
@@ -157,11 +158,8 @@ def _local_arches() -> tuple[str, ...]:
 
     try:
         pynvml.nvmlInit()
-        try:
-            gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-            found = {pynvml.nvmlDeviceGetCudaComputeCapability(gpu) for gpu in gpus}
-        finally:
-            pynvml.nvmlShutdown()
+        gpus = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        found = {pynvml.nvmlDeviceGetCudaComputeCapability(gpu) for gpu in gpus}
     except pynvml.NVMLError:
         return ()
     return tuple(f"sm_{major}{minor}" for major, minor in sorted(found))

@@ -11,6 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import IO
 
+import psutil
+
 from warpsmith.common.diagnostics import ToolchainError
 
 _MAX_OUTPUT = 4_000_000
@@ -105,8 +107,6 @@ def output_of(*command: str, environment: Mapping[str, str] | None = None) -> st
 
 
 def _kill_tree(pid: int) -> None:
-    import psutil
-
     with contextlib.suppress(psutil.Error):
         process = psutil.Process(pid)
         process.suspend()  # Or it could start another child while we list them.

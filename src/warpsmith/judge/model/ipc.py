@@ -21,9 +21,7 @@ from warpsmith.measure.device import cuda_check
 SLICE_ELEMENTS = 1 << 23
 _HOST_BYTES = 8 << 20
 _ALIGNMENT = 512  # As PyTorch's CUDA allocator gives.
-_IPC_BLOCK_BYTES = (
-    2 << 20
-)  # A smaller allocation would share its block, and its handle, with others.
+_IPC_BLOCK_BYTES = 2 << 20  # A smaller allocation would share its block and handle with others.
 _IPC_HANDLE_BYTES = 64
 
 

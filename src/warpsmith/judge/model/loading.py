@@ -170,12 +170,9 @@ def weights(model: Any) -> dict[str, torch.Tensor]:
     """Parameters and buffers by name."""
     if not isinstance(model, torch.nn.Module):
         return {}
-    named = [
-        *model.named_parameters(remove_duplicate=False),
-        *model.named_buffers(remove_duplicate=False),
-    ]
+    parameters, buffers = model.named_parameters, model.named_buffers
     return {
         name: tensor.detach()
-        for name, tensor in named
+        for name, tensor in (*parameters(remove_duplicate=False), *buffers(remove_duplicate=False))
         if not torch.nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided
     }

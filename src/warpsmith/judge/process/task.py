@@ -2,8 +2,6 @@
 
 import pkgutil
 import socket
-from collections.abc import Mapping
-from typing import Any
 
 from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.process.channel import Channel
@@ -19,11 +17,5 @@ def main(channel: Channel, server: socket.socket) -> None:
     try:
         report = {"result": pkgutil.resolve_name(function)(argument)}
     except Exception as error:
-        report = {"error": str(error) or type(error).__name__}
+        report = {"error": shorten(str(error).partition("\n")[0] or type(error).__name__, 300)}
     channel.report(**report)
-
-
-def result_of(report: Mapping[str, Any]) -> Any:
-    if "result" not in report:
-        raise TaskError(shorten(str(report.get("error")).partition("\n")[0], 300))
-    return report["result"]

@@ -43,7 +43,7 @@ class Checks:
         self._findings = context.findings
         self._skip = skip
         self._accuracy = ReferenceAccuracy(reference, device, context.alone or device.type == "cpu")
-        self.trials = Trials(reference, options, device, self._accuracy)
+        self.trials = Trials(context, reference, self._accuracy)
         self.passed: list[str] = []
 
     def report(self) -> None:

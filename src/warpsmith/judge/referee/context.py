@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 
-from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.judge.job import Job
 from warpsmith.judge.referee.proxies import Caller, WorkerProxy
 from warpsmith.judge.verdict import Failure, Status
@@ -29,10 +28,6 @@ class Findings:
     fields: dict[str, Any] = field(default_factory=dict)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-
-    def as_verdict_fields(self) -> dict[str, Any]:
-        warnings = tuple(Diagnostic(None, warning) for warning in self.warnings)
-        return self.fields | {"notes": tuple(self.notes), "warnings": warnings}
 
 
 @dataclass

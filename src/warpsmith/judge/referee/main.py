@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 
+from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.judge.job import Stage
 from warpsmith.judge.model import exceptions, loading
 from warpsmith.judge.process.channel import Channel
@@ -39,7 +40,7 @@ class Referee:
         self._options = context.job.options
         self._seed = context.job.options.seed
         self._skip = skip
-        self._taken_share: float | None = None
+        self._taken_share = 0.0
         self._checks: Checks | None = None
 
     def verdict(self) -> Verdict:
@@ -125,9 +126,7 @@ class Referee:
 
     def _out_of_memory(self, failure: Failure) -> Failure:
         self._context.retry_alone()
-        taken = (
-            _taken_share(self._context.device) if self._taken_share is None else self._taken_share
-        )
+        taken = self._taken_share or _taken_share(self._context.device)
         if taken > 0.5:
             cause = f"Other programs hold {taken:.0%} of the GPU's memory."
             return Failure(Status.UNAVAILABLE, f"{cause} {failure.message}")
@@ -137,7 +136,10 @@ class Referee:
         """What is known so far, as fields of the verdict."""
         if self._checks:
             self._checks.report()
-        return self._context.findings.as_verdict_fields() | {
+        findings = self._context.findings
+        return findings.fields | {
+            "notes": tuple(findings.notes),
+            "warnings": tuple(Diagnostic(None, warning) for warning in findings.warnings),
             "protocol": self._options.protocol.value,
             "precision": self._options.precision.value,
             "seed": self._seed,

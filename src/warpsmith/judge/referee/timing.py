@@ -42,35 +42,30 @@ def measure(worker: WorkerProxy, step: Step, device: torch.device) -> Measuremen
         if samples := worker("stop_trace"):  # None where the profiler may not run.
             spans = _times(samples)
             _reject_late_work(spans, traced)
-    kernels, peak = list_kernels(step)
-    return Measurement(
-        # The profiler widens the gaps between launches, but no span is longer than its call.
-        time_us=round(min(spans.median_us, wall.median_us), 3),
-        spread=round(spans.spread, 4),
-        wall_time_us=round(wall.median_us, 3),
-        wall_spread=round(wall.spread, 4),
-        calls=len(spans.samples_us),
-        peak_memory_bytes=peak,
-        kernels=kernels,
-        overhead_us=round(overhead, 3),
-    )
+    # The profiler widens the gaps between launches, but no span is longer than its call.
+    return _measurement(step, min(spans.median_us, wall.median_us), spans, wall, overhead)
 
 
 def measure_as_kernelbench(worker: WorkerProxy, step: Step, layout: Any) -> Measurement:
     """The mean of 100 calls on the same inputs."""
-    reports = _repeat(step, 3, 5, 20)
-    wall = _times([report.get("wall_us") for report in reports])
+    wall = _times([report.get("wall_us") for report in _repeat(step, 3, 5, 20)])
     events = _times(worker("time_as_kernelbench", layout=layout))
+    return _measurement(step, statistics.fmean(events.samples_us), events, wall, 0.0)
+
+
+def _measurement(
+    step: Step, us: float, times: Timing, wall: Timing, overhead: float
+) -> Measurement:
     kernels, peak = list_kernels(step)
     return Measurement(
-        time_us=round(statistics.fmean(events.samples_us), 3),
-        spread=round(events.spread, 4),
+        time_us=round(us, 3),
+        spread=round(times.spread, 4),
         wall_time_us=round(wall.median_us, 3),
         wall_spread=round(wall.spread, 4),
-        calls=len(events.samples_us),
+        calls=len(times.samples_us),
         peak_memory_bytes=peak,
         kernels=kernels,
-        overhead_us=0.0,
+        overhead_us=round(overhead, 3),
     )
 
 

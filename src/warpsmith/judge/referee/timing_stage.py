@@ -105,11 +105,8 @@ class TimingStage:
             warning = failure.message
         self._findings.warnings += filter(None, [warning])
         busy_us = max((kernel.time_us / kernel.launches for kernel in solution.kernels), default=0)
-        if (
-            not self._options.strict
-            and self._device.type == "cuda"
-            and busy_us > 2 * solution.time_us
-        ):
+        by_events = not self._options.strict and self._device.type == "cuda"
+        if by_events and busy_us > 2 * solution.time_us:
             self._findings.warnings.append(
                 f"One kernel takes {busy_us:.0f} µs, more than the time given: KernelBench's timer "
                 "misses work on other streams. --protocol strict counts it."

@@ -11,13 +11,14 @@ import torch
 from torch.utils._pytree import keystr, tree_leaves_with_path
 
 from warpsmith.common.diagnostics import Diagnostic, shorten
-from warpsmith.judge.job import Options, Precision
+from warpsmith.judge.job import Precision
 from warpsmith.judge.model import ipc, loading
 from warpsmith.judge.model.ipc import SLICE_ELEMENTS, Region, SharedTensors
 from warpsmith.judge.model.outputs import Index, Leaf, tensors
 from warpsmith.judge.referee import compare
 from warpsmith.judge.referee.compare import Comparison, Tolerance
 from warpsmith.judge.referee.conditioning import WIDENING, ErrorMetric, ReferenceAccuracy
+from warpsmith.judge.referee.context import Context
 from warpsmith.judge.referee.proxies import WorkerProxy, garbled
 from warpsmith.judge.referee.reference import LARGE_BYTES, Kind, Reference, Trial
 from warpsmith.judge.verdict import Failure, Mismatch, Status
@@ -37,16 +38,10 @@ _KERNELBENCH_RANDOM_HINT = (
 class Trials:
     """Holds the shared memory, and what the trials of one job have shown so far."""
 
-    def __init__(
-        self,
-        reference: Reference,
-        options: Options,
-        device: torch.device,
-        accuracy: ReferenceAccuracy,
-    ) -> None:
+    def __init__(self, context: Context, reference: Reference, accuracy: ReferenceAccuracy) -> None:
         self._reference = reference
-        self._options = options
-        self._device = device
+        self._options = context.job.options
+        self._device = device = context.device
         self._accuracy = accuracy
         self._window = Region(1, device)
         self._widened: dict[str, float] = {}
@@ -150,9 +145,8 @@ class Trials:
             raise self._wrong(trial, f"the solution returns {given}, and the reference {wanted}")
         for path, leaf in expected.items():
             if got[path] != leaf.kind:
-                raise self._wrong(
-                    trial, f"{path} is {shorten(str(got[path]), 150)}, not {leaf.kind}"
-                )
+                given = shorten(str(got[path]), 150)
+                raise self._wrong(trial, f"{path} is {given}, not {leaf.kind}")
 
     def _compare_as_kernelbench(self, expected: torch.Tensor, read: compare.Read) -> Comparison:
         usual = 1e-4 if self._options.precision is Precision.FP32 else 1e-2
@@ -223,16 +217,8 @@ class Trials:
             fault += f"; {result.wrong:,} of {total:,} elements {verb} wrong"
         if pattern:
             fault += f" ({pattern})"
-        mismatch = Mismatch(
-            trial.name,
-            path,
-            result.index,
-            result.expected,
-            result.got,
-            result.wrong,
-            total,
-            pattern,
-        )
+        worst = result.index, result.expected, result.got
+        mismatch = Mismatch(trial.name, path, *worst, result.wrong, total, pattern)
         return self._wrong(trial, fault, mismatch)
 
     def _wrong(self, trial: Trial, fault: str, mismatch: Mismatch | None = None) -> Failure:

@@ -68,9 +68,7 @@ def _allocate(kernel: Any, keys: Any, *args: Any, **kwargs: Any) -> torch.Tensor
     return _fill(kernel.call_boxed(keys, *args, **kwargs), 0)
 
 
-def _resize(
-    kernel: Any, keys: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any
-) -> torch.Tensor:
+def _resize(kernel: Any, keys: Any, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
     kept = tensor.untyped_storage().nbytes()
     return _fill(kernel.call_boxed(keys, tensor, *args, **kwargs), kept)
 

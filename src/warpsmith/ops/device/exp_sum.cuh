@@ -1,6 +1,5 @@
 // A running Σ exp(x), kept as exp(top) · sum so that it neither overflows nor vanishes.
-#ifndef WARPSMITH_EXP_SUM_CUH
-#define WARPSMITH_EXP_SUM_CUH
+#pragma once
 
 #include "numbers.cuh"
 
@@ -37,5 +36,3 @@ struct ExpSum {
 
   __device__ float log() const { return fmaf(ptx::log2(sum), kLn2, top); }
 };
-
-#endif

@@ -1,6 +1,5 @@
 // The storage types, and how they become float and back.
-#ifndef WARPSMITH_NUMBERS_CUH
-#define WARPSMITH_NUMBERS_CUH
+#pragma once
 
 #include "ptx.cuh"
 
@@ -165,5 +164,3 @@ struct Operand {
 };
 
 __device__ inline float fast_exp(float x) { return ptx::exp2(x * kLog2E); }
-
-#endif

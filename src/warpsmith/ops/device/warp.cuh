@@ -1,6 +1,5 @@
 // Reductions among the lanes of a warp.
-#ifndef WARPSMITH_WARP_CUH
-#define WARPSMITH_WARP_CUH
+#pragma once
 
 #include "numbers.cuh"
 
@@ -89,5 +88,3 @@ struct Fold<N, kLow, kLow> {
   __device__ static bool leads(int) { return true; }
   __device__ static constexpr int holder(int) { return 0; }
 };
-
-#endif

@@ -3,8 +3,7 @@
 // kLanes neighbouring lanes form a lane group that shares kSamples samples; each lane holds kDims
 // dimensions of each. A Gaussian's parameters are then read once for kSamples samples, and cost
 // two or three instructions a term. Samples wider than kLanes · kDims are walked chunk by chunk.
-#ifndef WARPSMITH_SAMPLES_CUH
-#define WARPSMITH_SAMPLES_CUH
+#pragma once
 
 #include "../device/exp_sum.cuh"
 #include "../device/warp.cuh"
@@ -316,5 +315,3 @@ struct SampleTile {
     }
   }
 };
-
-#endif

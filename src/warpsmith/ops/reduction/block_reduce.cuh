@@ -1,6 +1,5 @@
 // Sums over the threads that share a line, and where blocks that share one leave theirs.
-#ifndef WARPSMITH_BLOCK_REDUCE_CUH
-#define WARPSMITH_BLOCK_REDUCE_CUH
+#pragma once
 
 #include "policy.cuh"
 #include "../device/warp.cuh"
@@ -79,5 +78,3 @@ __device__ void sum_lines(State (&states)[Tile::kLines]) {
     sum_columns<kForAll>(states, shared);
   }
 }
-
-#endif

@@ -1,6 +1,5 @@
 // The second stage of a split reduction: it turns the partial states of a line into its result.
-#ifndef WARPSMITH_MERGE_CUH
-#define WARPSMITH_MERGE_CUH
+#pragma once
 
 #include "block_reduce.cuh"
 
@@ -29,5 +28,3 @@ __global__ void merge(const LineTensors<Op> tensors, const MergeShape shape) {
     Op::results(tensors)[line] = Op::result(total[0], shape.scalars);
   }
 }
-
-#endif

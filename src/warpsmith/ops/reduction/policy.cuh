@@ -14,8 +14,7 @@
 // Plans make room for a State of 8 bytes, or of the operator's `state_bytes`, and for a Total or a
 // result of 16. Where `factor` reads an earlier launch's result it must not use __ldg: see
 // ptx::await_prior_grid.
-#ifndef WARPSMITH_POLICY_CUH
-#define WARPSMITH_POLICY_CUH
+#pragma once
 
 #include "../device/numbers.cuh"
 
@@ -46,5 +45,3 @@ struct LineTensors {
   typename Op::T* out;
   typename Op::Line* line;
 };
-
-#endif

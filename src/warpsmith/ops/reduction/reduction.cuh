@@ -6,13 +6,10 @@
 //   cooperative/   a group of blocks for each line, up to the whole GPU
 //
 // policy.cuh says what the operator supplies, and heuristics.py chooses the family.
-#ifndef WARPSMITH_REDUCTION_CUH
-#define WARPSMITH_REDUCTION_CUH
+#pragma once
 
 #include "cooperative/kernel.cuh"
 #include "merge.cuh"
 #include "per_thread/kernel.cuh"
 #include "registers/kernels.cuh"
 #include "staged/kernel.cuh"
-
-#endif

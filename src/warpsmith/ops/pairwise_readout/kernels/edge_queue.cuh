@@ -1,6 +1,5 @@
 // Turns a node's row of the mask into full tiles of live edges, in rising order of j.
-#ifndef WARPSMITH_EDGE_QUEUE_CUH
-#define WARPSMITH_EDGE_QUEUE_CUH
+#pragma once
 
 #include "../../device/warp.cuh"
 
@@ -67,5 +66,3 @@ class EdgeQueue {
   const int nodes_;
   int scanned_ = 0, head_ = 0, tail_ = 0, size_ = 0;
 };
-
-#endif

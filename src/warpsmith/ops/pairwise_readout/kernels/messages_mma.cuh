@@ -1,7 +1,6 @@
 // Pushes a tile of edges through both layers on the tensor cores. The hidden layer exists only in
 // registers, 16 units at a time.
-#ifndef WARPSMITH_MESSAGES_MMA_CUH
-#define WARPSMITH_MESSAGES_MMA_CUH
+#pragma once
 
 #include "readout.cuh"
 
@@ -101,5 +100,3 @@ __device__ void add_messages(const Node& node, const Queue& queue, const uint4* 
     out_weights += kStep * kBlocks * WeightBlock<T>::kSize;
   }
 }
-
-#endif

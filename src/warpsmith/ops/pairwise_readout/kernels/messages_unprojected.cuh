@@ -1,7 +1,6 @@
 // Messages straight from the inputs, for graphs so small that a launch of `project` would cost the
 // host more than repeating its work costs each block.
-#ifndef WARPSMITH_MESSAGES_UNPROJECTED_CUH
-#define WARPSMITH_MESSAGES_UNPROJECTED_CUH
+#pragma once
 
 #include "readout.cuh"
 
@@ -132,5 +131,3 @@ struct Unprojected {
     }
   }
 };
-
-#endif

@@ -1,8 +1,7 @@
 // Pushes the tiles of a warpgroup through both layers with Hopper's 16-bit products. The tensor
 // cores read the weights from shared memory once for all four warps, which leaves the warps the
 // registers and the issue slots for the SiLU.
-#ifndef WARPSMITH_MESSAGES_WGMMA_CUH
-#define WARPSMITH_MESSAGES_WGMMA_CUH
+#pragma once
 
 #include "readout.cuh"
 
@@ -196,5 +195,3 @@ __device__ void start_messages(Tile<T, kPacked, kPairBlocks>& tile, i64 pair_wei
   multiply<T>(messages, ones, bias);
   ptx::end_products();
 }
-
-#endif

@@ -3,8 +3,7 @@
 // Lane 4g + t supplies four terms of A's rows g and g + 8, and the same four terms of B's column
 // g. It receives C's rows g and g + 8 in columns 2t and 2t + 1. Which four terms a lane takes is
 // free as long as A and B agree, so lanes take neighbours in memory.
-#ifndef WARPSMITH_MMA_CUH
-#define WARPSMITH_MMA_CUH
+#pragma once
 
 #include "../../device/warp.cuh"
 
@@ -161,5 +160,3 @@ struct WeightBlock {
     UNROLL for (int i = 0; i < kPieces; ++i) blocks[index * kSize + i * kWarp] = pieces.at[i];
   }
 };
-
-#endif

@@ -1,6 +1,5 @@
 // What the readout's forward kernels do around the messages: the maximum, and then the LayerNorm.
-#ifndef WARPSMITH_POOLING_CUH
-#define WARPSMITH_POOLING_CUH
+#pragma once
 
 #include "edge_queue.cuh"
 #include "readout.cuh"
@@ -148,5 +147,3 @@ __device__ void prefetch_mask(const Mask* row, const Shape& shape, i64 i, int ah
     ptx::prefetch(row + ahead * shape.mask_strides[1] + j * shape.mask_strides[2]);
   }
 }
-
-#endif

@@ -3,8 +3,7 @@
 // Split by input, the hidden layer is own[i] + other[j] + pair[i, j] · Wp. project.cu computes
 // `own` and `other` once for each node and lays out the weights. After it, a pooling kernel or
 // backward.cu does the work of the edges. messages_unprojected.cuh does without it.
-#ifndef WARPSMITH_READOUT_CUH
-#define WARPSMITH_READOUT_CUH
+#pragma once
 
 #include "mma.cuh"
 
@@ -105,5 +104,3 @@ __device__ inline int pair_weight_blocks(const Shape& shape) {
 __device__ inline int all_weight_blocks(const Shape& shape) {
   return pair_weight_blocks(shape) + shape.chunks * shape.hidden_blocks * shape.chunk_blocks;
 }
-
-#endif

@@ -1,7 +1,6 @@
 // An all-reduce among the blocks of a group, through flagged slots in global memory. An epoch is
 // one such exchange: a group has one for each panel that it takes.
-#ifndef WARPSMITH_COOPERATIVE_GRID_REDUCE_CUH
-#define WARPSMITH_COOPERATIVE_GRID_REDUCE_CUH
+#pragma once
 
 #include "partition.cuh"
 #include "../block_reduce.cuh"
@@ -148,5 +147,3 @@ class GridReduce {
   const u32 epoch_;
   FlaggedSlot<State>* slots_;
 };
-
-#endif

@@ -4,8 +4,7 @@
 // sums, so the launch is cooperative. A thread's vectors arrive in batches, through a queue in
 // shared memory. While the sums travel, the first batches are held in registers and the last stay
 // in the queue. Any between them are dropped, and read again while L2 still has most of them.
-#ifndef WARPSMITH_COOPERATIVE_KERNEL_CUH
-#define WARPSMITH_COOPERATIVE_KERNEL_CUH
+#pragma once
 
 #include "pipeline.cuh"
 #include "grid_reduce.cuh"
@@ -128,5 +127,3 @@ __global__ void __launch_bounds__(kCooperativeBlock, 1)
     }
   }
 }
-
-#endif

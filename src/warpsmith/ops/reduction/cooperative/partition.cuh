@@ -8,8 +8,7 @@
 // row. A sector that two blocks write is slow, so a strip writes the sectors that end in its own
 // columns, and also adds up the `overlap` before them. For the first strip those are the end of
 // the row above.
-#ifndef WARPSMITH_COOPERATIVE_PARTITION_CUH
-#define WARPSMITH_COOPERATIVE_PARTITION_CUH
+#pragma once
 
 #include "../policy.cuh"
 
@@ -110,5 +109,3 @@ class Partition {
   i64 column_;
   int own_;
 };
-
-#endif

@@ -1,7 +1,6 @@
 // The queue of loads through which a thread gets its vectors. It lies in shared memory,
 // but each warp has its own, so it needs no barrier.
-#ifndef WARPSMITH_COOPERATIVE_PIPELINE_CUH
-#define WARPSMITH_COOPERATIVE_PIPELINE_CUH
+#pragma once
 
 #include "partition.cuh"
 #include "../../device/warp.cuh"
@@ -129,5 +128,3 @@ class LoadQueue {
   const Places& step_;
   int oldest_ = 0;
 };
-
-#endif

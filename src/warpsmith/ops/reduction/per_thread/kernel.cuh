@@ -1,8 +1,7 @@
 // The kernel for lines so short that a thread takes several. It does what `resident` does if it
 // both reduces and applies; else `reduce` or `apply`. A warp's accesses don't coalesce within an
 // instruction, but L1 gathers them. With next to nothing to set up, it is the quickest to start.
-#ifndef WARPSMITH_PER_THREAD_KERNEL_CUH
-#define WARPSMITH_PER_THREAD_KERNEL_CUH
+#pragma once
 
 #include "../policy.cuh"
 
@@ -80,5 +79,3 @@ __global__ void __launch_bounds__(kPerThreadBlock)
     }
   }
 }
-
-#endif

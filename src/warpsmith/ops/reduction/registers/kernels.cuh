@@ -3,8 +3,7 @@
 //   resident   reduces and maps a line that fits in the registers of a block or a cluster
 //   reduce     streams through a line of any length, and leaves its result or a partial state
 //   apply      maps a line with what is known about it
-#ifndef WARPSMITH_REGISTERS_KERNELS_CUH
-#define WARPSMITH_REGISTERS_KERNELS_CUH
+#pragma once
 
 #include "../block_reduce.cuh"
 #include "tile.cuh"
@@ -103,5 +102,3 @@ __global__ void __launch_bounds__(512)
   }
   tile.template store<false>(factors);
 }
-
-#endif

@@ -1,8 +1,7 @@
 // Which elements of which lines a thread holds, and how it loads and stores them.
 //
 // threadIdx.x follows the tensor's densest axis, in rows and in columns, so that accesses coalesce.
-#ifndef WARPSMITH_REGISTERS_TILE_CUH
-#define WARPSMITH_REGISTERS_TILE_CUH
+#pragma once
 
 #include "../policy.cuh"
 
@@ -160,5 +159,3 @@ class LineTile {
   bool has_edge_;
   Values x_, grad_;
 };
-
-#endif

@@ -1,8 +1,7 @@
 // The kernel for lines that registers serve badly: those that are short, or start between 16-byte
 // boundaries. It does what `resident` does if it both reduces and applies; else `reduce` or
 // `apply`.
-#ifndef WARPSMITH_STAGED_KERNEL_CUH
-#define WARPSMITH_STAGED_KERNEL_CUH
+#pragma once
 
 #include "../block_reduce.cuh"
 #include "tile.cuh"
@@ -94,5 +93,3 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
   }
   if constexpr (kApplies) tile.store();
 }
-
-#endif

@@ -2,8 +2,7 @@
 //
 // The tile is a box. In each tensor it is some runs of neighbouring elements, which start anywhere.
 // A run keeps its place between 16-byte boundaries in shared memory, so it moves in whole vectors.
-#ifndef WARPSMITH_STAGED_TILE_CUH
-#define WARPSMITH_STAGED_TILE_CUH
+#pragma once
 
 #include "../policy.cuh"
 #include "../../device/warp.cuh"
@@ -314,5 +313,3 @@ class StagedTile {
   const Runs<T, const T> x_, grad_;
   const Runs<T, T> out_;
 };
-
-#endif
