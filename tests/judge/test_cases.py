@@ -3,8 +3,8 @@
 import tomllib
 from pathlib import Path
 
+import psutil
 import pytest
-import torch
 
 from warpsmith.judge import Options, Verdict
 
@@ -42,7 +42,7 @@ def test_case(judge, case, device):
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("solution", ["aborts", "device_assert", "hoards_memory", "hangs"])
-def test_the_gpus_memory_comes_back(judge, solution):
-    before = torch.cuda.mem_get_info()[0]
+def test_no_process_is_left_to_hold_the_gpus_memory(judge, solution):
     assert not _evaluate(judge, "l1", f"failing/{solution}", "cuda").passed
-    assert torch.cuda.mem_get_info()[0] >= before
+    server = psutil.Process(judge._server.process.pid)
+    assert not any(child.children() for child in server.children())  # Supervisors hold none.
