@@ -1,6 +1,5 @@
 """Turns an exception from a problem or a solution into a status, at a line of its file."""
 
-import importlib.util
 import re
 import traceback
 
@@ -20,7 +19,31 @@ _NO_GPU = re.compile(
     r"|Tried to instantiate dummy base class|torch\.cuda\.\w+ requires CUDA"
     r"|Cannot initialize CUDA|cannot be accessed from Triton"
 )
-_KERNEL_LANGUAGES = ("triton", "cuda", "cupy")
+# By the module that a solution imports, the package that provides it.
+_KERNEL_LANGUAGES = {
+    **{name: name for name in ("triton", "tilelang", "helion", "cupy", "pycuda", "taichi")},
+    **dict.fromkeys(("cutlass", "cutlass.cute"), "nvidia-cutlass-dsl"),
+    **dict.fromkeys(("numba", "numba.cuda"), "numba-cuda"),
+    "cuda": "cuda-python",
+    "cuda.core": "cuda-core",
+    "cuda.tile": "cuda-tile",
+    "thunderkittens": "ThunderKittens",
+    "warp": "warp-lang",
+}
+_MACHINE_FAULTS = {
+    r"Ninja is required|No such file or directory: 'ninja'": "ninja is not installed",
+    r"CUDA_HOME environment variable is not set": "The CUDA toolkit is not installed",
+    r"Failed to find C compiler": "No C compiler is installed",
+    r"busy or unavailable|ERROR_DEVICE_UNAVAILABLE|cudaErrorDevicesUnavailable": (
+        "The GPU is busy, or in an exclusive compute mode, and a job needs two processes on it"
+    ),
+    r"driver on your system is too old|driver version is insufficient|cudaErrorInsufficientDriver"
+    r"|compiled with an unsupported toolchain|UNSUPPORTED_PTX_VERSION|cudaErrorUnsupportedPtxVersion"
+    r"|unsupported display driver|SYSTEM_DRIVER_MISMATCH|forward compatibility was attempted"
+    r"|API call is not supported in the installed CUDA driver": (
+        "The NVIDIA driver is too old for this CUDA: update it"
+    ),
+}
 _BUILD_ERRORS = ("CompilationError", "CompileTimeAssertionFailure", "OutOfResources", "NVRTCError")
 _ADVICE = re.compile(r"\n(Search for `cuda|CUDA kernel errors might|Exception raised from).*", re.S)
 
@@ -61,10 +84,10 @@ def explain(error: BaseException, source: Source, otherwise: Status, on_gpu: boo
     if isinstance(error, ToolchainError):
         return Failure(Status.UNAVAILABLE, _text(error))
     diagnostic = diagnose(error, source)
-    if not on_gpu and _NO_GPU.search(_text(error)):
+    if cause := machine_fault(error):
+        status, lead = Status.UNAVAILABLE, cause
+    elif not on_gpu and _NO_GPU.search(_text(error)):
         status, lead = Status.UNAVAILABLE, "The solution needs a GPU, and this job has none"
-    elif _lacks_kernel_language(error):
-        status, lead = Status.UNAVAILABLE, "The solution needs a package that is not installed"
     elif is_out_of_memory(error):
         status, lead = Status.OUT_OF_MEMORY, "The solution ran out of memory"
     elif any(kind.__name__ in _BUILD_ERRORS for kind in type(error).__mro__):
@@ -76,9 +99,13 @@ def explain(error: BaseException, source: Source, otherwise: Status, on_gpu: boo
     return Failure(status, f"{lead}: {headline(diagnostic)}", [diagnostic])
 
 
-def _lacks_kernel_language(error: BaseException) -> bool:
-    name = error.name if isinstance(error, ModuleNotFoundError) else None
-    return name in _KERNEL_LANGUAGES and importlib.util.find_spec(str(name)) is None
+def machine_fault(error: BaseException) -> str | None:
+    """What this machine lacks, if that caused the error or the one that it was raised from."""
+    for link in filter(None, (error, error.__cause__ or error.__context__)):
+        if isinstance(link, ModuleNotFoundError) and link.name in _KERNEL_LANGUAGES:
+            return f"The package {_KERNEL_LANGUAGES[link.name]} is not installed"
+    text = _text(error)
+    return next((cause for sign, cause in _MACHINE_FAULTS.items() if re.search(sign, text)), None)
 
 
 def _text(error: BaseException) -> str:

@@ -16,6 +16,7 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from warpsmith.judge.verdict import Failure, Status
 from warpsmith.measure.device import cuda_check
 
 SLICE_ELEMENTS = 1 << 23
@@ -180,7 +181,7 @@ def _cuda_allocate(size: int) -> tuple[int, bytes]:
 
     torch.cuda.synchronize()  # Makes the context current.
     pointer = cuda_check(driver.cuMemAlloc(size))
-    handle = cuda_check(driver.cuIpcGetMemHandle(pointer))
+    handle = _ipc_check(driver.cuIpcGetMemHandle(pointer))
     return int(pointer), ctypes.string_at(handle.getPtr(), _IPC_HANDLE_BYTES)
 
 
@@ -191,4 +192,12 @@ def _cuda_open(ipc: bytes) -> int:
     handle = driver.CUipcMemHandle()
     ctypes.memmove(handle.getPtr(), ipc, _IPC_HANDLE_BYTES)
     lazy_peer_access = 1
-    return int(cuda_check(driver.cuIpcOpenMemHandle(handle, lazy_peer_access)))
+    return int(_ipc_check(driver.cuIpcOpenMemHandle(handle, lazy_peer_access)))
+
+
+def _ipc_check(result: tuple[Any, ...]) -> Any:
+    try:
+        return cuda_check(result)
+    except OSError as error:
+        message = f"The judge shares tensors by CUDA IPC, which fails on this machine: {error}."
+        raise Failure(Status.UNAVAILABLE, message) from None

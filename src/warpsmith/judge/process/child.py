@@ -20,6 +20,8 @@ class Ending:
     code: int | None = None
     """The exit code, or minus the signal's number."""
     over_memory: bool = False
+    machine_full: bool = False
+    """Whether the kernel killed it because the machine, or its cgroup, had no memory left."""
     output: str = ""
 
     def __str__(self) -> str:

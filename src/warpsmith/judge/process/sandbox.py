@@ -10,6 +10,7 @@ import signal
 import socket
 import struct
 import sys
+from collections.abc import Iterable
 from pathlib import Path
 
 from warpsmith.runtime import cache_root
@@ -20,7 +21,10 @@ _KEPT = re.compile(
     r"PATH|HOME|USER|LOGNAME|LANG|TZ|TMPDIR|CC|CXX|CPATH|MAX_JOBS|VIRTUAL_ENV|CONDA_PREFIX"
     r"|XDG_CACHE_HOME|(LD_)?LIBRARY_PATH|C(PLUS)?_INCLUDE_PATH|PYTHON(HOME|USERBASE|NOUSERSITE)"
     r"|(LC|CUDA|CUDNN|CUBLAS|NVCC|NVIDIA|TORCH|TORCHINDUCTOR|PYTORCH|TRITON|OMP|MKL|WARPSMITH)_.*"
+    r"|(THUNDERKITTENS|TK|TILELANG|CUTLASS|CUTE_DSL|HELION)_.*"
+    r"|(HF|HUGGINGFACE|TRANSFORMERS)_(\w+_)?(HOME|CACHE|OFFLINE)"
 )
+_FOLDER = re.compile(r".*_(HOME|CACHE|ROOT|DIR)")
 _SECRET = re.compile(r"KEY|TOKEN|SECRET|PASS|CREDENTIAL|AUTH")
 
 _PR_SET_PDEATHSIG, _PR_SET_SECCOMP, _PR_SET_CHILD_SUBREAPER, _PR_SET_NO_NEW_PRIVS = 1, 22, 36, 38
@@ -38,20 +42,24 @@ def environment() -> dict[str, str]:
         "TORCHINDUCTOR_CACHE_DIR": str(cache / "inductor"),
         "GOMP_SPINCOUNT": "10000",  # The referee's idle threads must not spin through a timing.
     }
-    kept = {
-        name: value
-        for name, value in os.environ.items()
-        if _KEPT.fullmatch(name) and not _SECRET.search(name)
-    }
+    kept = named_variables(n for n in os.environ if _KEPT.fullmatch(n) and not _SECRET.search(n))
     fixed = {
         "PATH": os.pathsep.join([kept.get("PATH", os.defpath), str(Path(sys.executable).parent)]),
         "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in _import_path()),
         "PYTHONUNBUFFERED": "1",
         "PYTHONIOENCODING": "utf-8:backslashreplace",
+        "PYTHONWARNINGS": "ignore:resource_tracker",  # It cleans up after every killed pool.
         "PYTORCH_NVML_BASED_CUDA_CHECK": "1",  # Asking for a GPU must not start CUDA.
         "WARPSMITH_CACHE_DIR": str(cache),
     }
     return defaults | kept | fixed
+
+
+def named_variables(names: Iterable[str]) -> dict[str, str]:
+    """Those that are set. A relative folder is made absolute, since a job works elsewhere."""
+    values = {name: os.environ[name] for name in names if name in os.environ}
+    folders = (n for n, v in values.items() if _FOLDER.fullmatch(n) and v and os.path.isdir(v))  # noqa: PTH112
+    return values | {name: str(Path(values[name]).absolute()) for name in folders}
 
 
 def _import_path() -> list[str]:

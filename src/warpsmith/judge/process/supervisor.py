@@ -14,19 +14,20 @@ import sys
 import tempfile
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import NoReturn
 
 import psutil
 
-from warpsmith.judge.process import sandbox
+from warpsmith.judge.process import memory, sandbox
 from warpsmith.judge.process.channel import Channel
 
 Entry = Callable[[Channel, socket.socket], None]
 
 OUTPUT_BYTES = 4000
 _POLL_SECONDS = 0.05
+_TRACKER_SECONDS = 5.0
 _RESCAN_SECONDS = 1.0  # Finding the descendants reads all of /proc.
 
 
@@ -42,6 +43,7 @@ def guard(
     sandbox.adopt_orphans()
     scratch = tempfile.mkdtemp(prefix="warpsmith-job-")
     output, output_end = os.pipe()
+    oom_kills = memory.oom_kills()
     pid = os.fork()
     if pid == 0:
         control.close()
@@ -49,14 +51,17 @@ def guard(
         _run(entry, Channel(channel), extra, scratch, output_end)
     channel.close()
     os.close(output_end)
-    watch = _Watch(pid, output, memory_limit or psutil.virtual_memory().total // 2)
+    watch = _Watch(pid, output, memory_limit or memory.total_memory() // 2)
     try:
         watch.until_end(control)
     finally:
         watch.kill_all()
         shutil.rmtree(scratch, ignore_errors=True)
+    full = watch.code == -signal.SIGKILL and memory.oom_kills() > oom_kills
     with contextlib.suppress(EOFError):
-        Channel(control).report(code=watch.code, over_memory=watch.over_memory, output=watch.tail())
+        Channel(control).report(
+            code=watch.code, over_memory=watch.over_memory, machine_full=full, output=watch.tail()
+        )
 
 
 def _run(entry: Entry, channel: Channel, extra: socket.socket, scratch: str, out: int) -> NoReturn:
@@ -112,19 +117,28 @@ class _Watch:
 
     def kill_all(self) -> None:
         """An orphan becomes our child, so there is nobody left once we have no children."""
+        self._let_trackers_finish()
         if self.code is None:
             with contextlib.suppress(ProcessLookupError):
                 os.killpg(self._pid, signal.SIGKILL)
         while True:
-            for process in _descendants():
-                with contextlib.suppress(psutil.Error):
-                    process.kill()
+            _kill(_descendants())
             if not self._reap(0):
                 return
 
     def tail(self) -> str:
         self._drain()
         return self._tail.decode(errors="replace")
+
+    def _let_trackers_finish(self) -> None:
+        """Once its users are dead, `multiprocessing`'s tracker removes their files in /dev/shm."""
+        deadline = time.monotonic() + _TRACKER_SECONDS
+        while time.monotonic() < deadline:
+            family = _descendants()
+            if not (trackers := set(filter(_is_tracker, family))):
+                return
+            _kill(set(family) - trackers)
+            time.sleep(_POLL_SECONDS)
 
     def _reap(self, flags: int) -> bool:
         """Collects one dead child. False if there are no children."""
@@ -145,6 +159,18 @@ class _Watch:
 
 def _descendants() -> list[psutil.Process]:
     return list(psutil.Process().children(recursive=True))
+
+
+def _kill(processes: Iterable[psutil.Process]) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.Error):
+            process.kill()
+
+
+def _is_tracker(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return any("resource_tracker import main" in word for word in process.cmdline())
+    return False
 
 
 def _memory(family: list[psutil.Process], limit: float) -> int:

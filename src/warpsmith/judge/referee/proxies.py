@@ -1,6 +1,5 @@
 """The referee's handles on the other processes: the caller above it, and a worker below."""
 
-import os
 import re
 import socket
 import time
@@ -14,6 +13,7 @@ from warpsmith.judge.gpu_lock import Use
 from warpsmith.judge.job import Job
 from warpsmith.judge.model.ipc import Region, window
 from warpsmith.judge.model.outputs import Index
+from warpsmith.judge.process import sandbox
 from warpsmith.judge.process.channel import Channel, GarbledError
 from warpsmith.judge.process.child import Child
 from warpsmith.judge.verdict import Failure, Measurement, Status, Verdict
@@ -69,9 +69,11 @@ class WorkerProxy:
         self._use_before_build: Use = "none"
         self._attached: dict[str, Region] = {}
         self.imported = False
-        same_gpu = {"CUDA_VISIBLE_DEVICES": os.environ["CUDA_VISIBLE_DEVICES"]}
+        # With no network, Hugging Face's libraries would retry for long before using their cache.
+        environment = {"HF_HUB_OFFLINE": "1"}
+        environment |= sandbox.named_variables([*job.options.env, "CUDA_VISIBLE_DEVICES"])
         self._child = Child(
-            caller.server, "worker", caller.channel.socket, job.options.memory_limit, same_gpu
+            caller.server, "worker", caller.channel.socket, job.options.memory_limit, environment
         )
         self._child.channel.order((job, contestant, str(device)))
         self.gaps: list[str] = self._child.channel.next_report()["gaps"]
@@ -153,8 +155,11 @@ class WorkerProxy:
         if ending.over_memory:
             message = "The solution took more host memory than a worker may. See --memory-limit."
             return Failure(Status.OUT_OF_MEMORY, message)
+        if ending.machine_full:
+            message = "This machine ran out of memory, and killed the solution within its limit."
+            return Failure(Status.UNAVAILABLE, message)
         last = self.close().strip().rpartition("\n")[2]
-        said = f" It last printed: {shorten(last, 200)}" if last else ""
+        said = f" It last printed: {shorten(last, 300)}" if last else ""
         return Failure(Status.RUNTIME_ERROR, f"The solution's process {ending}.{said}")
 
     def _confession(self, report: dict[str, Any]) -> Failure:

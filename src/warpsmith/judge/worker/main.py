@@ -21,6 +21,7 @@ from warpsmith.judge.process import sandbox
 from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.verdict import Failure, Status
 from warpsmith.judge.worker.poison import mallopt, poisoned_memory
+from warpsmith.judge.worker.spawn import make_importable
 from warpsmith.judge.worker.tamper import Seal
 from warpsmith.judge.worker.timer import Timer
 from warpsmith.measure.timing import synchronize
@@ -81,6 +82,7 @@ class Worker:
     def load(self, seed: int) -> None:
         """Imports the model's file and makes the model."""
         options = self._job.options
+        make_importable(self._job, seed)
         loading.set_tf32(options)
         if self._device.type == "cuda":
             torch.cuda._lazy_call(lambda: self._ask("gpu"))
