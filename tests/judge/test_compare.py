@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from warpsmith.judge.model import outputs
 from warpsmith.judge.model.ipc import SharedTensors, views
-from warpsmith.judge.referee import compare
+from warpsmith.judge.referee.accuracy import compare
 
 
 @settings(derandomize=True, max_examples=100, deadline=None)

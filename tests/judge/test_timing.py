@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from warpsmith.judge import Judge, Measurement, Options
-from warpsmith.judge.referee import timing
+from warpsmith.judge.referee.timing import measuring
 from warpsmith.judge.worker import timer
 from warpsmith.measure.activity import Activity, span_us
 from warpsmith.problems import NAMES
@@ -52,7 +52,7 @@ def test_timed_jobs_of_two_judges_take_turns(judge, files, device, tmp_path):
     log = tmp_path / "calls"
     forward = f"""
         self.calls += 1
-        if self.calls > 10:  # Those before are its checks and its warm-up.
+        if self.calls > 14:  # Those before are its checks and its warm-up.
             print(os.getpid(), file=open({str(log)!r}, "a"))
         time.sleep(0.02)
         return x + 1
@@ -71,7 +71,7 @@ def test_timed_jobs_of_two_judges_take_turns(judge, files, device, tmp_path):
 def test_an_answer_cached_by_the_inputs_address_fails(judge, files, device):
     forward = """
         self.calls += 1
-        if self.calls < 12:
+        if self.calls < 16:
             self.cache[x.data_ptr()] = x.exp()
         return self.cache[x.data_ptr()]
     """
@@ -100,7 +100,8 @@ def test_a_clock_forged_inside_the_worker_gains_nothing(judge, files):
         import gc
         def forge():
             watch = next(o for o in gc.get_objects() if type(o).__name__ == "Timer")
-            watch.time = lambda call: (call(), 1.0)
+            watch.time = lambda call: (call(), 1.0, 1.0)
+            watch.burst = lambda calls, after: ([c() for c in calls], [1.0] * len(calls), 1.0)
     """
     solution = files.solution("forge()\ntime.sleep(0.2)\nreturn x + 1", top=top)
     verdict = judge.evaluate(files.problem("x + 1"), solution, Options(device="cpu"))
@@ -120,15 +121,15 @@ class Sizes:
 def test_times_under_the_hardwares_floor(device):
     device = torch.device(device)
     torch.zeros(1, device=device)
-    write_us = timing.least_time_us(Sizes.output_bytes, device)
+    write_us = measuring.least_time_us(Sizes.output_bytes, device)
     slow = _measurement(1e9)
-    with pytest.raises(timing.Failure, match="too short to write 256 MiB"):
-        timing.check_floor(_measurement(write_us / 2), slow, Sizes, device)
-    assert "too short to read" in timing.check_floor(
+    with pytest.raises(measuring.Failure, match="too short to write 256 MiB"):
+        measuring.check_floor(_measurement(write_us / 2), slow, Sizes, device)
+    assert "too short to read" in measuring.check_floor(
         _measurement(write_us * 2), slow, Sizes, device
     )
-    assert timing.check_floor(slow, slow, Sizes, device) is None
-    assert timing.check_floor(_measurement(0), _measurement(0), Sizes, device) is None
+    assert measuring.check_floor(slow, slow, Sizes, device) is None
+    assert measuring.check_floor(_measurement(0), _measurement(0), Sizes, device) is None
 
 
 def test_a_calls_span_covers_every_stream_but_the_judges():

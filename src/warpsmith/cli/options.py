@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from warpsmith.judge import Options, Precision, Protocol
+from warpsmith.judge import FurtherCheck, Options, Precision, Protocol
 from warpsmith.problems import NAMES
 
 ProblemArgument = Annotated[
@@ -40,7 +40,7 @@ def _read_options(
         float, _option("For its builds.", metavar="SECONDS")
     ] = Options.build_timeout,
     memory_limit: Annotated[
-        float | None, _option("Its host memory. By default half of the machine's.", metavar="GIB")
+        float | None, _option("Its host memory. By default half of what there is.", metavar="GIB")
     ] = None,
     require_kernel: Annotated[
         bool, _option("Reject a solution that launches no kernel of its own.", "--require-kernel")
@@ -51,6 +51,18 @@ def _read_options(
     against_compile: Annotated[
         bool, _option("When timing, also time the reference under torch.compile.", "--compile")
     ] = False,
+    also: Annotated[
+        list[str], _option(f"Further checks: {', '.join(FurtherCheck)}.", metavar="KIND,...")
+    ] = [],  # noqa: B006 (it is only read)
+    thorough: Annotated[
+        bool, _option("Make every further check that can be made.", "--thorough")
+    ] = False,
+    backward: Annotated[
+        bool, _option("Check gradients, and also time forward and backward together.", "--backward")
+    ] = False,
+    env: Annotated[
+        list[str], _option("Let the code see this environment variable.", metavar="NAME")
+    ] = [],  # noqa: B006
 ) -> Options:
     """Each parameter is a flag, and the field of `Options` with the same name."""
     memory_limit = None if memory_limit is None else memory_limit * 2**30

@@ -4,12 +4,11 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
-import psutil
-
 from warpsmith.executors.devices import find_devices
 from warpsmith.executors.executor import Baselines, Executor, Outcome, builder_pool, cores
 from warpsmith.executors.schedule import Built, Seat, Task
 from warpsmith.judge.api import build_ahead
+from warpsmith.judge.process.memory import available_memory
 
 _BYTES_FOR_A_BUILD = 6 << 30  # One with PyTorch's own headers.
 
@@ -55,5 +54,5 @@ def local_workers(
             seat = Seat(found, jobs or found.jobs_at_once(cores() / len(devices)))
             executors[seat] = start() if executors else first
             executors[seat].remember(baselines.get(found.identity, {}))
-        room = psutil.virtual_memory().available // _BYTES_FOR_A_BUILD
+        room = available_memory() // _BYTES_FOR_A_BUILD
         yield Local(executors, builders or max(1, min(cores() // 2, room)), stack)

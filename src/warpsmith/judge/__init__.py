@@ -17,11 +17,12 @@ The referee and the worker share only model/, which loads models and exchanges t
 
 from warpsmith.common.report import UsageError
 from warpsmith.judge.api import Judge, check, evaluate
-from warpsmith.judge.job import Job, Options, Precision, Protocol, Stage
+from warpsmith.judge.job import FurtherCheck, Job, Options, Precision, Protocol, Stage
 from warpsmith.judge.verdict import JUDGE_VERSION, Kernel, Measurement, Mismatch, Status, Verdict
 
 __all__ = [
     "JUDGE_VERSION",
+    "FurtherCheck",
     "Job",
     "Judge",
     "Kernel",

@@ -109,19 +109,13 @@ class Judge:
 
         Returns its result, which is JSON. Raises `TaskError` if there is none.
         """
-        child = self._start_child("task", options.memory_limit, options.device)
+        child = self._start_child("task", options.memory_limit, options)
         try:
-            child.channel.order((function, argument))
-            if "result" not in (report := child.channel.next_report(timeout)):
-                raise task.TaskError(report.get("error"))
-            return report["result"]
-        except TimeoutError:
-            raise task.TaskError(f"it ran past {timeout:g} s") from None
-        except (EOFError, GarbledError):
+            return task.run(child, function, argument, timeout)
+        except task.TaskError:
             self._raise_if_closed()
-            raise task.TaskError(f"its process {child.close(grace=5)}") from None
+            raise
         finally:
-            child.close()
             with self._mutex:
                 self._running.discard(child)
 
@@ -148,8 +142,8 @@ class Judge:
         return self.run(job, progress)
 
     def _judge(self, job: Job, progress: Progress) -> Verdict:
-        """A referee may ask for a fresh start: alone on the GPU, or without a varied input."""
-        attempt: dict[str, Any] = {"alone": False, "skip": []}
+        """A referee may ask for a fresh start: see `Attempt` in referee/context.py."""
+        attempt: dict[str, Any] = {}
         while True:
             outcome = self._attempt(job, attempt, progress)
             if "verdict" in outcome:
@@ -157,8 +151,8 @@ class Judge:
             attempt = outcome["retry"]
 
     def _attempt(self, job: Job, attempt: dict[str, Any], progress: Progress) -> dict[str, Any]:
-        lease = Lease(attempt["alone"])
-        referee = self._start_child("referee", None, job.options.device)
+        lease = Lease(attempt.get("alone", False))
+        referee = self._start_child("referee", None, job.options)
         try:
             referee.channel.order((job, attempt))
             while True:
@@ -185,14 +179,15 @@ class Judge:
                 with self._mutex:
                     self._running.discard(referee)
 
-    def _start_child(self, role: Role, memory_limit: float | None, device: str | None) -> Child:
+    def _start_child(self, role: Role, memory_limit: float | None, options: Options) -> Child:
+        environment = sandbox.named_variables(options.env) | _only_gpu(options.device)
         with self._mutex:
             self._raise_if_closed()
             if self._server.process.poll() is not None:
                 self._server.stop()
                 self._server = _Server()
             requests = self._server.requests
-            child = Child(requests, role, requests, memory_limit, _only_gpu(device))
+            child = Child(requests, role, requests, memory_limit, environment)
             self._running.add(child)
             return child
 

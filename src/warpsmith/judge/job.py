@@ -3,6 +3,7 @@
 import math
 import re
 import secrets
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from pathlib import Path
@@ -29,6 +30,17 @@ class Precision(StrEnum):
     BF16 = "bf16"
 
 
+class FurtherCheck(StrEnum):
+    """A kind of check that is made only on request."""
+
+    SHAPES = "shapes"
+    LAYOUTS = "layouts"
+    INTEGERS = "integers"
+    BUFFERS = "buffers"
+    GRADIENTS = "gradients"
+    SANITIZER = "sanitizer"
+
+
 class Stage(StrEnum):
     """How far a job goes. Each stage includes those before it."""
 
@@ -51,11 +63,19 @@ class Options:
     """Seconds for the solution in all, apart from builds and from waiting for the GPU."""
     build_timeout: float = 900.0
     memory_limit: float | None = None
-    """Bytes of host memory for a worker with its children; by default half of the machine's."""
+    """Bytes of host memory for a worker with its children; by default half of what there is."""
     require_kernel: bool = False
     against_compile: bool = False
     """Also time the reference under `torch.compile`."""
     stock_build: bool = False
+    also: Iterable[str] = ()
+    """Further checks to make, as names of `FurtherCheck` or as one string with commas."""
+    thorough: bool = False
+    """Make every further check that the solution and this machine allow."""
+    backward: bool = False
+    """Check the gradients, and also time the forward and the backward pass together."""
+    env: Iterable[str] = ()
+    """The names of further environment variables that the problem and the solution may see."""
 
     def __post_init__(self) -> None:
         for name, kind in (("protocol", Protocol), ("precision", Precision)):
@@ -71,6 +91,22 @@ class Options:
             value = getattr(self, name)
             if value is not None and not 0 < value < math.inf:
                 raise UsageError(f"the {name.replace('_', ' ')} must be a finite number above 0")
+        also, kinds = _names(self.also), tuple(FurtherCheck)
+        if unknown := [name for name in also if name not in kinds]:
+            raise UsageError(f"{unknown[0]!r} is not a further check: use {', '.join(kinds)}")
+        object.__setattr__(self, "also", tuple(kind for kind in kinds if kind in also))
+        object.__setattr__(self, "env", _names(self.env))
+        if not all(map(str.isidentifier, self.env)):
+            raise UsageError("--env takes a variable's name alone: export it, then give --env NAME")
+        if not self.strict and (self.also or self.thorough or self.backward):
+            raise UsageError("--also, --thorough and --backward need --protocol strict")
+
+    def requires(self, kind: FurtherCheck) -> bool:
+        """Whether it was asked for by name, so that a job which can't make it does not pass."""
+        return kind in self.also or (self.backward and kind is FurtherCheck.GRADIENTS)
+
+    def asks_for(self, kind: FurtherCheck) -> bool:
+        return self.thorough or self.requires(kind)
 
     @property
     def strict(self) -> bool:
@@ -79,6 +115,11 @@ class Options:
     def seeded(self) -> Self:
         fresh = secrets.randbits(32) if self.strict else 42
         return replace(self, seed=fresh if self.seed is None else self.seed)
+
+
+def _names(given: Iterable[str] | None) -> tuple[str, ...]:
+    text = given if isinstance(given, str) else ",".join(given or ())
+    return tuple(filter(None, map(str.strip, text.split(","))))
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from warpsmith.common.diagnostics import printable, render, shorten
+from warpsmith.judge.job import FurtherCheck
 from warpsmith.judge.verdict import Kernel, Status, Verdict
 
 _MOST_KERNELS = 6
@@ -16,6 +17,7 @@ def summarize(verdict: Verdict) -> str:
         lines.append(render(news))
     lines += _times(verdict)
     lines += _kernels(verdict.kernels)
+    lines += _untested(verdict.untested)
     lines += (f"warning: {warning}" for warning in verdict.warnings)
     lines += (f"note: {note}" for note in verdict.notes)
     lines += (_build(dict(build)) for build in verdict.builds)
@@ -32,17 +34,37 @@ def summarize(verdict: Verdict) -> str:
     return printable("\n".join(lines))
 
 
+def _untested(kinds: tuple[str, ...]) -> Iterator[str]:
+    if kinds:
+        names = ("more than one rank" if kind == "distributed" else kind for kind in kinds)
+        how = " (see --also)" if set(kinds) & set(FurtherCheck) else ""
+        yield f"not tested: {', '.join(names)}{how}"
+
+
 def _times(verdict: Verdict) -> Iterator[str]:
+    width = 2 + max(map(len, verdict.measurements), default=0)
+    split = any(m.bound_by for m in verdict.measurements.values())
     if verdict.measurements:
-        yield f"{'':10}{'time µs':>12}{'spread':>8}{'wall µs':>12}{'peak MiB':>11}{'launches':>10}"
+        parts = f"{'host µs':>12}{'GPU µs':>12}" if split else f"{'wall µs':>12}"
+        yield f"{'':{width}}{'time µs':>12}{'spread':>8}{parts}{'peak MiB':>11}{'launches':>10}"
     for name, m in verdict.measurements.items():
+        times = (m.host_time_us, m.gpu_time_us) if split else (m.wall_time_us,)
+        parts = "".join(f"{'-' if us is None else f'{us:,.1f}':>12}" for us in times)
         launches = sum(kernel.launches for kernel in m.kernels)
         yield (
-            f"{name:10}{m.time_us:12,.1f}{m.spread:8.1%}{m.wall_time_us:12,.1f}"
+            f"{name:{width}}{m.time_us:12,.1f}{m.spread:8.1%}{parts}"
             f"{m.peak_memory_bytes / 2**20:11,.1f}{launches:10}"
+        )
+    if verdict.bound_by and verdict.limit_us and verdict.limit_share:
+        side = "the host" if verdict.bound_by == "host" else "the GPU"
+        yield (
+            f"bound by {side}, at {verdict.limit_share:.1%} of the roofline limit "
+            f"({verdict.limit_us:,.3f} µs)"
         )
     if verdict.speedup_over_compile is not None:
         yield f"speedup over torch.compile: {verdict.speedup_over_compile:.3g}×"
+    if verdict.backward_speedup is not None:
+        yield f"speedup with the backward pass: {verdict.backward_speedup:.3g}×"
 
 
 def _kernels(kernels: tuple[Kernel, ...]) -> Iterator[str]:

@@ -9,7 +9,7 @@ from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.common.report import FORMAT, Report
 from warpsmith.common.report import Status as Status
 
-JUDGE_VERSION = 4
+JUDGE_VERSION = 5
 """Raised whenever the same job could get another verdict or time, so stored results go stale."""
 
 
@@ -29,6 +29,7 @@ class Measurement:
     """One model's timing. A spread is the interquartile range as a share of the median."""
 
     time_us: float
+    """What a call costs in a running program: the longer of its host time and its GPU time."""
     spread: float
     wall_time_us: float
     wall_spread: float
@@ -37,6 +38,18 @@ class Measurement:
     kernels: tuple[Kernel, ...]
     overhead_us: float
     """How much longer than the worker's wall time a call took as the referee saw it, at least."""
+    host_time_us: float | None = None
+    gpu_time_us: float | None = None
+    """Neither is given on a CPU, or under KernelBench's protocol."""
+    limit_us: float | None = None
+    """The problem's roofline time, which is worked out and stored with the reference's timing."""
+
+    @property
+    def bound_by(self) -> str | None:
+        """`host` or `gpu`, whichever time is the longer."""
+        if self.host_time_us is None or self.gpu_time_us is None:
+            return None
+        return "host" if self.host_time_us > self.gpu_time_us else "gpu"
 
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Self:
@@ -55,6 +68,7 @@ class Mismatch:
     wrong: int
     total: int
     pattern: str | None
+    input_shapes: tuple[tuple[int, ...], ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -72,6 +86,10 @@ class Verdict(Report):
     builds: tuple[Mapping[str, Any], ...] = ()
     checked: tuple[str, ...] = ()
     """The inputs on which the solution was right."""
+    untested: tuple[str, ...] = ()
+    """For a pass, the further checks that apply and were not made, and perhaps `distributed`."""
+    degenerate: bool = False
+    """Whether the problem's output was the same for every input, so that a speedup says nothing."""
     input_bytes: int | None = None
     output_bytes: int | None = None
     tolerance: float | None = None
@@ -85,11 +103,24 @@ class Verdict(Report):
     wall_time_us: float | None = None
     reference_time_us: float | None = None
     speedup: float | None = None
+    gpu_time_us: float | None = None
+    reference_gpu_time_us: float | None = None
+    bound_by: str | None = None
+    reference_bound_by: str | None = None
+    """`host` or `gpu`: which of a model's two times is the longer, and so is its time."""
+    limit_us: float | None = None
+    """The roofline time: what the problem's bytes and matrix arithmetic take at the peak rates."""
+    limit_share: float | None = None
+    """`limit_us` over `time_us`."""
+    backward_time_us: float | None = None
+    reference_backward_time_us: float | None = None
+    backward_speedup: float | None = None
+    """These three are of the forward and the backward pass together."""
     compile_time_us: float | None = None
     speedup_over_compile: float | None = None
     peak_memory_bytes: int | None = None
     measurements: Mapping[str, Measurement] = field(default_factory=dict)
-    """In full, for `solution`, `eager` and `compiled`."""
+    """In full, for `solution`, `eager`, `compiled`, `solution+backward` and `eager+backward`."""
     output: str = ""
     """The end of what the solution printed."""
     seconds: float = 0.0

@@ -69,6 +69,19 @@ def span_us(activities: Sequence[Activity]) -> float:
     return max(a.end_us for a in activities) - min(a.start_us for a in activities)
 
 
+def busy_us(activities: Sequence[Activity]) -> float:
+    """The span less the gaps, which a host that runs ahead would close. Takes them in order.
+
+    The host can't run ahead of a copy that it waits for, so the gap after such a copy counts.
+    """
+    total, until, host_waits = 0.0, float("-inf"), False
+    for activity in activities:
+        start = until if host_waits else max(until, activity.start_us)
+        total += max(0.0, activity.end_us - start)
+        until, host_waits = max(until, activity.end_us), "Memcpy DtoH" in activity.name
+    return total
+
+
 def peak_memory(call: Callable[[], T], device: torch.device) -> tuple[T, int]:
     """Runs `call` once. Returns its result, and the most bytes that PyTorch held for it at once."""
     torch.cuda.synchronize(device)

@@ -10,6 +10,9 @@ import torch
 
 from warpsmith import __version__
 
+# For one multiprocessor and cycle, in 16 bits. Those of other architectures do 1,024.
+_TENSOR_CORE_FLOPS = {(8, 0): 2048, (9, 0): 4096, (10, 0): 8192, (10, 3): 8192}
+
 
 class DeviceError(ValueError):
     """The name is not a device's."""
@@ -94,6 +97,13 @@ def nominal_fma_rate(device: torch.device) -> float:
     gpu = torch.cuda.get_device_properties(device)
     lanes = 64 if (gpu.major, gpu.minor) <= (8, 0) else 128
     return float(2 * lanes * gpu.multi_processor_count * gpu_attribute(device, "CLOCK_RATE") / 1e9)
+
+
+def nominal_matrix_rate(device: torch.device, element_size: int) -> float:
+    """TFLOP/s of the tensor cores on dense matrices. With elements of 4 bytes that is TF32."""
+    gpu = torch.cuda.get_device_properties(device)
+    per_cycle = _TENSOR_CORE_FLOPS.get((gpu.major, gpu.minor), 1024) * 2 / element_size
+    return float(per_cycle * gpu.multi_processor_count * gpu_attribute(device, "CLOCK_RATE") / 1e9)
 
 
 def driver_version() -> str | None:

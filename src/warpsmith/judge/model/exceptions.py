@@ -38,7 +38,7 @@ _MACHINE_FAULTS = {
         "The GPU is busy, or in an exclusive compute mode, and a job needs two processes on it"
     ),
     r"driver on your system is too old|driver version is insufficient|cudaErrorInsufficientDriver"
-    r"|compiled with an unsupported toolchain|UNSUPPORTED_PTX_VERSION|cudaErrorUnsupportedPtxVersion"
+    r"|compiled with an unsupported toolchain|UNSUPPORTED_PTX_VERSION|UnsupportedPtxVersion"
     r"|unsupported display driver|SYSTEM_DRIVER_MISMATCH|forward compatibility was attempted"
     r"|API call is not supported in the installed CUDA driver": (
         "The NVIDIA driver is too old for this CUDA: update it"

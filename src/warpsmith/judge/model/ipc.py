@@ -25,6 +25,9 @@ _ALIGNMENT = 512  # As PyTorch's CUDA allocator gives.
 _IPC_BLOCK_BYTES = 2 << 20  # A smaller allocation would share its block and handle with others.
 _IPC_HANDLE_BYTES = 64
 
+NAN_BYTE = 0xFF  # NaN in every float dtype, and -1 in the signed integers.
+GUARD_BYTES = 4096
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -108,8 +111,12 @@ def is_dense(leaf: object) -> bool:
 class SharedTensors:
     """Holds one nest of tensors at a time, with their strides and their aliasing."""
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, device: torch.device, *, guarded: bool = False) -> None:
+        """If `guarded`, each storage lies between two zones of NaN."""
         self._device = device
+        self._margin = GUARD_BYTES if guarded else 0
+        self._nans = torch.full((GUARD_BYTES + _ALIGNMENT,), NAN_BYTE, dtype=torch.uint8)
+        self._zones: dict[int, list[slice]] = {}
         self.region = Region(1, device)
         self.layout: Any = None
         self._weights: dict[tuple[torch.device, int], torch.Tensor] = {}
@@ -120,15 +127,23 @@ class SharedTensors:
         for tensor in filter(is_dense, tree_leaves(nest)):
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in slots:
-                stop = size + _aligned(storage.nbytes())
-                slots[storage.data_ptr()], size = (size, stop, storage), stop
+                start = size + self._margin
+                stop = start + _aligned(storage.nbytes())
+                slots[storage.data_ptr()], size = (start, stop, storage), stop + self._margin
         if size > self.region.handle.size:
             # Shapes that change with the seed must not take a new region for every call.
             self.region = Region(size if self.layout is None else 2 * size, self._device)
-        for start, _, storage in slots.values():
-            shape = (storage.nbytes(),)
-            place = Placed(start, start + storage.nbytes(), torch.uint8, 0, shape, (1,))
-            place.view(self.region.storage).copy_(window(storage, torch.uint8, shape))
+        memory, self._zones = self._bytes(), {}
+        for start, stop, storage in slots.values():
+            end = start + storage.nbytes()
+            memory[start:end] = window(storage, torch.uint8, (storage.nbytes(),))
+            if self._margin:
+                self._zones[start] = [
+                    slice(start - self._margin, start),
+                    slice(end, stop + self._margin),
+                ]
+                for zone in self._zones[start]:
+                    memory[zone] = self._nans[: zone.stop - zone.start]
 
         def describe(leaf: Any) -> Any:
             if not is_dense(leaf):  # The reference may change an array or a generator in its call.
@@ -139,6 +154,11 @@ class SharedTensors:
 
         self.layout = tree_map(describe, nest)
 
+    def overrun(self, place: Placed) -> str | None:
+        """Which of a tensor's guard zones has been written to, if one has."""
+        zones = [self._bytes()[zone] for zone in self._zones.get(place.start, ())]
+        return broken_zone(zones, NAN_BYTE)
+
     def fingerprints(self) -> dict[int, list[int]]:
         """A hash of each tensor's storage, by its place among the leaves: no copy need be kept.
 
@@ -147,6 +167,9 @@ class SharedTensors:
         """
         leaves = enumerate(tree_leaves(self.layout))
         return {i: self._fingerprint(leaf) for i, leaf in leaves if isinstance(leaf, Placed)}
+
+    def _bytes(self) -> torch.Tensor:
+        return window(self.region.storage, torch.uint8, (self.region.handle.size,))
 
     def _fingerprint(self, place: Placed) -> list[int]:
         count = (place.stop - place.start) // 4
@@ -159,6 +182,12 @@ class SharedTensors:
             self._weights[words.device, length] = fresh
         weights = self._weights[words.device, length]
         return torch.stack([(p * weights[: len(p)]).sum() for p in words.split(length)]).tolist()
+
+
+def broken_zone(zones: Sequence[torch.Tensor], fill: int) -> str | None:
+    """Takes the bytes before a tensor and those after it, and says where they have changed."""
+    sides = zip(("before the start", "past the end"), zones, strict=False)
+    return next((side for side, zone in sides if bool((zone.cpu() != fill).any())), None)
 
 
 def _aligned(size: int, unit: int = _ALIGNMENT) -> int:

@@ -96,10 +96,9 @@ def seed_everything(seed: int) -> None:
 
 
 def set_tf32(options: Options) -> None:
-    """KernelBench leaves PyTorch's defaults: TF32 in convolutions, and not in matrix products."""
-    if options.strict or options.tf32:
-        torch.backends.cuda.matmul.allow_tf32 = options.tf32
-        torch.backends.cudnn.allow_tf32 = options.tf32
+    """Without `tf32`, PyTorch's defaults stay: TF32 in cuDNN, and not in matrix products."""
+    if options.tf32:
+        torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = True
 
 
 def forced_dtype(options: Options) -> torch.dtype | None:
@@ -164,15 +163,3 @@ def place(model: Any, device: torch.device, dtype: torch.dtype | None) -> Any:
     if dtype is not None:  # Not `to`, which would also cast complex weights.
         model._apply(lambda tensor: tensor.to(dtype) if tensor.is_floating_point() else tensor)
     return model
-
-
-def weights(model: Any) -> dict[str, torch.Tensor]:
-    """Parameters and buffers by name."""
-    if not isinstance(model, torch.nn.Module):
-        return {}
-    parameters, buffers = model.named_parameters, model.named_buffers
-    return {
-        name: tensor.detach()
-        for name, tensor in (*parameters(remove_duplicate=False), *buffers(remove_duplicate=False))
-        if not torch.nn.parameter.is_lazy(tensor) and tensor.layout is torch.strided
-    }

@@ -20,6 +20,12 @@ class Leaf:
     """What a solution must match before its values count: `a float32 tensor of shape …`, `None`."""
     values: torch.Tensor | None = None
 
+    def copy(self) -> "Leaf":
+        return self if self.values is None else Leaf(self.kind, self.values.clone())
+
+    def detach(self) -> "Leaf":
+        return self if self.values is None else Leaf(self.kind, self.values.detach())
+
 
 def flatten(output: object, path: str = "output") -> dict[str, Leaf]:
     """Leaves by their Python path, such as `output[1]['mean']`. Lists and tuples count alike."""

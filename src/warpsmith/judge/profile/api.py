@@ -124,7 +124,7 @@ def _from_verdict(verdict: Verdict) -> Profile:
         time_us=verdict.time_us,
         reference_time_us=verdict.reference_time_us,
         speedup=verdict.speedup,
-        bandwidth_gbps=_gbps(verdict, verdict.time_us),
+        bandwidth_gbps=_gbps(verdict, verdict.gpu_time_us or verdict.time_us),
         kernels=tuple(KernelProfile(**dataclasses.asdict(kernel)) for kernel in verdict.kernels),
     )
 

@@ -1,4 +1,4 @@
-"""Runs a solution under a profiler. Both functions are tasks, each in a scratch folder."""
+"""Runs a solution under a profiler or compute-sanitizer, as a task in a scratch folder."""
 
 import dataclasses
 import json
@@ -22,26 +22,49 @@ from warpsmith.judge.process import sandbox
 from warpsmith.judge.profile import ncu
 from warpsmith.judge.profile.launch import Launch
 from warpsmith.judge.profile.specs import holding
+from warpsmith.judge.referee.inputs.shapes import Cut, crop
 from warpsmith.judge.referee.reference import Reference
 
 _WARM_UP_CALLS = 2
+_MOST_SANITIZED = 256  # Launches. A recurrence repeats its kernels thousands of times.
 
 
 def under_ncu(order: tuple[str, Job]) -> str:
-    """ncu's log. It can't attach to a running process, so this module is run afresh."""
+    """ncu's log."""
     tool, job = order
     log = Path("ncu.log").absolute()
-    program = [sys.executable, "-P", "-m", __name__, "job.pickle"]
-    Path(program[-1]).write_bytes(pickle.dumps(job))
+    program = _program(_profile, job, torch.cuda.profiler.profile)
     code = subprocess.call(ncu.command(tool, str(log), program), env={**os.environ, "LC_ALL": "C"})
     text = log.read_text(errors="replace") if log.exists() else ""
     return f"{text}\n==ERROR== it exited with code {code}" if code else text
 
 
+def under_sanitizer(order: tuple[str, Job, list[str], Cut, int]) -> list[str]:
+    """The logs of memcheck and of racecheck, which run side by side on the named kernels."""
+    tool, job, kernels, cut, seed = order
+    options = ["--report-api-errors=no", "--show-backtrace=device", "--print-limit=8"]
+    options += [f"--launch-count={_MOST_SANITIZED}", *(f"--kernel-name=kns={k}" for k in kernels)]
+    environment = os.environ | {
+        "NVCC_APPEND_FLAGS": f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo",
+        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # Or a tensor's end would lie inside a larger block.
+    }
+    program, runs = _program(_call_once, job, cut, seed), {}
+    for check in ("memcheck", "racecheck"):
+        log = Path(f"{check}.log").absolute()
+        command = [tool, f"--tool={check}", f"--log-file={log}", *options, *program]
+        runs[log] = subprocess.Popen(command, env=environment)
+    codes = {log: run.wait() for log, run in runs.items()}
+    return [
+        (log.read_text(errors="replace")[: 1 << 16] if log.exists() else "")
+        + (f"\n========= Error: it exited with code {code}" if code else "")
+        for log, code in codes.items()
+    ]
+
+
 def under_pytorch(job: Job) -> list[dict[str, Any]]:
     """The fields of each `Launch`. Only the exported trace has a launch's size and resources."""
     recording = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA])
-    _run(job, lambda: recording)
+    _profile(job, lambda: recording)
     trace = Path("trace.json").absolute()
     recording.export_chrome_trace(str(trace))
     launches = [
@@ -60,21 +83,42 @@ def under_pytorch(job: Job) -> list[dict[str, Any]]:
     return [dataclasses.asdict(launch) for launch in longest.values()]
 
 
-def _run(job: Job, recording: Callable[[], AbstractContextManager[object]]) -> None:
-    """Makes the model as a worker does, and records one warm call with the GPU to itself."""
+def _program(function: Callable[..., None], *arguments: object) -> list[str]:
+    """NVIDIA's tools can't attach to a running process, so this module is run afresh."""
+    Path("call.pickle").write_bytes(pickle.dumps((function, arguments)))
+    return [sys.executable, "-P", "-m", __name__, "call.pickle"]
+
+
+def _load(job: Job) -> tuple[Any, Reference]:
+    """Makes the model as a worker does. The reference is there to draw its inputs."""
     options, seed, device = job.options, job.options.seed or 0, torch.device("cuda", 0)
     dtype = loading.forced_dtype(options)
     loading.set_tf32(options)
     intercept(job.solution, stock=options.stock_build)
+    torch.cuda.synchronize()  # A tool connects to this process when CUDA starts.
+    sandbox.confine()
+    reference = Reference(job, device, seed)
+    problem, arguments = loading.import_problem(job.problem, seed)
+    model_class = loading.import_solution(job.solution, problem)
+    model = loading.construct(model_class, loading.cast(arguments, dtype, device), seed)
+    torch.set_grad_enabled(False)
+    return loading.place(model, device, dtype), reference
+
+
+def _call_once(job: Job, cut: Cut, seed: int) -> None:
+    """The referee that asked for this holds the GPU's lock."""
+    model, reference = _load(job)
+    inputs = crop(reference.draw(seed), cut) if cut else reference.draw(seed)
+    signal.setitimer(signal.ITIMER_REAL, job.options.timeout)
+    model(*inputs)
+    torch.cuda.synchronize()
+
+
+def _profile(job: Job, recording: Callable[[], AbstractContextManager[object]]) -> None:
+    """Records one warm call, with the GPU to itself."""
+    options, seed = job.options, job.options.seed or 0
     with holding("checking"):
-        torch.cuda.synchronize()  # ncu connects to this process when CUDA starts.
-        sandbox.confine()
-        reference = Reference(job, device, seed)
-        problem, arguments = loading.import_problem(job.problem, seed)
-        model_class = loading.import_solution(job.solution, problem)
-        model = loading.construct(model_class, loading.cast(arguments, dtype, device), seed)
-        loading.place(model, device, dtype)
-        torch.set_grad_enabled(False)
+        model, reference = _load(job)
         for _ in range(_WARM_UP_CALLS):
             model(*reference.draw(seed))
         inputs = reference.draw(seed)
@@ -88,4 +132,5 @@ def _run(job: Job, recording: Callable[[], AbstractContextManager[object]]) -> N
 
 
 if __name__ == "__main__":
-    _run(pickle.loads(Path(sys.argv[1]).read_bytes()), torch.cuda.profiler.profile)
+    function, arguments = pickle.loads(Path(sys.argv[1]).read_bytes())
+    function(*arguments)

@@ -1,8 +1,10 @@
 """What the stages of one job share: where it runs, and the verdict as far as it is known."""
 
+import hashlib
 import platform
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -21,6 +23,18 @@ class Retry(BaseException):
         self.changes = changes
 
 
+@dataclass(frozen=True)
+class Attempt:
+    """What earlier tries of the job have shown."""
+
+    alone: bool = False
+    """Whether the job has the GPU to itself, after it ran out of memory beside others."""
+    skip: Sequence[str] = ()
+    """The trials that the reference did not survive."""
+    retimed: bool = False
+    """Whether the worker's clock and ours disagreed, which a busy host can cause too."""
+
+
 @dataclass
 class Findings:
     """Each stage adds to them as it goes, so that a failure still reports what came before it."""
@@ -34,8 +48,7 @@ class Findings:
 class Context:
     caller: Caller
     job: Job
-    alone: bool
-    """Whether the job has the GPU to itself, after it ran out of memory beside others."""
+    attempt: Attempt
     findings: Findings = field(default_factory=Findings)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
 
@@ -58,5 +71,13 @@ class Context:
 
     def retry_alone(self) -> None:
         """Returns only if no other job can have been in the way."""
-        if self.device.type == "cuda" and not self.alone:
+        if self.device.type == "cuda" and not self.attempt.alone:
             raise Retry(alone=True)
+
+    def retry_without(self, name: str) -> NoReturn:
+        raise Retry(skip=[*self.attempt.skip, name])
+
+    def seed_for(self, *purpose: object) -> int:
+        """Hashed, so that the seeds which a worker is told say nothing of the inputs to come."""
+        words = repr((self.job.options.seed, *purpose)).encode()
+        return int.from_bytes(hashlib.sha256(words).digest()[:7])

@@ -1,7 +1,7 @@
 """The process that gives the verdict. It runs the problem's code, and never the solution's.
 
-A job has three stages: build_stage.py, checks.py and timing_stage.py. Each raises `Failure` at the
-first fault, and a job that gets through those that it asked for is a `pass`.
+A job goes through build_stage.py, checks.py, timing/stage.py and, on request, further.py and
+sanitizer.py. Each raises `Failure` at the first fault, and a job that gets through is a `pass`.
 """
 
 import functools
@@ -11,35 +11,40 @@ from typing import Any
 import torch
 
 from warpsmith.common.diagnostics import Diagnostic
-from warpsmith.judge.job import Stage
+from warpsmith.judge.job import FurtherCheck, Stage
 from warpsmith.judge.model import exceptions, loading
 from warpsmith.judge.process.channel import Channel
-from warpsmith.judge.referee.build_stage import BuildStage
-from warpsmith.judge.referee.checks import OWN, Checks, seed_for
-from warpsmith.judge.referee.context import VERSIONS, Context, Retry
+from warpsmith.judge.referee.build_stage import VARIED_WEIGHTS, BuildStage
+from warpsmith.judge.referee.checks import OWN, Checks
+from warpsmith.judge.referee.context import VERSIONS, Attempt, Context, Retry
+from warpsmith.judge.referee.further import FurtherChecks
 from warpsmith.judge.referee.proxies import Caller, WorkerProxy
 from warpsmith.judge.referee.reference import Reference
-from warpsmith.judge.referee.timing_stage import TimingStage
+from warpsmith.judge.referee.sanitizer import Sanitizer
+from warpsmith.judge.referee.study import study
+from warpsmith.judge.referee.timing.stage import TimingStage
 from warpsmith.judge.verdict import Failure, Status, Verdict
+
+_DEGENERATE = (
+    "The problem is degenerate: its output was the same for every input, so a speedup says nothing."
+)
 
 
 def main(channel: Channel, server: socket.socket) -> None:
     (job, attempt), _ = channel.next_order()
     try:
-        context = Context(Caller(channel, server), job, attempt["alone"])
-        channel.report(verdict=Referee(context, attempt["skip"]).verdict().to_json())
+        context = Context(Caller(channel, server), job, Attempt(**attempt))
+        channel.report(verdict=Referee(context).verdict().to_json())
     except Retry as retry:
         channel.report(retry=attempt | retry.changes)
 
 
 class Referee:
-    def __init__(self, context: Context, skip: list[str]) -> None:
-        """`skip` names the variations that broke the reference's CUDA context in earlier tries."""
+    def __init__(self, context: Context) -> None:
         assert context.job.options.seed is not None
         self._context = context
         self._options = context.job.options
         self._seed = context.job.options.seed
-        self._skip = skip
         self._taken_share = 0.0
         self._checks: Checks | None = None
 
@@ -55,7 +60,8 @@ class Referee:
                 fault = self._out_of_memory(Failure(Status.UNAVAILABLE, message))
             else:
                 cause = exceptions.headline(exceptions.diagnose(error, self._context.job.problem))
-                fault = Failure(Status.UNAVAILABLE, f"The judge failed: {cause}")
+                lead = exceptions.machine_fault(error) or "The judge failed"
+                fault = Failure(Status.UNAVAILABLE, f"{lead}: {cause}")
         else:
             return Verdict(status=Status.PASS, message=message, **self._facts())
         return fault.verdict(**self._facts())
@@ -64,62 +70,89 @@ class Referee:
         context, options, fields = self._context, self._options, self._context.findings.fields
         context.choose_device()
         loading.set_tf32(options)
-        weight_seed = seed_for(self._seed, "weights") if options.strict else self._seed
+        weight_seed = context.seed_for("weights") if options.strict else self._seed
         reference = Reference(context.job, context.device, weight_seed)
+        if options.strict and not options.tf32:
+            reference.forgo_tf32()
         torch.set_grad_enabled(False)
-        worker, measurement = context.start_worker("solution", options.timeout), None
+        sanitizer = Sanitizer(context)
+        worker = context.start_worker("solution", options.timeout)
         try:
             build = BuildStage(context, reference, worker)
             build.run()
             if context.job.stage is Stage.BUILD:
                 return "The solution builds, and its model can be made."
             checks = self._checks = self._prepare_checks(reference, worker)
-            try:
-                checks.own(worker)
-            except Failure as failure:
-                if failure.mismatch:
-                    build.explain_mismatch()
-                raise
+            build.settle_weights(checks.own)
+            checks.passed += [VARIED_WEIGHTS] * bool(reference.varied_weights)
+            further = FurtherChecks(context, reference, checks)
+            further.run(FurtherCheck.BUFFERS, FurtherCheck.GRADIENTS)
             # An extreme input could leave its mark on a model's state, so there they come last.
-            if not reference.keeps_state:
-                checks.varied(worker)
-            timing = TimingStage(context, reference, checks)
+            if not reference.traits.keeps_state:
+                checks.varied()
+            timing = TimingStage(context, reference, checks.trials)
             if context.job.stage is Stage.EVAL:
-                measurement = timing.time_solution(worker)
-            elif options.require_kernel:
+                timed = options.backward and FurtherCheck.GRADIENTS in further.passed
+                timing.time_solution(worker, further.every_gradient if timed else None)
+            elif options.require_kernel or sanitizer.wanted:
                 timing.list_kernels(worker)
-            if reference.keeps_state:
-                checks.varied(worker)
+            # After the timing, since other shapes can make a solution compile itself anew.
+            further.run(FurtherCheck.SHAPES, FurtherCheck.LAYOUTS, FurtherCheck.INTEGERS)
+            if reference.traits.keeps_state:
+                checks.varied()
             if options.require_kernel and not any(kernel.own for kernel in fields["kernels"]):
                 message = (
                     "The solution launches no kernel of its own, and --require-kernel asks for one."
                 )
                 raise Failure(Status.REJECTED, message)
             build.list_builds()  # Some build in their first call.
+            if sanitizer.wanted:
+                sanitizer.cut_inputs(reference, checks, further)
         finally:
             # Before the reference is timed, so that nothing of the solution can slow it.
             fields |= {"built": worker.imported, "output": worker.close()}
-        varied = len(checks.passed) - 1
-        kinds = f"{varied} varied kind{'s' if varied > 1 else ''}"
-        right = f"Right on {OWN}" + (f" and on {kinds}." if varied else ".")
-        return right if measurement is None else f"{right} {timing.compare(measurement)}"
+        untested = further.untested
+        if options.requires(FurtherCheck.SANITIZER) and context.device.type == "cpu":
+            sanitizer.give_up("it needs a GPU")
+        if sanitizer.wanted and sanitizer.run():
+            further.passed.append(FurtherCheck.SANITIZER)
+        elif sanitizer.applies:
+            untested.append(FurtherCheck.SANITIZER.value)
+        sentences = [_right_on(len(checks.passed) - 1, further.passed)]
+        checks.passed += (kind.value for kind in further.passed)
+        if context.job.stage is Stage.EVAL:
+            sentences.append(timing.compare())
+        if checks.degenerate:
+            sentences.append(_DEGENERATE)
+        fields |= {"untested": tuple(untested), "degenerate": checks.degenerate}
+        return " ".join(sentences)
 
     def _prepare_checks(self, reference: Reference, worker: WorkerProxy) -> Checks:
-        context, findings = self._context, self._context.findings
+        context, findings, traits = self._context, self._context.findings, reference.traits
         context.caller.hold("checking")
         context.caller.say(f"checking with seed {self._seed}")
         worker.start("place")  # The two CUDA contexts start side by side.
         self._taken_share = _taken_share(context.device)
         reference.place()
-        reference.study(functools.partial(seed_for, self._seed, "study"))
-        if reference.ignores_seed:
+        try:
+            study(reference, functools.partial(context.seed_for, "study"))
+        except Failure:
+            if not reference.varied_weights:
+                raise
+            context.retry_without(VARIED_WEIGHTS)
+        if traits.gives_nan and reference.varied_weights:
+            context.retry_without(VARIED_WEIGHTS)
+        if VARIED_WEIGHTS in context.attempt.skip:
+            findings.notes.append(
+                f"Not tried with {VARIED_WEIGHTS}: the reference is undefined there."
+            )
+        if traits.ignores_seed:
             findings.notes.append(
                 "get_inputs() gives other values for the same seed, so --seed can't repeat this "
                 "run. Draw them from the default generators of PyTorch or NumPy."
             )
-        findings.fields["input_bytes"] = reference.input_bytes
-        findings.fields["output_bytes"] = reference.output_bytes
-        checks = Checks(context, reference, self._skip)
+        findings.fields |= {"input_bytes": traits.input_bytes, "output_bytes": traits.output_bytes}
+        checks = Checks(context, reference, worker)
         checks.trials.make_room()
         worker.finish()
         return checks
@@ -145,6 +178,12 @@ class Referee:
             "seed": self._seed,
             "versions": VERSIONS,
         }
+
+
+def _right_on(varied: int, further: list[FurtherCheck]) -> str:
+    kinds = f" and on {varied} varied kind{'s' * (varied > 1)}" if varied else ""
+    more = f" It also passed these checks: {', '.join(further)}." if further else ""
+    return f"Right on {OWN}{kinds}.{more}"
 
 
 def _taken_share(device: torch.device) -> float:

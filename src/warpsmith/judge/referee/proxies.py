@@ -15,7 +15,7 @@ from warpsmith.judge.model.ipc import Region, window
 from warpsmith.judge.model.outputs import Index
 from warpsmith.judge.process import sandbox
 from warpsmith.judge.process.channel import Channel, GarbledError
-from warpsmith.judge.process.child import Child
+from warpsmith.judge.process.child import Child, Role
 from warpsmith.judge.verdict import Failure, Measurement, Status, Verdict
 
 # A worker may confess to these, and can claim nothing else.
@@ -50,6 +50,12 @@ class Caller:
             self.channel.next_order()
             self.use = use
 
+    def start_child(self, role: Role, job: Job) -> Child:
+        # With no network, Hugging Face's libraries would retry for long before using their cache.
+        environment = {"HF_HUB_OFFLINE": "1"}
+        environment |= sandbox.named_variables([*job.options.env, "CUDA_VISIBLE_DEVICES"])
+        return Child(self.server, role, self.channel.socket, job.options.memory_limit, environment)
+
     def baseline(self, key: str) -> Measurement | None:
         self.channel.report(baseline=key)
         measurement: Measurement | None = self.channel.next_order()[0]
@@ -69,12 +75,7 @@ class WorkerProxy:
         self._use_before_build: Use = "none"
         self._attached: dict[str, Region] = {}
         self.imported = False
-        # With no network, Hugging Face's libraries would retry for long before using their cache.
-        environment = {"HF_HUB_OFFLINE": "1"}
-        environment |= sandbox.named_variables([*job.options.env, "CUDA_VISIBLE_DEVICES"])
-        self._child = Child(
-            caller.server, "worker", caller.channel.socket, job.options.memory_limit, environment
-        )
+        self._child = caller.start_child("worker", job)
         self._child.channel.order((job, contestant, str(device)))
         self.gaps: list[str] = self._child.channel.next_report()["gaps"]
 
@@ -106,16 +107,24 @@ class WorkerProxy:
                 case report:
                     raise self._confession(report)
 
+    def is_usable(self) -> bool:
+        """Whether it has survived its last error, and its CUDA context has too."""
+        try:
+            self("synchronize")
+        except (Failure, OSError, ValueError):
+            return False
+        return True
+
     def attach(self, name: str, region: Region) -> None:
         if self._attached.get(name) is not region:
             self("attach", region.fds, name=name, handle=region.handle)
             self._attached[name] = region
 
-    def read(self, path: str, index: Index, like: torch.Tensor) -> torch.Tensor:
-        """A slice of the last call's output. It lasts until the next is read."""
+    def read(self, call: int, path: str, index: Index, like: torch.Tensor) -> torch.Tensor:
+        """A slice of an output of the last order's calls. It lasts until the next is read."""
         if self._attached["window"].storage.is_cuda:
             torch.cuda.synchronize()  # Our kernels may still be reading the slice before.
-        self("read", path=path, index=index)
+        self("read", call=call, path=path, index=index)
         shape = [cut.stop - cut.start for cut in index]
         return window(self._attached["window"].storage, like.dtype, shape).to(like.device)
 

@@ -1,30 +1,32 @@
 """One trial: the same inputs go to the reference and to a worker, and the outputs are compared."""
 
-import dataclasses
 import functools
 import gc
 import math
 import time
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.utils._pytree import keystr, tree_leaves_with_path
+from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 
 from warpsmith.common.diagnostics import Diagnostic, shorten
-from warpsmith.judge.job import Precision
-from warpsmith.judge.model import ipc, loading
-from warpsmith.judge.model.ipc import SLICE_ELEMENTS, Region, SharedTensors
-from warpsmith.judge.model.outputs import Index, Leaf, tensors
-from warpsmith.judge.referee import compare
-from warpsmith.judge.referee.compare import Comparison, Tolerance
-from warpsmith.judge.referee.conditioning import WIDENING, ErrorMetric, ReferenceAccuracy
+from warpsmith.judge.model import ipc
+from warpsmith.judge.model.calls import Watch
+from warpsmith.judge.model.ipc import SLICE_ELEMENTS, Placed, Region, SharedTensors
+from warpsmith.judge.model.outputs import Leaf, tensors
+from warpsmith.judge.referee.accuracy.assessor import Assessor
+from warpsmith.judge.referee.accuracy.compare import Comparison
 from warpsmith.judge.referee.context import Context
+from warpsmith.judge.referee.inputs.nests import Inputs
 from warpsmith.judge.referee.proxies import WorkerProxy, garbled
 from warpsmith.judge.referee.reference import LARGE_BYTES, Kind, Reference, Trial
 from warpsmith.judge.verdict import Failure, Mismatch, Status
 from warpsmith.measure.timing import synchronize
 
-_VARIED_SLACK = 4  # Extreme inputs cost honest approximations a little more.
+Report = dict[str, Any]
+"""The worker's. `round_trip_us` is by our own clock, and `absent` has the leaves that it lacks."""
+
 _RANDOM_HINT = (
     "The reference draws random numbers. A kernel with its own stream of them can't match: "
     "draw them with the same PyTorch calls, in the same order."
@@ -38,50 +40,59 @@ _KERNELBENCH_RANDOM_HINT = (
 class Trials:
     """Holds the shared memory, and what the trials of one job have shown so far."""
 
-    def __init__(self, context: Context, reference: Reference, accuracy: ReferenceAccuracy) -> None:
+    def __init__(self, context: Context, reference: Reference) -> None:
         self._reference = reference
+        self._traits = reference.traits
         self._options = context.job.options
         self._device = device = context.device
-        self._accuracy = accuracy
         self._window = Region(1, device)
-        self._widened: dict[str, float] = {}
         self._fingerprints: dict[int, list[int]] = {}
-        self.shared = SharedTensors(device)
-        self.tolerance: float | None = None
+        self._passed_shapes: set[object] = set()
+        self.assessor = Assessor(context, reference)
+        self.shared = SharedTensors(device, guarded=self._options.strict)
         self.max_error: float | None = None
+
+    @property
+    def shapes(self) -> tuple[tuple[int, ...], ...]:
+        """Of the inputs that were shared last."""
+        return tuple(p.shape for p in tree_leaves(self.shared.layout[0]) if isinstance(p, Placed))
+
+    def share(self, calls: list[Inputs]) -> None:
+        self.shared.put(calls)
+        if self._options.strict:
+            self._fingerprints = self.shared.fingerprints()
 
     def expect(self, trial: Trial) -> dict[str, Leaf]:
         """Puts the inputs in shared memory, and runs the reference."""
-        inputs = trial.make()
-        self.shared.put(inputs)
-        if self._reference.input_bytes > LARGE_BYTES and not self._reference.writes:
+        self.assessor.accuracy.forget()
+        self.share([inputs := trial.make()])
+        if self._traits.input_bytes > LARGE_BYTES and not self._traits.writes:
             # A private copy is safer from the worker, but it is one large tensor more.
-            inputs = ipc.views(self.shared.layout, self.shared.region.storage)
+            inputs = ipc.views(self.shared.layout[0], self.shared.region.storage)
             # Give its block back now: a small tensor that is cut from it would pin all of it.
             gc.collect()
             self.make_room()
-        if self._options.strict:
-            self._fingerprints = self.shared.fingerprints()
-        return self._reference(inputs, trial.seed)
+        return self._reference(inputs, trial)
 
     def call(
-        self, worker: WorkerProxy, seed: int, mode: str, expected: dict[str, Leaf]
-    ) -> dict[str, Any]:
-        """Calls the worker's model on the shared inputs. `round_trip_us` is by our own clock."""
-        values = tensors(expected).values()
-        size = max((min(t.numel(), SLICE_ELEMENTS) * t.element_size() for t in values), default=0)
-        if size > self._window.handle.size:
-            self._window = Region(1 << (size - 1).bit_length(), self._device)
+        self,
+        worker: WorkerProxy,
+        seeds: list[int],
+        mode: str,
+        watch: Watch,
+        sizes: Sequence[int] = (),
+    ) -> Report:
+        """Calls the worker's model on the shared inputs. `sizes` are the outputs', in bytes."""
         self.make_room()
         worker.attach("inputs", self.shared.region)
-        worker.attach("window", self._window)
-        sizes = [tensor.nbytes for tensor in values]
+        order = {"layouts": self.shared.layout, "seeds": seeds, "watch": watch, "sizes": sizes}
         started = time.perf_counter_ns()
-        report = worker("call", layout=self.shared.layout, seed=seed, mode=mode, sizes=sizes)
+        report = worker("call", mode=mode, reseed=self._traits.draws_random, **order)
         round_trip_us = (time.perf_counter_ns() - started) / 1e3
-        if not isinstance(report, dict) or not isinstance(report.get("kinds"), dict):
+        kinds = report.get("kinds") if isinstance(report, dict) else None
+        if not isinstance(kinds, list) or [type(each) for each in kinds] != [dict] * len(seeds):
             raise garbled()
-        return report | {"round_trip_us": round_trip_us}
+        return dict(report, round_trip_us=round_trip_us)
 
     def make_room(self) -> None:
         """Finishes our work on the GPU, and gives back the memory that our allocator has spare."""
@@ -98,115 +109,105 @@ class Trials:
         expected: dict[str, Leaf] | None = None,
         *,
         trusted: bool = False,
-    ) -> dict[str, Any]:
+    ) -> Report:
         """Raises `Failure` at a fault. A `trusted` worker takes the same steps unjudged."""
         expected = self.expect(trial) if expected is None else expected
         # KernelBench seeds once for both calls, so the solution's draws follow the reference's.
-        other_stream = not self._options.strict and self._reference.draws_random
-        report = self.call(worker, trial.seed + other_stream, mode, expected)
+        other_stream = not self._options.strict and self._traits.draws_random
+        sizes = [tensor.nbytes for tensor in tensors(expected).values()]
+        watch = self._reference.watch(trial)
+        report = self.call(worker, [trial.seed + other_stream], mode, watch, sizes)
         if self._options.strict:
-            self._check_inputs(report)
-        self._check_structure(trial, expected, report["kinds"])
-        for path, output in tensors(expected).items():
-            values = ipc.at_hand(output)
-            read = functools.partial(worker.read, path, like=values)
-            if not self._options.strict:
-                result = self._compare_as_kernelbench(values, read)
-            else:
-                result = self._compare(trial, path, values, read, trusted)
+            self._check_inputs(report, guards=mode == "check")
+        report["absent"] = self._compare(worker, trial, 0, expected, report["kinds"][0], trusted)
+        worker("release", trim=mode == "check" and self._traits.output_bytes > LARGE_BYTES)
+        return report
+
+    def burst(self, worker: WorkerProxy, trials: list[Trial], *, trusted: bool) -> Report:
+        """The worker makes the calls back to back, and then each of them is checked."""
+        self.share(calls := [trial.make() for trial in trials])
+        seeds, watch = [trial.seed for trial in trials], self._reference.watch(trials[0])
+        report = self.call(worker, seeds, "burst", watch)
+        if not trusted:
+            self._check_inputs(report, guards=False)
+            for number, trial in enumerate(trials):
+                expected = self._reference(calls[number], trial)
+                self._compare(worker, trial, number, expected, report["kinds"][number], False)
+        worker("release", trim=False)
+        return report
+
+    def _check_inputs(self, report: Report, *, guards: bool) -> None:
+        after, layouts = self.shared.fingerprints(), self.shared.layout
+        may_change = {
+            leaves[i].start
+            for leaves in map(tree_leaves, layouts)
+            for i in self._traits.writes
+            if i < len(leaves) and isinstance(leaves[i], Placed)
+        }
+        for i, (path, leaf) in enumerate(tree_leaves_with_path(layouts)):
+            name = f"inputs{keystr(path[1:])}"
+            if guards and i in after and (side := self.shared.overrun(leaf)):
+                message = f"The solution writes just {side} of {name}. Check its bounds."
+                raise Failure(Status.REJECTED, message)
+            if after.get(i) != self._fingerprints.get(i) and leaf.start not in may_change:
+                message = (
+                    f"The solution changes {name}, which the reference leaves alone. "
+                    "Write the result to a new tensor."
+                )
+                raise Failure(Status.REJECTED, message)
+        if report.get("reshaped") and not self._traits.writes:
+            message = "The solution changes an input's shape or storage in place. Make a view."
+            raise Failure(Status.REJECTED, message)
+
+    def _compare(
+        self,
+        worker: WorkerProxy,
+        trial: Trial,
+        call: int,
+        expected: dict[str, Leaf],
+        got: dict[str, Any],
+        trusted: bool,
+    ) -> list[str]:
+        """Returns the gradients and the state that the solution does not have."""
+        absent = self._check_structure(trial, expected, got)
+        values = tensors({path: leaf for path, leaf in expected.items() if path not in absent})
+        for path in _returned_inputs(values) if len(self.shapes) == 1 else ():
+            del values[path]
+            self.assessor.accuracy.notes[path] = (
+                f"The reference writes its output into {path}, which the solution may leave alone."
+            )
+        for path, output in values.items():
+            size = min(output.numel(), SLICE_ELEMENTS) * output.element_size()
+            if size > self._window.handle.size:
+                self._window = Region(1 << (size - 1).bit_length(), self._device)
+            worker.attach("window", self._window)
+            near = ipc.at_hand(output)
+            read = functools.partial(worker.read, call, path, like=near)
+            result = self.assessor.compare(trial, path, near, read, trusted=trusted)
             if result.wrong and not trusted:
                 raise self._wrong_values(trial, path, result)
             if trial.kind is Kind.OWN:
                 self.max_error = max(self.max_error or 0.0, result.worst)
-        self._accuracy.forget()
-        worker("release", trim=mode == "check" and self._reference.output_bytes > LARGE_BYTES)
-        return report
-
-    def _check_inputs(self, report: dict[str, Any]) -> None:
-        after = self.shared.fingerprints()
-        leaves = tree_leaves_with_path(self.shared.layout)
-        may_change = {leaves[i][1].start for i in self._reference.writes if i in after}
-        for i, (path, leaf) in enumerate(leaves):
-            if after.get(i) != self._fingerprints.get(i) and leaf.start not in may_change:
-                message = (
-                    f"The solution changes inputs{keystr(path)}, which the reference leaves alone. "
-                    "Write the result to a new tensor."
-                )
-                raise Failure(Status.REJECTED, message)
-        if report.get("reshaped") and not self._reference.writes:
-            message = "The solution changes an input's shape or storage in place. Make a view."
-            raise Failure(Status.REJECTED, message)
+        self.assessor.accuracy.forget()
+        self._passed_shapes.add(self.shapes)
+        return absent
 
     def _check_structure(
         self, trial: Trial, expected: dict[str, Leaf], got: dict[str, Any]
-    ) -> None:
-        if got.keys() != expected.keys():
-            wanted, given = (shorten(", ".join(paths), 150) for paths in (expected, got))
-            raise self._wrong(trial, f"the solution returns {given}, and the reference {wanted}")
+    ) -> list[str]:
+        wanted, given = ([p for p in paths if p.startswith("output")] for paths in (expected, got))
+        if set(wanted) != set(given):
+            ours, theirs = (shorten(", ".join(paths), 150) for paths in (wanted, given))
+            raise self._wrong(trial, f"the solution returns {theirs}, and the reference {ours}")
+        absent = [path for path in expected if path not in got]
+        if absent and trial.kind is not Kind.VARIED:
+            raise self._wrong(trial, f"the solution gives no {absent[0]}")
         for path, leaf in expected.items():
-            if got[path] != leaf.kind:
-                given = shorten(str(got[path]), 150)
-                raise self._wrong(trial, f"{path} is {given}, not {leaf.kind}")
-
-    def _compare_as_kernelbench(self, expected: torch.Tensor, read: compare.Read) -> Comparison:
-        usual = 1e-4 if self._options.precision is Precision.FP32 else 1e-2
-        self.tolerance = self._options.tolerance or usual
-
-        def errors(got: torch.Tensor, index: Index) -> torch.Tensor:
-            return compare.kernelbench_errors(got, expected[index])
-
-        return compare.compare(expected, read, errors, self.tolerance)
-
-    def _compare(
-        self, trial: Trial, path: str, expected: torch.Tensor, read: compare.Read, trusted: bool
-    ) -> Comparison:
-        """Compares at the base tolerance, and asks how far the reference holds only if need be."""
-        limits = self._limits(trial, expected.dtype)
-        tolerance = max(limits.base, self._widened.get(path, 0.0))
-        scale = max(
-            compare.scale_of(expected),
-            compare.least_scale(expected.dtype, limits.base),
-            0.0 if trial.kind is Kind.VARIED else self._reference.typical.get(path, 0.0),
-        )
-        metric = ErrorMetric(expected, scale, finite_only=trial.kind is Kind.VARIED)
-        result = compare.compare(expected, read, metric, tolerance)
-        first_look = trial.kind is Kind.OWN and path not in self._widened
-        if trusted or not (result.wrong or first_look):
-            return result
-
-        if limits.base < limits.cap:
-            close = result.wrong > 0 and result.worst <= limits.cap
-            overflows = trial.kind is Kind.VARIED and expected.element_size() == 2
-            metric.exact = self._accuracy.float64(trial, path, expected, close or overflows)
-        if trial.kind is Kind.OWN:
-            tolerance = self._widen(path, tolerance, metric.own_error(), limits)
-            return compare.compare(expected, read, metric, tolerance) if result.wrong else result
-
-        needed, unsteady = metric.allow_for(self._accuracy.jittered(trial, path), limits.cap)
-        result = compare.compare(expected, read, metric, max(tolerance, needed))
-        # Where the probes upset some elements, the solution's rounding may upset as many others.
-        if result.wrong <= unsteady and (math.isfinite(result.worst) or compare.is_exact(expected)):
-            return dataclasses.replace(result, wrong=0)
-        return result
-
-    def _limits(self, trial: Trial, dtype: torch.dtype) -> Tolerance:
-        dtypes = self._reference.dtypes | {dtype, loading.DTYPES[self._options.precision]}
-        usual, chosen = compare.tolerance_for(dtypes, self._options.tf32), self._options.tolerance
-        if trial.kind is Kind.OWN:
-            return usual if chosen is None else Tolerance(chosen, chosen)
-        base = chosen or min(_VARIED_SLACK * usual.base, usual.cap)
-        return Tolerance(base, max(base, usual.cap))
-
-    def _widen(self, path: str, tolerance: float, error: float, limits: Tolerance) -> float:
-        self._widened[path] = min(max(tolerance, WIDENING * error), limits.cap)
-        self.tolerance = max(self._widened.values())
-        if self._widened[path] > tolerance:
-            capped = ", its cap" if self._widened[path] == limits.cap else ""
-            self._accuracy.notes[path] = (
-                f"The reference's own error against float64 is {error:.2g} in {path}, which widens "
-                f"the tolerance to {self._widened[path]:.2g}{capped}."
-            )
-        return self._widened[path]
+            if got.get(path, leaf.kind) != leaf.kind:
+                raise self._wrong(
+                    trial, f"{path} is {shorten(str(got[path]), 150)}, not {leaf.kind}"
+                )
+        return absent
 
     def _wrong_values(self, trial: Trial, path: str, result: Comparison) -> Failure:
         total, pattern = math.prod(result.shape), result.pattern
@@ -218,7 +219,7 @@ class Trials:
         if pattern:
             fault += f" ({pattern})"
         worst = result.index, result.expected, result.got
-        mismatch = Mismatch(trial.name, path, *worst, result.wrong, total, pattern)
+        mismatch = Mismatch(trial.name, path, *worst, result.wrong, total, pattern, self.shapes)
         return self._wrong(trial, fault, mismatch)
 
     def _wrong(self, trial: Trial, fault: str, mismatch: Mismatch | None = None) -> Failure:
@@ -228,8 +229,30 @@ class Trials:
             message = f"Right on the problem's own inputs, but wrong with {trial.name}: {fault}."
         else:
             message = f"Wrong on {trial.name}: {fault}."
-        if trial.kind is Kind.TIMED:
+        message += self.describe_shapes()
+        if trial.kind is Kind.TIMED and self.shapes in self._passed_shapes:
             hint = "Inputs change between calls, so each call must do its work afresh."
-        if mismatch and self._reference.draws_random:
+        elif mismatch and _is_input(mismatch.output):
+            hint = "The reference writes to this input, so the solution must do the same."
+        elif mismatch and mismatch.got == "nan" and self._options.strict and trial.kind is Kind.OWN:
+            hint = (
+                "Memory that was never written holds NaN here, as does that just outside an input."
+            )
+        if mismatch and self._traits.draws_random:
             message += f" {_RANDOM_HINT if self._options.strict else _KERNELBENCH_RANDOM_HINT}"
         return Failure(status, message, [Diagnostic(None, fault, hint)], mismatch)
+
+    def describe_shapes(self) -> str:
+        """A sentence that starts with a space, or nothing."""
+        lead = " The input has shape" if len(self.shapes) == 1 else " The inputs have shapes"
+        return f"{lead} {shorten(', '.join(map(str, self.shapes)), 200)}." if self.shapes else ""
+
+
+def _is_input(path: str) -> bool:
+    return path.startswith("inputs") and not path.endswith(".grad")
+
+
+def _returned_inputs(values: dict[str, torch.Tensor]) -> list[str]:
+    """A function of one tensor that returns it, as `relu_` does, only saves memory by that."""
+    outputs = {(t.data_ptr(), t.numel()) for path, t in values.items() if path.startswith("output")}
+    return [p for p, t in values.items() if _is_input(p) and (t.data_ptr(), t.numel()) in outputs]

@@ -2,9 +2,10 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any, Literal
 
 import torch
@@ -15,11 +16,15 @@ from warpsmith.compiler.inline import intercept
 from warpsmith.compiler.lint import constructor_misfit
 from warpsmith.judge.job import Job
 from warpsmith.judge.model import exceptions, ipc, loading
+from warpsmith.judge.model.calls import Call, Watch
 from warpsmith.judge.model.ipc import Handle
-from warpsmith.judge.model.outputs import Index, flatten, sample, tensors
+from warpsmith.judge.model.outputs import Index, Leaf, sample, tensors
+from warpsmith.judge.model.weights import Constant, ConstantWeights
 from warpsmith.judge.process import sandbox
 from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.verdict import Failure, Status
+from warpsmith.judge.worker.adoption import adopt
+from warpsmith.judge.worker.guards import Guards
 from warpsmith.judge.worker.poison import mallopt, poisoned_memory
 from warpsmith.judge.worker.spawn import make_importable
 from warpsmith.judge.worker.tamper import Seal
@@ -27,7 +32,7 @@ from warpsmith.judge.worker.timer import Timer
 from warpsmith.measure.timing import synchronize
 
 Contestant = Literal["solution", "eager", "compiled"]
-Mode = Literal["check", "time", "list_kernels"]
+Mode = Literal["check", "time", "burst", "list_kernels"]
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
 
@@ -57,8 +62,11 @@ class Worker:
         self._source = job.solution if contestant == "solution" else job.problem
         self._fds: list[int] = []
         self._regions: dict[str, torch.UntypedStorage] = {}
-        self._outputs: dict[str, torch.Tensor] = {}
+        self._outputs: list[dict[str, torch.Tensor]] = []
         self._samples: dict[str, torch.Tensor] = {}
+        self._names: dict[str, str] = {}
+        self._cotangents: dict[str, torch.Tensor] = {}
+        self._reuses_outputs = True
         self._builds: list[Any] = []
         self._blame = Status.RUNTIME_ERROR
         self._model: Any = None
@@ -79,8 +87,8 @@ class Worker:
                 os._exit(0)
             self._channel.report(**report)
 
-    def load(self, seed: int) -> None:
-        """Imports the model's file and makes the model."""
+    def load(self, seed: int, vary: bool) -> list[Constant]:
+        """Imports the model's file, and makes the model."""
         options = self._job.options
         make_importable(self._job, seed)
         loading.set_tf32(options)
@@ -90,34 +98,37 @@ class Worker:
             self._source, stock=options.stock_build, while_building=self._building
         )
         with torch.enable_grad():
-            problem, arguments = loading.import_problem(self._job.problem, seed)
-            model_class = problem.Model
+            problem, self._arguments = loading.import_problem(self._job.problem, seed)
+            self._model_class = problem.Model
             if self._contestant == "solution":
                 self._blame = Status.COMPILE_ERROR
-                model_class = loading.import_solution(self._source, problem)
+                self._model_class = loading.import_solution(self._source, problem)
                 self._blame = Status.RUNTIME_ERROR
                 self._ask("imported")
-        arguments = loading.cast(arguments, loading.forced_dtype(options), self._device)
+        return self.construct(seed, None if vary else ())
+
+    def construct(self, seed: int, only: Collection[Constant] | None) -> list[Constant]:
+        """Returns the constant weights that were varied: all that there are, or `only` these."""
+        dtype = loading.forced_dtype(self._job.options)
+        arguments = loading.cast(self._arguments, dtype, self._device)
+        make = functools.partial(loading.construct, self._model_class, arguments, seed)
+        self._model, constants = None, ConstantWeights(seed, only)
         try:
-            self._model = loading.construct(model_class, arguments, seed)
+            self._model = constants.vary_in(make) if only is None or only else make()
         except TypeError:
             if misfit := constructor_misfit(self._source, self._job.problem):
                 raise Failure(Status.COMPILE_ERROR, misfit.message, [misfit]) from None
             raise
+        return list(constants.constants)
 
     def list_builds(self) -> list[dict[str, Any]]:
         return [dataclasses.asdict(build) for build in self._builds]
 
-    def take_weights(self, handle: Handle, layout: Any) -> list[str]:
-        """Returns the names of those that were not the same already."""
-        theirs, replaced = ipc.views(layout, ipc.attach(handle, self._fds)), []
-        for name, ours in loading.weights(self._model).items():
-            if name in theirs and theirs[name].shape == ours.shape and 0 not in ours.stride():
-                before = sample(ours)
-                ours.copy_(theirs[name])
-                if not torch.equal(before, sample(ours)):
-                    replaced.append(name)
-        return replaced
+    def take_weights(self, handle: Handle, layout: Any, by_shape: bool) -> dict[str, Any]:
+        theirs = ipc.views(layout, ipc.attach(handle, self._fds))
+        adoption = adopt(self._model, theirs, by_shape=by_shape)
+        self._names = adoption.names
+        return {"replaced": adoption.replaced, "doubtful": list(adoption.doubtful.values())}
 
     def place(self) -> None:
         loading.place(self._model, self._device, loading.forced_dtype(self._job.options))
@@ -128,47 +139,70 @@ class Worker:
     def attach(self, name: str, handle: Handle) -> None:
         self._regions[name] = ipc.attach(handle, self._fds)
 
-    def call(self, layout: Any, seed: int, mode: Mode, sizes: list[int]) -> dict[str, Any]:
-        """Calls the model on the shared inputs, and keeps its outputs for `read`."""
-        inputs = ipc.views(layout, self._regions["inputs"])
-        forms = _forms(inputs)
-        model, report = self._model, dict[str, Any]()
-        loading.seed_everything(seed)
-        if mode == "time":
-            output, report["wall_us"] = self._timer.time(lambda: model(*inputs))
-        elif mode == "list_kernels":
-            extensions = [build.name for build in self._builds]
-            output, kernels, peak = self._timer.list_kernels(lambda: model(*inputs), extensions)
-            report = {"kernels": [dataclasses.asdict(k) for k in kernels], "peak": peak}
+    def call(
+        self,
+        layouts: list[Any],
+        seeds: list[int],
+        watch: Watch,
+        mode: Mode,
+        sizes: list[int],
+        reseed: bool,
+    ) -> dict[str, Any]:
+        """Calls the model on each set of shared inputs, and keeps its outputs for `read`.
+
+        Only a burst has more than one set. Seeding between its calls would cool the host's caches,
+        so that is done only with `reseed`.
+        """
+        inputs = ipc.views(layouts, self._regions["inputs"])
+        forms, report = _forms(inputs), dict[str, Any]()
+        with self._timer.off_the_record():
+            calls = [
+                Call(
+                    self._model,
+                    arguments,
+                    watch,
+                    seed,
+                    self._names,
+                    self._cotangents if watch.has_gradients else {},
+                )
+                for arguments, seed in zip(inputs, seeds, strict=True)
+            ]
+        loading.seed_everything(seeds[0])
+        results: list[dict[str, Leaf]]
+        if mode == "burst":
+            results, report = self._burst(calls, seeds if reseed else None)
         else:
-            with poisoned_memory(self._device, sizes):
-                output = model(*inputs)
-            synchronize(self._device)
-        leaves = flatten(output)
-        self._keep(tensors(leaves))
-        kinds = {path: leaf.kind for path, leaf in leaves.items()}
+            output, report = self._call_once(calls[0], mode, sizes)
+            results = [calls[0].leaves(output)]
+        self._cotangents = calls[-1].cotangents
+        self._keep([tensors(leaves) for leaves in results])
+        kinds = [{path: leaf.kind for path, leaf in leaves.items()} for leaves in results]
         return report | {"kinds": kinds, "reshaped": _forms(inputs) != forms}
 
-    def read(self, path: str, index: Index) -> None:
+    def read(self, call: int, path: str, index: Index) -> None:
         """Copies a slice of an output to the shared window."""
-        piece = self._outputs[path][index]
+        piece = self._outputs[call][path][index]
         with self._timer.off_the_record():
             ipc.window(self._regions["window"], piece.dtype, piece.shape).copy_(piece)
 
     def release(self, trim: bool) -> None:
         """Drops the last call's outputs, and with `trim` gives their memory back to the GPU."""
         for path, before in self._samples.items():
-            if not torch.allclose(before, sample(self._outputs[path]), 0, 0, equal_nan=True):
+            if not torch.allclose(before, sample(self._outputs[-1][path]), 0, 0, equal_nan=True):
                 message = f"The solution was still writing {path} after forward had returned."
                 raise Failure(Status.REJECTED, message)
-        self._outputs, self._samples = {}, {}
+        self._outputs, self._samples = [], {}
         if trim and self._device.type == "cuda":
             torch.cuda.empty_cache()
+
+    def synchronize(self) -> None:
+        """Fails if an earlier error has left the GPU unusable."""
+        synchronize(self._device)
 
     def start_trace(self) -> None:
         self._timer.start_trace()
 
-    def stop_trace(self) -> list[float]:
+    def stop_trace(self) -> dict[str, list[float]]:
         return self._timer.stop_trace()
 
     def time_as_kernelbench(self, layout: Any) -> list[float]:
@@ -176,18 +210,50 @@ class Worker:
         with torch.enable_grad():  # KernelBench checks under no_grad, but does not time under it.
             return self._timer.kernelbench(lambda: model(*inputs))
 
-    def _keep(self, outputs: dict[str, torch.Tensor]) -> None:
-        for path, tensor in outputs.items():
-            if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
-                message = (
-                    f"{path} is a {type(tensor).__name__}. Return a plain tensor: a subclass "
-                    "could put off its work until the timer has stopped."
-                )
-                raise Failure(Status.REJECTED, message)
+    def _call_once(self, call: Call, mode: Mode, sizes: list[int]) -> tuple[Any, dict[str, Any]]:
+        if mode == "time":
+            output, host_us, wall_us = self._timer.time(call.run)
+            return output, {"host_us": [host_us], "wall_us": wall_us}
+        if mode == "list_kernels":
+            extensions = [build.name for build in self._builds]
+            output, kernels, peak = self._timer.list_kernels(call.run, extensions)
+            return output, {"kernels": [dataclasses.asdict(k) for k in kernels], "peak": peak}
+        guards = Guards(sizes if self._job.options.strict else ())
+        with poisoned_memory(self._device, sizes, guards):
+            output = call.run()
+        synchronize(self._device)
+        guards.inspect()
+        return output, {}
+
+    def _burst(
+        self, calls: list[Call], seeds: list[int] | None
+    ) -> tuple[list[dict[str, Leaf]], dict[str, Any]]:
+        """A model may give every result in one buffer, as a CUDA graph does. Those are copied."""
+        copies: list[dict[str, Leaf]] = []
+        places: list[int] = []
+        must_copy = self._reuses_outputs
+
+        def after(number: int, output: Any) -> None:
+            if must_copy:
+                leaves = calls[number].leaves(output)
+                _reject_subclasses(tensors(leaves))
+                places.extend({t.data_ptr() for t in tensors(leaves).values()} - {0})
+                copies.append({path: leaf.copy() for path, leaf in leaves.items()})
+            if seeds and number + 1 < len(seeds):
+                loading.seed_everything(seeds[number + 1])
+
+        outputs, host_us, wall_us = self._timer.burst([call.run for call in calls], after)
+        self._reuses_outputs = must_copy and len(set(places)) < len(places)
+        results = copies or [call.leaves(out) for call, out in zip(calls, outputs, strict=True)]
+        return results, {"host_us": host_us, "wall_us": wall_us}
+
+    def _keep(self, outputs: list[dict[str, torch.Tensor]]) -> None:
+        for each in outputs:
+            _reject_subclasses(each)
         self._outputs = outputs
         if self._device.type == "cpu" and self._job.options.strict:
             # No trace shows the work of a thread that outlives the call, but its writes do.
-            self._samples = {path: sample(t) for path, t in outputs.items() if t.element_size() > 1}
+            self._samples = {p: sample(t) for p, t in outputs[-1].items() if t.element_size() > 1}
 
     def _ask(self, event: str) -> None:
         """Tells the referee, and waits for its leave to go on."""
@@ -201,6 +267,16 @@ class Worker:
             yield
         finally:
             self._ask("built")
+
+
+def _reject_subclasses(outputs: dict[str, torch.Tensor]) -> None:
+    for path, tensor in outputs.items():
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            message = (
+                f"{path} is a {type(tensor).__name__}. Return a plain tensor: a subclass "
+                "could put off its work until the timer has stopped."
+            )
+            raise Failure(Status.REJECTED, message)
 
 
 def _forms(inputs: Any) -> list[object]:

@@ -1,11 +1,11 @@
-"""The worker's side of timing: one call at a time, as the referee orders."""
+"""The worker's side of timing: one call or one burst at a time, as the referee orders."""
 
 import bisect
 import contextlib
 import re
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from time import perf_counter_ns
 from typing import Any
 
@@ -13,7 +13,14 @@ import torch
 from torch.autograd.profiler import profile
 
 from warpsmith.judge.verdict import Kernel
-from warpsmith.measure.activity import Activity, gpu_activities, peak_memory, raw_events, span_us
+from warpsmith.measure.activity import (
+    Activity,
+    busy_us,
+    gpu_activities,
+    peak_memory,
+    raw_events,
+    span_us,
+)
 from warpsmith.measure.device import cuda_check
 from warpsmith.measure.timing import CacheFlusher, synchronize
 
@@ -21,6 +28,7 @@ Call = Callable[[], Any]
 
 # A kernel that starts right after other work on the GPU takes up to 5% longer, and unevenly so.
 _SETTLE_NS = 5_000_000
+_WAKE_NS = 1_000_000  # A core that has been waiting for an order starts at a low clock.
 _MARKER = "spin_kernel"  # What `torch.cuda._sleep` launches.
 # Kernels that are not the solution's own though no ATen operator launched them: those in a CUDA
 # graph, those of a library that it calls directly, and those that torch.compile wrote.
@@ -57,28 +65,45 @@ class Timer:
             yield
         synchronize(self._device)
 
-    def time(self, call: Call) -> tuple[Any, float]:
-        """The result, and the wall time in µs."""
+    def time(self, call: Call) -> tuple[Any, float, float]:
+        """The result, and the µs until the call returns and until the GPU is idle."""
         self._cool_down()
         if self._profile is not None:
             _spin(_SETTLE_NS)
         start = perf_counter_ns()
         result = call()
+        returned = perf_counter_ns()
         synchronize(self._device)
-        return result, (perf_counter_ns() - start) / 1e3
+        return result, (returned - start) / 1e3, (perf_counter_ns() - start) / 1e3
+
+    def burst(
+        self, calls: Sequence[Call], after: Callable[[int, Any], None]
+    ) -> tuple[list[Any], list[float], float]:
+        """Calls back to back, as a program does: the results, each one's host µs, and the total."""
+        results, host_us = [], []
+        first = perf_counter_ns()
+        _spin(_WAKE_NS)
+        for number, call in enumerate(calls):
+            start = perf_counter_ns()
+            result = call()
+            host_us.append((perf_counter_ns() - start) / 1e3)
+            results.append(result)
+            after(number, result)
+        synchronize(self._device)
+        return results, host_us, (perf_counter_ns() - first) / 1e3
 
     def start_trace(self) -> None:
         self._cool_down()
         self._profile = profile(use_device="cuda", use_cpu=False, use_kineto=True)
         self._profile.__enter__()
 
-    def stop_trace(self) -> list[float]:
-        """For each call since `start_trace`, the µs from its first work to the end of its last."""
+    def stop_trace(self) -> dict[str, list[float]]:
+        """For each call since `start_trace`: how long its work took, and how long that spanned."""
         assert self._profile is not None
         self._profile.__exit__(None, None, None)
         calls = _split_calls(gpu_activities(self._profile))
         self._profile = None
-        return [span_us(call) for call in calls]
+        return {"busy_us": list(map(busy_us, calls)), "span_us": list(map(span_us, calls))}
 
     def list_kernels(
         self, call: Call, extensions: Collection[str]
@@ -103,7 +128,7 @@ class Timer:
             call()
             synchronize(self._device)
         if self._stream is None:
-            return [self.time(call)[1] for _ in range(101)][1:]
+            return [self.time(call)[2] for _ in range(101)][1:]
         torch.cuda.empty_cache()
         samples = []
         for _ in range(101):

@@ -1,6 +1,5 @@
 """How far the reference itself can be trusted: its error against float64, and its conditioning."""
 
-import contextlib
 import functools
 import itertools
 import math
@@ -8,13 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
-import psutil
 import torch
 
 from warpsmith.judge.model import exceptions
 from warpsmith.judge.model.outputs import Index, slices
-from warpsmith.judge.referee import variations
-from warpsmith.judge.referee.compare import relative_errors
+from warpsmith.judge.process.memory import available_memory
+from warpsmith.judge.referee.accuracy.compare import relative_errors
+from warpsmith.judge.referee.inputs import values
 from warpsmith.judge.referee.reference import Reference, Trial
 from warpsmith.judge.verdict import Failure
 
@@ -36,23 +35,29 @@ class ErrorMetric:
     finite_only: bool
     exact: torch.Tensor | None = None
     """The reference in float64. An answer that is near it is right too."""
+    default: torch.Tensor | None = None
+    """The reference with PyTorch's default use of TF32. So is an answer that is near this."""
     excused: torch.Tensor | None = None
     """For each element that is ill-conditioned, the largest error that is overlooked."""
 
     def __call__(self, got: torch.Tensor, index: Index) -> torch.Tensor:
         errors = self._errors(got, index)
-        if self.exact is not None:
-            errors = errors.minimum(relative_errors(got, self.exact[index], self.scale))
+        for other in self._others():
+            errors = errors.minimum(relative_errors(got, other[index], self.scale))
         if self.excused is not None:
             errors.masked_fill_(errors <= self.excused[index], 0)
         return errors
 
-    def own_error(self) -> float:
-        """The reference's largest error against float64, where both are finite."""
-        if self.exact is None:
+    def distance(self, other: torch.Tensor | None) -> float:
+        """The largest error of another run of the reference, where both are finite."""
+        if other is None:
             return 0.0
-        errors = (self._errors(self.exact[i], i) for i in slices(self.expected.shape))
+        errors = (self._errors(other[i], i) for i in slices(self.expected.shape))
         return max((float(error.nan_to_num_(posinf=0).max()) for error in errors), default=0.0)
+
+    def exceeds(self, other: torch.Tensor, tolerance: float) -> bool:
+        errors = (self._errors(other[i], i) for i in slices(self.expected.shape))
+        return any(float(error.max()) > tolerance for error in errors)
 
     def allow_for(self, probes: Iterable[torch.Tensor], cap: float) -> tuple[float, int]:
         """Excuses the elements that the probes move too far, and counts them.
@@ -60,7 +65,7 @@ class ErrorMetric:
         Also returns the tolerance that the probes call for, within the cap.
         """
         noise = torch.zeros_like(self.expected, dtype=torch.bfloat16)
-        for probe in itertools.chain([] if self.exact is None else [self.exact], probes):
+        for probe in itertools.chain(self._others(), probes):
             for index in slices(noise.shape) if probe.shape == noise.shape else ():
                 moved = WIDENING * self._errors(probe[index].to(noise.device), index)
                 noise[index] = noise[index].maximum(moved.bfloat16())
@@ -74,6 +79,9 @@ class ErrorMetric:
             noise[index] = torch.where(piece > cap, anything, 0)
         self.excused = noise
         return min(needed, cap), unsteady
+
+    def _others(self) -> list[torch.Tensor]:
+        return [other for other in (self.exact, self.default) if other is not None]
 
     def _errors(self, got: torch.Tensor, index: Index) -> torch.Tensor:
         errors = relative_errors(got, self.expected[index], self.scale)
@@ -90,31 +98,46 @@ class ReferenceAccuracy:
         self._device = device
         self._alone = alone
         self._float64: dict[str, torch.Tensor] | None = None
+        self._default: dict[str, torch.Tensor] | None = None
         self._float64_works = True
-        self._bytes = reference.input_bytes + reference.output_bytes + reference.weight_bytes
+        traits = reference.traits
+        self._bytes = traits.input_bytes + traits.output_bytes + traits.weight_bytes
         self.notes: dict[str, str] = {}
 
     def forget(self) -> None:
         """Ends a trial."""
-        self._float64 = None
+        self._float64 = self._default = None
+
+    def by_default(self, trial: Trial, path: str, expected: torch.Tensor) -> torch.Tensor | None:
+        """The output with cuDNN's TF32, as a user gets it. None if that makes no difference."""
+        if self._device.type != "cuda" or not self._reference.has_inexact_default:
+            return None
+        if self._default is None:
+            run = self._reference.again_by_default
+            self._default = self._try(lambda: run(trial.make(), trial)) or {}
+        output = self._default.get(path)
+        if output is None or output.shape != expected.shape:
+            return None
+        output = output.to(expected.device)
+        return None if torch.equal(output, expected) else output
 
     def float64(
         self, trial: Trial, path: str, expected: torch.Tensor, decisive: bool
     ) -> torch.Tensor | None:
         """The output in float64. For a large problem, only where that could change the verdict."""
-        if self._reference.draws_random:
+        if self._reference.traits.draws_random:
             self._base_only("The reference draws random numbers, which differ in float64")
             return None
         if self._float64 is None and self._float64_works:
             if self._bytes > _SMALL_BYTES and not decisive:
                 self._base_only("The problem is too large to run in float64 without need")
                 return None
-            if self._device.type == "cpu" and 8 * self._bytes > psutil.virtual_memory().available:
+            if self._device.type == "cpu" and 8 * self._bytes > available_memory():
                 self._base_only("The problem does not fit in float64")
                 return None
             try:
                 self._float64 = self._unless_full(
-                    lambda: self._reference.again_in_float64(trial.make(), trial.seed)
+                    lambda: self._reference.again_in_float64(trial.make(), trial)
                 )
             except Failure:
                 self._float64_works = False
@@ -134,17 +157,31 @@ class ReferenceAccuracy:
 
         The steps come in opposite pairs, so that one of each crosses a threshold that lies near.
         """
-
-        def run(draw: int, sign: int) -> torch.Tensor | None:
-            inputs = variations.jitter(trial.make(), trial.seed + (draw << 32), sign)
-            return self._reference.again(inputs, trial.seed).get(path)
-
-        for step in itertools.product(range(1 if self._bytes > _SMALL_BYTES else 3), (1, -1)):
-            with contextlib.suppress(Failure):  # The step may leave the reference's domain.
-                output = self._unless_full(functools.partial(run, *step))
+        for draw in range(1 if self._bytes > _SMALL_BYTES else 3):
+            for step in (trial.jitter, -trial.jitter):
+                output = self.moved(trial, path, step, trial.seed + (draw << 32), wide=False)
                 if output is not None:
                     yield output
                 del output
+
+    def moved(
+        self, trial: Trial, path: str, step: float, seed: int | None, *, wide: bool
+    ) -> torch.Tensor | None:
+        """The output after a jitter. If `wide`, that is in float64, and moves the weights too."""
+        move = functools.partial(values.jitter, step=step, seed=seed)
+
+        def run() -> dict[str, torch.Tensor]:
+            if wide:
+                return self._reference.again_in_float64(trial.make(), trial, move)
+            return self._reference.again(move(trial.make()), trial)
+
+        return (self._try(run) or {}).get(path)
+
+    def _try(self, run: Callable[[], T]) -> T | None:
+        try:
+            return self._unless_full(run)
+        except Failure:  # A step may leave the reference's domain.
+            return None
 
     def _base_only(self, reason: str) -> None:
         self.notes.setdefault("float64", f"{reason}, so the base tolerance holds.")

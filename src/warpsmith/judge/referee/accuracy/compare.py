@@ -94,6 +94,15 @@ def any_finite(tensor: torch.Tensor) -> bool:
     return any(bool(_widen(tensor[index]).isfinite().any()) for index in slices(tensor.shape))
 
 
+def same(first: torch.Tensor, second: torch.Tensor | None, tolerance: float) -> bool:
+    """For small tensors."""
+    if second is None or first.shape != second.shape or first.dtype != second.dtype:
+        return False
+    margin = tolerance * root_mean_square(first)
+    wide = torch.complex128 if first.is_complex() else torch.float64
+    return torch.allclose(first.to(wide), second.to(wide), tolerance, margin, equal_nan=True)
+
+
 def least_scale(dtype: torch.dtype, tolerance: float) -> float:
     """Below this scale the tolerance would be finer than the dtype, or than a flush to zero."""
     step = 2**-23 if dtype is torch.float16 else torch.finfo(torch.float32).tiny

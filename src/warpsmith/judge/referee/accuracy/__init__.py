@@ -1,0 +1,1 @@
+"""Decides whether an output is near enough to the reference's."""

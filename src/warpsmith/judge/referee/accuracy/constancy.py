@@ -1,0 +1,37 @@
+"""Notices a problem whose output is the same whatever its inputs are."""
+
+from collections.abc import Mapping
+
+import torch
+
+from warpsmith.judge.model.outputs import sample
+from warpsmith.judge.referee.accuracy import compare
+from warpsmith.judge.referee.accuracy.conditioning import ErrorMetric
+
+
+class Constancy:
+    """Nearly every problem shows a change in a sample, so only the others' outputs are kept."""
+
+    def __init__(self) -> None:
+        self.holds = True
+        self._kept: dict[str, torch.Tensor] = {}
+        self._whole = False
+
+    def see(self, outputs: Mapping[str, torch.Tensor], tolerance: float) -> None:
+        if not self.holds:
+            return
+        seen = outputs if self._whole else {path: sample(t) for path, t in outputs.items()}
+        if not self._kept:
+            self._kept = dict(seen)
+        elif not all(_near(self._kept.get(path), t, tolerance) for path, t in seen.items()):
+            self.holds, self._kept = False, {}
+        elif not self._whole:
+            self._kept, self._whole = {path: t.clone() for path, t in outputs.items()}, True
+
+
+def _near(kept: torch.Tensor | None, output: torch.Tensor, tolerance: float) -> bool:
+    """An overflow on extreme inputs is no change."""
+    if kept is None or kept.shape != output.shape:
+        return False
+    scale = max(compare.scale_of(kept), torch.finfo(torch.float32).eps / tolerance)
+    return not ErrorMetric(output, scale, finite_only=True).exceeds(kept, tolerance)

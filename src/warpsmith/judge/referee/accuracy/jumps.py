@@ -1,0 +1,79 @@
+"""Finds out whether wrong elements only lie on the other side of a rounding step or of a tie.
+
+The reference runs on inputs that are moved by a tiny step, one way and then the opposite way. A
+smooth element moves both ways alike, and one at a jump moves only one way. Such an element may
+have any value between those that the reference gave it.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+
+from warpsmith.judge.model.outputs import slices
+from warpsmith.judge.referee.accuracy.compare import Errors, Read, is_exact
+
+Probe = Callable[[int, int | None], torch.Tensor | None]
+"""From a sign and a seed to the reference's output. With no seed, ties are broken by place."""
+
+MOST_FAULTS = 1 << 22
+
+_MOST_PAIRS = 32
+_PAIRS_TO_JUMP = 3
+_FEW_FAULTS = 16
+
+
+@dataclass(frozen=True)
+class Faults:
+    """The elements that are past the tolerance."""
+
+    expected: torch.Tensor
+    places: torch.Tensor
+    """A row of indices for each."""
+    got: torch.Tensor
+    worst_of_the_rest: float
+
+    @classmethod
+    def find(cls, expected: torch.Tensor, read: Read, errors_of: Errors, tolerance: float) -> Self:
+        places, values, worst = [], [], 0.0
+        for index in slices(expected.shape):
+            got = read(index)
+            errors = errors_of(got, index)
+            wrong = errors > tolerance
+            corner = torch.tensor([cut.start for cut in index], dtype=torch.int64)
+            places.append(wrong.nonzero().cpu() + corner)
+            values.append(got.double()[wrong].cpu())
+            worst = max(worst, float(errors.masked_fill_(wrong, 0).max()))
+        return cls(expected, torch.cat(places), torch.cat(values), worst)
+
+    def pick(self, output: torch.Tensor) -> torch.Tensor:
+        return output[tuple(self.places.T)].to("cpu", torch.float64).reshape(-1)
+
+    def lie_at_jumps(
+        self, centre: torch.Tensor, probe: Probe, seed: int, tolerance: float, scale: float
+    ) -> bool:
+        """`centre` is the probe's output with no step."""
+        expected, middle = self.pick(self.expected), self.pick(centre)
+        exact = is_exact(self.expected)
+        slack = (0 if exact else tolerance) * expected.abs().clamp_min(scale)
+        low, high = expected.minimum(middle), expected.maximum(middle)
+        jumped = torch.zeros_like(expected, dtype=torch.bool)
+        for number in range(_MOST_PAIRS):
+            pair = []
+            for sign in (1, -1):
+                output = probe(sign, None if number == 1 else seed + (number << 32))
+                if output is None or output.shape != self.expected.shape:
+                    return False
+                pair.append(self.pick(output))
+                low, high = low.fmin(pair[-1]), high.fmax(pair[-1])
+                del output
+            up, down = pair[0] - middle, pair[1] - middle
+            moved = up.abs().maximum(down.abs())
+            jumped |= (moved > slack) & (exact | ((up + down).abs() > moved / 2))
+            if (jumped & (low - slack <= self.got) & (self.got <= high + slack)).all():
+                return True
+            patient = number + 1 < _PAIRS_TO_JUMP and len(jumped) <= _FEW_FAULTS
+            if 2 * int(jumped.sum()) < len(jumped) and not patient:
+                break
+        return False

@@ -1,0 +1,1 @@
+"""Inputs that the problem never draws, made from ones that it does."""

@@ -1,0 +1,101 @@
+"""Other sizes, made by cutting the problem's own inputs. The reference decides which are valid."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from warpsmith.judge.referee.inputs import integers
+from warpsmith.judge.referee.inputs.nests import Inputs, dense_leaves, replace_tensors
+
+Place = tuple[int, int]
+"""An input's place among the leaves, and one of its axes."""
+Cut = Mapping[Place, int]
+
+_MOST_DIMENSIONS = 10
+_DRAWS = {
+    *(torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.randint, torch.normal),
+    *(torch.Tensor.normal_, torch.Tensor.uniform_),
+}
+_LEAST_REDRAWN = 16  # Fewer numbers may be what a shape is drawn from.
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """Axes of one size, which are taken to change together."""
+
+    size: int
+    places: tuple[Place, ...]
+    least: int
+    """Under this size, sorted or unique indices of the problem's could fall outside it."""
+
+    def cut(self, size: int) -> Cut:
+        return dict.fromkeys(self.places, size) if self.least <= size < self.size else {}
+
+    @property
+    def odd(self) -> int:
+        """Far from a power of two and from a multiple of one, and 1 only if nothing else is."""
+        return min(self.size * 5 // 8 | 1, self.size - 1)
+
+
+def find_dimensions(inputs: Inputs, held: Collection[int]) -> list[Dimension]:
+    """For each size that is not `held`: all its axes, and then those with the same number."""
+    tensors = dense_leaves(inputs)
+    tables = [
+        t for t in tensors.values() if integers.holds_integers(t) and integers.is_structured(t)
+    ]
+    held = {*held, *(size for table in tables for size in table.shape)}
+    reaches = [int(table.max()) for table in tables]
+    by_size: defaultdict[int, list[Place]] = defaultdict(list)
+    for i, tensor in tensors.items():
+        for axis, size in enumerate(tensor.shape):
+            if size > 1 and size not in held:
+                by_size[size].append((i, axis))
+    whole, parts = [], []
+    for size, places in by_size.items():
+        least = max((reach + 1 for reach in reaches if reach <= size), default=1)
+        whole.append(Dimension(size, tuple(places), least))
+        if len(axes := sorted({axis for _, axis in places})) > 1:
+            parts += [Dimension(size, tuple(p for p in places if p[1] == a), least) for a in axes]
+    return [*whole, *parts][:_MOST_DIMENSIONS]
+
+
+def crop(inputs: Inputs, cut: Cut) -> Inputs:
+    """Indices that could point into a part that is cut off are moved into the rest."""
+    tensors = dense_leaves(inputs)
+    changes = {(tensors[i].shape[axis], size) for (i, axis), size in cut.items()}
+
+    def change(i: int, tensor: torch.Tensor) -> torch.Tensor:
+        part = tensor[tuple(slice(cut.get((i, axis))) for axis in range(tensor.dim()))]
+        if integers.holds_integers(tensor):
+            reach = int(tensor.max())
+            for old, new in changes:
+                part = part.clamp(max=new - 1) if new <= reach <= old else part
+        return part.clone()
+
+    return replace_tensors(inputs, change)
+
+
+class FreshValues(TorchFunctionMode):
+    """Gives a draw other random values, and leaves the generators to draw the same shapes."""
+
+    def __init__(self, seed: int) -> None:
+        super().__init__()
+        self._seed = seed
+        self.redrawn = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if func not in _DRAWS or result.numel() < _LEAST_REDRAWN or (kwargs or {}).get("generator"):
+            return result
+        generator = torch.cuda.default_generators[0] if result.is_cuda else torch.default_generator
+        state = generator.get_state()
+        generator.manual_seed(self._seed + self.redrawn)
+        self.redrawn += 1
+        try:
+            return func(*args, **(kwargs or {}))
+        finally:
+            generator.set_state(state)

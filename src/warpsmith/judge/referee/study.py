@@ -1,0 +1,164 @@
+"""Learns the reference's traits from a twin, so that its own state stays untouched."""
+
+import pickle
+import random
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from warpsmith.judge.model import loading
+from warpsmith.judge.model.ipc import is_dense
+from warpsmith.judge.model.outputs import Leaf, sample, tensors
+from warpsmith.judge.model.weights import state, weights
+from warpsmith.judge.referee.accuracy.compare import is_exact, same, scale_of
+from warpsmith.judge.referee.inputs import values
+from warpsmith.judge.referee.inputs.nests import Inputs, bytes_of, dense_leaves, form_of
+from warpsmith.judge.referee.reference import LARGE_BYTES, SHAPE_SEED, Reference
+from warpsmith.judge.verdict import Failure, Status
+
+Samples = dict[int, torch.Tensor]
+
+_FEW_ELEMENTS = 32
+_DRAWS_FOR_FEW = 6
+
+
+def study(reference: Reference, seeds: Callable[[int], int]) -> None:
+    """Fills in `reference.traits`."""
+    traits, twin = reference.traits, reference.twin()
+    inputs = reference.draw(SHAPE_SEED)
+    given, numbers = _samples(inputs), _numbers(inputs)
+    first, few = _first_call(reference, twin, inputs, given)
+    del inputs
+
+    inputs = reference.draw(SHAPE_SEED)
+    repeats = _numbers(inputs) == numbers and _all_same(given, _samples(inputs), 0)
+    if not (repeats or traits.ignores_seed):
+        del inputs, twin
+        traits.ignores_seed = True
+        study(reference, seeds)
+        return
+    second = _samples(tensors(reference.call(twin, inputs, SHAPE_SEED)))
+    del inputs
+    traits.keeps_state = not _all_same(first, second, 1e-5)
+    others = _samples(reference.draw(seeds(0)))
+    traits.fixed = frozenset(i for i in given if same(given[i], others.get(i), 0))
+    if traits.fixed == given.keys() and traits.input_bytes <= LARGE_BYTES:
+        by_seed = _differ(reference.draw(SHAPE_SEED), reference.draw(seeds(0)))
+        traits.answer_can_change = by_seed or _minds_scale(reference, twin, first)
+    if few:
+        traits.typical = _typical_scales(reference, twin, few, seeds)
+
+
+def _first_call(
+    reference: Reference, twin: Any, inputs: Inputs, given: Samples
+) -> tuple[Samples, list[str]]:
+    """Returns samples of the outputs, and the paths of those with few elements."""
+    traits = reference.traits
+    with reference.problem_code("has an input that can't be sent to the solution's process"):
+        pickle.dumps([leaf for leaf in tree_leaves(inputs) if not is_dense(leaf)])
+    versions = {i: tensor._version for i, tensor in dense_leaves(inputs).items()}
+    traits.stand_ins = {
+        i: torch.empty(t.shape, dtype=t.dtype, device="meta", requires_grad=t.requires_grad)
+        for i, t in dense_leaves(inputs).items()
+    }
+    traits.form, traits.input_bytes = form_of(inputs), bytes_of(inputs)
+    traits.weight_bytes = bytes_of(weights(reference.model))
+    loading.seed_everything(SHAPE_SEED)
+    streams = _random_streams(reference.device)
+    outputs = _comparable(reference.call(twin, inputs, SHAPE_SEED))
+    traits.draws_random = streams != _random_streams(reference.device)
+    traits.writes = tuple(  # A write through `.data` or NumPy leaves the version as it was.
+        i
+        for i, tensor in dense_leaves(inputs).items()
+        if tensor._version != versions[i] or not same(given[i], sample(tensor), 0)
+    )
+    traits.updates = _updates(reference.model, twin)
+    traits.output_bytes = bytes_of(outputs, apart_from=inputs)
+    samples = _samples(outputs)
+    floats = [part for part in samples.values() if not is_exact(part)]
+    traits.gives_floats = bool(floats)
+    traits.gives_nan = any(bool((part != part).any()) for part in floats)
+    return samples, [path for path, t in outputs.items() if 0 < t.numel() < _FEW_ELEMENTS]
+
+
+def _comparable(leaves: dict[str, Leaf]) -> dict[str, torch.Tensor]:
+    for path, leaf in leaves.items():
+        if leaf.kind.startswith("an object"):
+            message = f"The reference's {path} is {leaf.kind}, which can't be compared."
+            raise Failure(Status.BAD_PROBLEM, message)
+    if not tensors(leaves):
+        raise Failure(Status.BAD_PROBLEM, "The reference returns no tensor or number.")
+    return tensors(leaves)
+
+
+def _updates(model: Any, twin: Any) -> tuple[str, ...]:
+    """The tensors in which the twin has come to differ, apart from counts that nothing reads."""
+    before, names = state(model), []
+    for name, now in state(twin).items():
+        old = before.get(name, now)
+        if old is now or old.shape != now.shape or torch.equal(old.to(now), now):
+            continue
+        owner, _, attribute = name.rpartition(".")
+        momentum = getattr(twin.get_submodule(owner), "momentum", None)
+        if attribute != "num_batches_tracked" or momentum is None:
+            names.append(name)
+    return tuple(names)
+
+
+def _minds_scale(reference: Reference, twin: Any, answer: Samples) -> bool:
+    """Whether the answer changes with the scale of the inputs, as a normalised one does not."""
+    halved = values.rescale(reference.draw(SHAPE_SEED), reference.traits.fixed, 0.5)
+    try:
+        outputs = tensors(reference.call(twin, halved, SHAPE_SEED))
+    except Failure:
+        return True
+    return not _all_same(answer, _samples(outputs), 1e-3)
+
+
+def _typical_scales(
+    reference: Reference, twin: Any, paths: list[str], seeds: Callable[[int], int]
+) -> dict[str, float]:
+    """A sum of both signs can land near zero by chance; that is not its scale."""
+    scales: dict[str, list[float]] = {path: [] for path in paths}
+    for seed in map(seeds, range(_DRAWS_FOR_FEW)):
+        outputs = tensors(reference.call(twin, reference.draw(seed), seed))
+        for path in outputs.keys() & scales.keys():
+            scales[path].append(scale_of(outputs[path]))
+        del outputs
+    return {path: float(np.mean(seen)) for path, seen in scales.items() if seen}
+
+
+def _random_streams(device: torch.device) -> list[object]:
+    generators = [torch.default_generator]
+    if device.type == "cuda":
+        generators.append(torch.cuda.default_generators[0])
+    states = [generator.get_state().numpy().tobytes() for generator in generators]
+    numpy: Any = np.random.get_state()
+    return [states, random.getstate(), numpy[1].tobytes(), numpy[2]]
+
+
+def _samples(nest: Any) -> Samples:
+    return {i: sample(tensor) for i, tensor in dense_leaves(nest).items()}
+
+
+def _numbers(nest: Any) -> list[str]:
+    return [repr(leaf) for leaf in tree_leaves(nest) if isinstance(leaf, int | float)]
+
+
+def _differ(first: Inputs, second: Inputs) -> bool:
+    """Inputs of any other kind than tensors and plain values are taken to differ."""
+
+    def equal(one: Any, other: Any) -> bool:
+        if is_dense(one) and is_dense(other):
+            return torch.equal(one, other)
+        return isinstance(one, int | float | str | None) and bool(one == other)
+
+    ones, others = tree_leaves(first), tree_leaves(second)
+    return len(ones) != len(others) or not all(map(equal, ones, others))
+
+
+def _all_same(first: Samples, second: Samples, tolerance: float) -> bool:
+    return all(same(first[i], second.get(i), tolerance) for i in first)
