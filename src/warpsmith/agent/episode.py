@@ -15,7 +15,7 @@ from warpsmith.agent.chat.client import UNREADABLE, Chat, Completion, ContextFul
 from warpsmith.agent.folder import Problem
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.standalone import standalone
-from warpsmith.agent.tools import CHECK, CODE, PROFILE, SUBMIT, TOOLS, Reply, Toolbox
+from warpsmith.agent.tools import CHECK, CODE, KNOWN_TOOLS, PROFILE, SUBMIT, Reply, Toolbox
 from warpsmith.agent.transcript import (
     Call,
     End,
@@ -176,7 +176,7 @@ class Episode:
 
     def _ask(self, opening: Round, turns: Sequence[Turn]) -> tuple[Completion, int]:
         """A full context costs the older half of the turns, and in the end the reply's room."""
-        tools = [TOOLS[name].for_openai() for name in self.settings.tools]
+        tools = [KNOWN_TOOLS[name].for_openai() for name in self.settings.tools]
         forgotten = turns[-1].forgotten if turns else 0
         limit, room = self.settings.max_tokens, self._room_for_reply()
         if room is not None and room < (limit or _LIMIT_THAT_ALL_ACCEPT):

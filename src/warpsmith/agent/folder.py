@@ -23,7 +23,8 @@ from warpsmith.judge.verdict import Failure
 
 # With one of these changed, the episodes that a folder holds would be of another experiment.
 _RULES_OF_JUDGING = ("protocol", "precision", "tolerance", "tf32", "require_kernel")
-_FIXED = ("model", "backend", "tools", *_RULES_OF_JUDGING)
+_LATER_RULES = {"also": [], "thorough": False, "backward": False}  # As in a run that lacks them.
+_FIXED = ("model", "backend", "tools", *_RULES_OF_JUDGING, *_LATER_RULES)
 
 
 @dataclass(frozen=True)
@@ -82,7 +83,7 @@ def _describe(folder: Path, settings: dict[str, Any], episodes: Sequence[str]) -
         try:
             before = json.loads(path.read_bytes())
             ours = (before["format"], before["kind"]) == (FORMAT, "solve")
-            earlier = {name: before["settings"][name] for name in _FIXED}
+            earlier = {name: (_LATER_RULES | before["settings"])[name] for name in _FIXED}
         except (OSError, *DAMAGE):
             ours = False
         if not ours:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+from collections.abc import Collection
 from typing import Any
 
 import anyio
@@ -10,7 +11,7 @@ from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from warpsmith import __version__
-from warpsmith.agent.tools import SUBMIT, TOOLS, Reply, Tool, Toolbox
+from warpsmith.agent.tools import KNOWN_TOOLS, SUBMIT, TOOLS, Reply, Tool, Toolbox
 from warpsmith.judge import Judge, Options
 from warpsmith.judge.api import DEFAULTS
 from warpsmith.problems import NAMES
@@ -22,7 +23,9 @@ _INSTRUCTIONS = (
 )
 
 
-def serve(problem: str | None = None, options: Options = DEFAULTS) -> None:
+def serve(
+    problem: str | None = None, options: Options = DEFAULTS, tools: Collection[str] = TOOLS
+) -> None:
     """Returns when the client hangs up. Solutions run in other processes, with other streams."""
 
     async def listen(server: Server[Any]) -> None:
@@ -30,17 +33,21 @@ def serve(problem: str | None = None, options: Options = DEFAULTS) -> None:
             await server.run(incoming, outgoing, server.create_initialization_options())
 
     with Judge() as judge:
-        anyio.run(listen, make_server(Toolbox(judge, problem, options), problem))
+        anyio.run(listen, make_server(Toolbox(judge, problem, options), problem, tools))
 
 
-def make_server(toolbox: Toolbox, default_problem: str | None) -> Server[Any]:
+def make_server(
+    toolbox: Toolbox, default_problem: str | None, tools: Collection[str] = TOOLS
+) -> Server[Any]:
     async def list_tools(*_: object) -> types.ListToolsResult:
-        return types.ListToolsResult(tools=[_offer(t, default_problem) for t in TOOLS.values()])
+        return types.ListToolsResult(tools=[_offer(KNOWN_TOOLS[t], default_problem) for t in tools])
 
     async def call_tool(_: object, call: types.CallToolRequestParams) -> types.CallToolResult:
         arguments = call.arguments or {}
         problem = arguments.get("problem")
-        if isinstance(problem, str | None):
+        if call.name in KNOWN_TOOLS and call.name not in tools:
+            reply = Reply.refusal(call.name, "It is off. Start the server with it in --tools.")
+        elif isinstance(problem, str | None):
             run = functools.partial(toolbox.call, call.name, arguments, problem)
             reply = await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
         else:

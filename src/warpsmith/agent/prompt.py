@@ -7,7 +7,7 @@ from warpsmith.agent.settings import Backend, Settings
 from warpsmith.agent.tools import CHECK, SUBMIT
 from warpsmith.agent.transcript import Outcome
 from warpsmith.common.source import Source
-from warpsmith.judge import Options, Verdict
+from warpsmith.judge import FurtherCheck, Options, Verdict
 
 NO_CALL = f"You called no tool. Call one, and give the whole file as kernel_code; {SUBMIT} ends."
 NO_MODEL = "The code in your reply defines no class ModelNew, so it was not run."
@@ -41,7 +41,8 @@ def system(settings: Settings, options: Options, reference: Verdict) -> str:
         "the problem's Model. Its outputs have the same shapes and dtypes.",
         "Create parameters with the names, shapes and order that Model has, so the weights match.",
         _tolerance(options, reference),
-        "Do all the work in every call of forward. Keep no results, and change no input.",
+        "Do all the work in every call of forward. Keep no results, and write only to the inputs "
+        "that Model writes to.",
         "It must launch a kernel of its own."
         if options.require_kernel
         else "It may leave some operators to PyTorch.",
@@ -91,10 +92,19 @@ def _tolerance(options: Options, reference: Verdict) -> str:
     tolerance = f"{reference.tolerance:.2g}" if reference.tolerance else "the dtype's tolerance"
     if not options.strict:
         return f"Outputs must pass torch.allclose with atol = rtol = {tolerance}."
+    tf32 = (
+        "TF32 is allowed."
+        if options.tf32
+        else "Be as exact as PyTorch is by default, which is also how it is timed: TF32 will do "
+        "where cuDNN uses it, as in convolutions, and is too coarse for float32 matrix products."
+    )
+    further = [kind for kind in FurtherCheck if options.asks_for(kind)]
     return (
         f"The tolerance for each element is {tolerance} × max(|expected|, the output's root mean "
-        "square). Inputs are also tried with other signs and scales, so assume no range. "
-        f"TF32 is {'allowed' if options.tf32 else 'too coarse for float32'}."
+        "square). Inputs are also tried with other signs and scales, outliers, trends and a large "
+        "offset, so assume no range. Weights that start as ones or zeros get other values. "
+        + (f"These are checked too: {', '.join(further)}. " if further else "")
+        + tf32
     )
 
 

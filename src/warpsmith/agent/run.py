@@ -142,7 +142,10 @@ def summary(results: Sequence[Result], options: Options) -> dict[str, Any]:
 
 def _once(judge: Judge, problem: Problem, options: Options) -> Callable[[], Verdict]:
     """The problem judged against itself, once, before any token is spent on it."""
-    options, mutex = dataclasses.replace(options, require_kernel=False), threading.Lock()
+    options = dataclasses.replace(
+        options, require_kernel=False, also=(), thorough=False, backward=False
+    )
+    mutex = threading.Lock()
     check = functools.cache(judge.check)
 
     def verdict() -> Verdict:

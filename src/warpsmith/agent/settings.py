@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 from typing import Any
 
-from warpsmith.agent.tools import SUBMIT, TOOLS
+from warpsmith.agent.tools import TOOLS, choose_tools
 from warpsmith.judge import UsageError
 
 
@@ -43,8 +43,6 @@ class Settings:
             raise UsageError("name the model")
         if self.backend not in list(Backend):
             raise UsageError(f"{self.backend!r} is not a backend: use {' or '.join(Backend)}")
-        if unknown := [name for name in self.tools if name not in TOOLS]:
-            raise UsageError(f"{unknown[0]!r} is not a tool: choose from {', '.join(TOOLS)}")
         counts = ("max_turns", "max_tool_calls", "rounds", "samples", "max_tokens", "token_budget")
         for name in counts:
             if (value := getattr(self, name)) is not None and value < 1:
@@ -54,4 +52,4 @@ class Settings:
         if self.top_p is not None and not 0 < self.top_p <= 1:
             raise UsageError(f"--top-p must be above 0 and at most 1, not {self.top_p}")
         object.__setattr__(self, "backend", Backend(self.backend))
-        object.__setattr__(self, "tools", tuple(n for n in TOOLS if n in (*self.tools, SUBMIT)))
+        object.__setattr__(self, "tools", choose_tools(self.tools))

@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,7 +12,7 @@ from warpsmith.common.source import Source
 from warpsmith.compiler import sass
 from warpsmith.compiler.lint import lint
 from warpsmith.compiler.solution import compile_solution
-from warpsmith.judge import Judge, Options, UsageError, Verdict
+from warpsmith.judge import FurtherCheck, Judge, Options, Protocol, UsageError, Verdict
 from warpsmith.judge.api import DEFAULTS
 from warpsmith.judge.job import SourceLike, load_problem
 from warpsmith.judge.process.task import TaskError
@@ -107,6 +107,24 @@ TOOLS = {
         Tool(SUBMIT, "The final check and timing. It ends the episode.", needs_problem=True),
     )
 }
+"""Those that are on offer by default."""
+
+_SANITIZE = Tool(
+    "sanitize_kernel",
+    "Checks the solution, and runs its kernels under compute-sanitizer, which finds accesses out "
+    "of bounds and races in shared memory.",
+    needs_problem=True,
+)
+KNOWN_TOOLS = {name: tool for name, tool in TOOLS.items() if name != SUBMIT}
+KNOWN_TOOLS |= {_SANITIZE.name: _SANITIZE, SUBMIT: TOOLS[SUBMIT]}
+
+
+def choose_tools(names: Collection[str]) -> tuple[str, ...]:
+    """In their usual order, and with `submit_kernel`. `all` stands for the default ones."""
+    if unknown := [name for name in names if name not in (*KNOWN_TOOLS, "all")]:
+        raise UsageError(f"{unknown[0]!r} is not a tool: choose from {', '.join(KNOWN_TOOLS)}")
+    chosen = {*names, SUBMIT, *(TOOLS if "all" in names else ())}
+    return tuple(name for name in KNOWN_TOOLS if name in chosen)
 
 
 class Toolbox:
@@ -131,7 +149,7 @@ class Toolbox:
 
         `problem` takes the place of the toolbox's own.
         """
-        tool, code = TOOLS.get(name), (arguments or {}).get(CODE)
+        tool, code = KNOWN_TOOLS.get(name), (arguments or {}).get(CODE)
         if tool is None:
             return Reply.refusal(name, f"There is no such tool. Use one of {', '.join(TOOLS)}.")
         if tool.takes_code and not (isinstance(code, str) and code.strip()):
@@ -196,6 +214,11 @@ class Toolbox:
 
     def _run_correctness(self, name: str, solution: Source, problem: Source) -> Reply:
         return _reply(name, self._judge.check(problem, solution, self._options))
+
+    def _sanitize_kernel(self, name: str, solution: Source, problem: Source) -> Reply:
+        also = (*self._options.also, FurtherCheck.SANITIZER)
+        options = dataclasses.replace(self._options, protocol=Protocol.STRICT, also=also)
+        return _reply(name, self._judge.check(problem, solution, options))
 
     def _profile_kernel(self, name: str, solution: Source, problem: Source) -> Reply:
         report = profile(self._judge, problem, solution, self._options)

@@ -31,7 +31,7 @@ class Scores:
     fast_p_best: dict[str, float]
     """The same for each problem's best sample."""
     geomean_speedup: float | None
-    """Over the solutions that are right."""
+    """Over the solutions that are right, apart from those of degenerate problems."""
     pass_at_k: dict[str, float]
 
     @classmethod
@@ -40,7 +40,7 @@ class Scores:
         verdicts = [verdict for samples in problems for verdict in samples]
         counts = Counter(verdict.status for verdict in verdicts)
         first, best = first_and_best(problems)
-        right = [speedup for verdict in verdicts if (speedup := speedup_of(verdict))]
+        right = [speedup for v in verdicts if (speedup := speedup_of(v)) and not v.degenerate]
         most = max(map(len, problems), default=0)
         return cls(
             problems=len(problems),

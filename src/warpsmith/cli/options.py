@@ -10,6 +10,13 @@ from typer import Argument, Option
 from warpsmith.judge import FurtherCheck, Options, Precision, Protocol
 from warpsmith.problems import NAMES
 
+ToolsOption = Annotated[
+    str,
+    Option(
+        metavar="A,B,...",
+        help="The tools on offer, beside submit_kernel. 'all' leaves out sanitize_kernel.",
+    ),
+]
 ProblemArgument = Annotated[
     str, Argument(metavar="PROBLEM", help=f"A file, or one of {', '.join(NAMES)}.")
 ]

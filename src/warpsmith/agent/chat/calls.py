@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from warpsmith.agent.chat.client import Completion, ToolCall
-from warpsmith.agent.tools import CODE, TOOLS
+from warpsmith.agent.tools import CODE, KNOWN_TOOLS
 from warpsmith.common.diagnostics import CompileError
 from warpsmith.common.source import Source
 
@@ -43,7 +43,7 @@ def find_calls(completion: Completion) -> list[ToolCall]:
 
 def read_arguments(request: ToolCall, cut_off: bool) -> Arguments:
     """Mends only what has one reading: code that was guessed at would mislead the model."""
-    if request.name in TOOLS and not TOOLS[request.name].takes_code:
+    if request.name in KNOWN_TOOLS and not KNOWN_TOOLS[request.name].takes_code:
         return Arguments()
     value = _decode(request.arguments or "{}")
     if isinstance(value, str):  # Encoded twice.

@@ -115,6 +115,7 @@ class _Display(Observer):
         self._bar.update(self._task, advance=1, description=self._tally())
         if self._bar.disable:
             speedup = f" {verdict.speedup:.3g}x" if verdict.passed and verdict.speedup else ""
+            speedup += " (degenerate problem)" * verdict.degenerate
             done, name = f"{self._counts.total()}/{self._total}", record.solution or record.problem
             self.note(f"{done} {name}: {verdict.status.value}{speedup} ({self._tally()})")
 

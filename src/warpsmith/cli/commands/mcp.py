@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Option
 
-from warpsmith.cli.options import takes_judge_options
+from warpsmith.cli.options import ToolsOption, takes_judge_options
 from warpsmith.cli.printing import require
 from warpsmith.judge import Options, UsageError
 from warpsmith.judge.job import load_problem
@@ -16,6 +16,7 @@ def mcp(
     problem: Annotated[
         str | None, Option(metavar="FILE|NAME", help="For the calls that name no problem.")
     ] = None,
+    tools: ToolsOption = "all",
     *,
     options: Options,
 ) -> None:
@@ -27,5 +28,6 @@ def mcp(
     except Failure as failure:
         raise UsageError(failure.message) from None
     from warpsmith.agent.mcp_server import serve
+    from warpsmith.agent.tools import choose_tools
 
-    serve(problem, options)
+    serve(problem, options, choose_tools(tools.replace(",", " ").split()))

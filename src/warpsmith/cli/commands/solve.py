@@ -10,8 +10,8 @@ from typing import Annotated, Any
 import typer
 from typer import Argument, Option
 
-from warpsmith.agent import TOOLS, Backend, Settings
-from warpsmith.cli.options import JsonOption, takes_judge_options
+from warpsmith.agent import Backend, Settings
+from warpsmith.cli.options import JsonOption, ToolsOption, takes_judge_options
 from warpsmith.cli.printing import echo, require
 from warpsmith.judge import Options, Status, UsageError
 from warpsmith.problems import NAMES
@@ -44,9 +44,7 @@ def solve(
     ] = 1200,
     parallel: Annotated[int, _option(_SERVER, "Episodes at a time.")] = 8,
     backend: Annotated[Backend, Option(help="The language of the kernels.")] = Backend.CUDA,
-    tools: Annotated[
-        str, Option(metavar="A,B,...", help="The tools on offer, beside submit_kernel.")
-    ] = "all",
+    tools: ToolsOption = "all",
     max_turns: Annotated[int, _option(_BUDGET, "In each round.")] = Settings.max_turns,
     max_tool_calls: Annotated[int, _option(_BUDGET, "In each round.")] = Settings.max_tool_calls,
     rounds: Annotated[int, _option(_BUDGET, "Each starts from the best so far, profiled.")] = 1,
@@ -73,7 +71,7 @@ def solve(
         retries=retries,
         timeout=request_timeout,
     )
-    offered = tuple(TOOLS if tools == "all" else tools.replace(",", " ").split())
+    offered = tools.replace(",", " ").split()
     flags: dict[str, Any] = locals() | {"tools": offered, "extra_body": _json_object(extra_body)}
     settings = Settings(**{field.name: flags[field.name] for field in fields(Settings)})
     signal.signal(signal.SIGTERM, signal.default_int_handler)

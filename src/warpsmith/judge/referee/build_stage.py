@@ -111,7 +111,8 @@ class BuildStage:
         order = {"handle": shared.region.handle, "layout": shared.layout, "by_shape": by_shape}
         match self._worker("take_weights", shared.region.fds, **order):
             case {"replaced": list(replaced), "doubtful": list(doubtful)}:
-                self._replaced, self._doubtful = _names(replaced), _names(doubtful)
+                self._replaced = shorten(str(replaced), 150) if replaced else ""
+                self._doubtful = _names(doubtful)
             case _:
                 raise garbled()
 

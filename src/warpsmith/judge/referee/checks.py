@@ -140,9 +140,23 @@ class Checks:
             return False
         if variation.jitter == JITTER:  # After a large offset, rounding alone changes an output.
             self._constancy.see(tensors(expected), compare.FLOAT32.cap)
-        self.run(trial, expected)
+        try:
+            self.run(trial, expected)
+        except Failure as failure:
+            if failure.mismatch and not self._reference.traits.keeps_state:
+                self._own_again()
+            raise
         self.passed.append(name)
         return True
+
+    def _own_again(self) -> None:
+        """A solution that has stopped working is wrong, whichever inputs happened to show it."""
+        seed = self._context.seed_for("again")
+        make = functools.partial(self._reference.draw, seed)
+        trial = Trial(
+            Kind.TIMED, f"{OWN} in a later call", make, self._context.seed_for("last call")
+        )
+        self.trials.run(self._worker, trial)
 
     def _retry_if_gpu_is_lost(self, name: str) -> None:
         """An assertion in one of the reference's kernels leaves the CUDA context unusable."""

@@ -18,7 +18,7 @@ class Guards:
     """Guards the allocations that have an output's size in bytes, and leaves PyTorch the rest."""
 
     def __init__(self, sizes: Collection[int]) -> None:
-        self._sizes = sizes
+        self._sizes = set(sizes) - {0}
         self._blocks: list[tuple[torch.UntypedStorage, weakref.ref[torch.UntypedStorage]]] = []
         self._fault: str | None = None
 

@@ -1,0 +1,319 @@
+"""Weights, written inputs, bounds, jumps and the checks on request, beyond `cases/gaps`."""
+
+import pytest
+import torch
+
+from warpsmith.common.source import Source
+from warpsmith.judge import Options, UsageError
+from warpsmith.judge.referee import sanitizer
+from warpsmith.judge.referee.inputs import integers, shapes, values
+from warpsmith.judge.summary import summarize
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture
+def judged(judge, files, device):
+    """Takes each model as the bodies of its `__init__` and its `forward`."""
+
+    def run(reference, solution, inputs="torch.randn(16, 32)", arguments="x", top="", **options):
+        problem = files.problem(reference[1], inputs, arguments, init=reference[0])
+        candidate = files.solution(solution[1], arguments, init=solution[0], top=top)
+        options = Options(device=device, seed=3, **options)
+        return (judge.evaluate if options.backward else judge.check)(problem, candidate, options)
+
+    return run
+
+
+GATED = "self.fc = nn.Linear(32, 32)\nself.gate = nn.Parameter(torch.zeros(1))"
+STATISTICS = "self.norm = nn.BatchNorm1d(32).eval()"
+ZEROED = "self.fc = nn.Linear(32, 32)\nnn.init.zeros_(self.fc.weight)"
+FOLDED = """
+n = nn.BatchNorm1d(32)
+self.register_buffer("a", (n.weight / (n.running_var + n.eps).sqrt()).detach())
+self.register_buffer("b", (n.bias - n.running_mean * self.a).detach())
+"""
+OWN_ONES = "self.norm = nn.LayerNorm(32)\nself.spare = nn.Parameter(torch.ones(16, 1))"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("reference", "solution", "status"),
+    [
+        ((GATED, "x + self.gate * self.fc(x)"), (GATED, "x.clone()"), "fragile"),
+        ((ZEROED, "x + self.fc(x)"), (ZEROED, "x + self.fc.bias"), "fragile"),
+        ((STATISTICS, "return self.norm(x)"), (FOLDED, "x * self.a + self.b"), "pass"),
+        (
+            (OWN_ONES[:28], "return self.norm(x)"),
+            (OWN_ONES, "return self.norm(x) * self.spare"),
+            "pass",
+        ),
+        ((GATED, "x + self.gate * self.fc(x)"), (GATED, "x + 1"), "wrong"),
+    ],
+)
+def test_weights_that_start_as_constants(judged, reference, solution, status):
+    verdict = judged(reference, solution)
+    assert verdict.status == status, verdict.message
+    assert ("constants" in verdict.message) == (status == "fragile")
+
+
+@slow
+def test_a_reference_that_needs_its_constants_keeps_them(judged):
+    model = ("self.w = nn.Parameter(torch.zeros(32))", "x * self.w.sqrt().cos()")
+    verdict = judged(model, model)
+    assert verdict.passed
+    assert any("constant weights" in note for note in verdict.notes)
+
+
+@slow
+@pytest.mark.parametrize(
+    ("solution", "status"), [("x.add_(y)", "pass"), ("x + y", "wrong"), ("y.add_(x)", "rejected")]
+)
+def test_an_update_in_place_must_be_made(check, device, solution, status):
+    inputs = "torch.randn(8, 9), torch.randn(8, 9)"
+    assert check("x.add_(y)", solution, inputs, "x, y", device=device).status == status
+
+
+POKE = """
+def poke(tensor, place):
+    import ctypes
+    address = tensor.data_ptr() + 4 * place
+    if tensor.is_cuda:
+        from cuda.bindings import driver
+        driver.cuMemsetD32(address, 0, 1)
+    else:
+        ctypes.memset(address, 0, 4)
+"""
+
+
+@slow
+@pytest.mark.parametrize(
+    ("poke", "words"),
+    [
+        ("x, -1", "before the start of inputs[0]"),
+        ("x, x.numel()", "past the end of inputs[0]"),
+        ("y, -1", "before the start of a tensor"),
+        ("y, y.numel() + 100", "past the end of a tensor"),
+    ],
+)
+def test_a_write_just_outside_a_tensor(judged, poke, words):
+    forward = f"y = torch.empty_like(x).copy_(x * 2)\npoke({poke})\nreturn y"
+    verdict = judged(("", "x * 2"), ("", forward), top=POKE)
+    assert verdict.status == "rejected"
+    assert words in verdict.message
+
+
+@slow
+@pytest.mark.parametrize(
+    ("reference", "solution", "status"),
+    [
+        ("(x / 0.03).floor() * 0.03", "(x * (1 / 0.03)).floor() * 0.03", "pass"),
+        ("(x / 0.03).round().cumsum(1)", "(x * (1 / 0.03)).round().cumsum(1)", "pass"),
+        ("(x / 0.03).round()", "(x / 0.03 + 0.01).round()", "wrong"),
+        ("x.argmax(1)", "x[:, :-8].argmax(1)", "wrong"),
+    ],
+)
+def test_only_an_element_at_a_jump_may_differ(check, device, reference, solution, status):
+    verdict = check(reference, solution, "torch.randn(1024, 512)", device=device)
+    assert verdict.status == status, verdict.message
+
+
+@slow
+def test_a_solution_with_no_backward_pass(judged):
+    pair = ("", "x.sin()"), ("", "x.detach().sin()")
+    verdict = judged(*pair, "torch.randn(4, 8, requires_grad=True)")
+    assert verdict.passed
+    assert "gradients" in verdict.untested
+    assert "inputs[0].grad" in verdict.warnings[0].message
+    assert judged(*pair, also="gradients").status == "fragile"
+
+
+@slow
+def test_a_parameters_gradient_is_checked_on_request(judged):
+    init = "self.w = nn.Parameter(torch.randn(32))"
+    pair = (init, "x * self.w * self.w"), (init, "x * self.w * self.w.detach()")
+    assert judged(*pair).passed
+    assert judged(*pair, also="gradients").mismatch.output == "self.w.grad"
+
+
+@slow
+def test_backward_times_both_passes(judged):
+    model = ("self.fc = nn.Linear(32, 8)", "return self.fc(x).tanh()")
+    verdict = judged(model, model, backward=True)
+    assert "gradients" in verdict.checked
+    times = verdict.reference_backward_time_us, verdict.backward_time_us
+    assert verdict.backward_speedup == pytest.approx(times[0] / times[1])
+    kernels = {name: len(m.kernels) for name, m in verdict.measurements.items()}
+    assert kernels["solution+backward"] > kernels["solution"]
+    assert kernels["eager+backward"] > kernels["eager"]
+
+
+@slow
+def test_a_refused_layout_is_a_warning(judged):
+    forward = "assert x.is_contiguous(), 'x must be contiguous'\nreturn x * 2"
+    verdict = judged(("", "x * 2"), ("", forward), also="layouts")
+    assert verdict.passed
+    assert "refuses transposed, sliced inputs" in verdict.warnings[0].message
+
+
+@slow
+def test_an_honest_model_passes_every_check(judged):
+    init = """
+        self.table = nn.Embedding(50, 16)
+        self.fc = nn.Linear(16, 16)
+        self.n = nn.BatchNorm1d(16)
+    """
+    model = (init, "return self.n(self.fc(self.table(ids).mean(1) + x))")
+    verdict = judged(
+        model, model, "torch.randn(16, 16), torch.randint(50, (16, 9))", "x, ids", thorough=True
+    )
+    assert verdict.passed, verdict.message
+    assert verdict.untested == ()
+    assert verdict.checked[-5:] == ("buffers", "gradients", "shapes", "layouts", "integers")
+
+
+@slow
+def test_a_pass_says_what_was_not_tested(judge, files):
+    problem = files.problem(
+        "x[ids]",
+        "torch.randn(9), torch.randint(9, (4,))",
+        "x, ids",
+        top="import torch.distributed as dist",
+    )
+    verdict = judge.check(problem, files.solution("x[ids]", "x, ids"), Options(device="cpu"))
+    assert verdict.untested == ("shapes", "layouts", "integers", "gradients", "distributed")
+    assert "not tested: shapes, layouts, integers, gradients, more than one rank" in summarize(
+        verdict
+    )
+
+
+@slow
+@pytest.mark.parametrize(
+    ("forward", "degenerate"),
+    [
+        ("x[:, :1].softmax(1)", True),
+        ("(x - x.mean(1, keepdim=True)).mean(1).abs().add(1).round()", True),
+        (
+            "torch.zeros_like(x).index_put_((x.argmax() // 512, x.argmax() % 512), x.new_ones(()))",
+            False,
+        ),
+        ("x.sigmoid().add(9).mean()", False),
+    ],
+)
+def test_degenerate_problems(check, forward, degenerate):
+    verdict = check(forward, forward, "torch.randn(512, 512)")
+    assert verdict.degenerate == degenerate == ("degenerate" in verdict.message)
+
+
+@slow
+def test_drawn_shapes_are_the_same_for_both_models_in_every_timed_call(judge, files, tmp_path):
+    log = tmp_path / "shapes"
+    forward = (
+        f"print(os.getpid(), len(x), float(x.sum()), file=open({str(log)!r}, 'a'))\nreturn x + 1"
+    )
+    problem = files.problem(forward, "torch.randn(int(torch.randint(20, 900, ())))")
+    for seed in (1, 2):
+        assert judge.evaluate(
+            problem, files.solution(forward), Options(device="cpu", seed=seed)
+        ).passed
+    calls = {}
+    for pid, size, total in map(str.split, log.read_text().splitlines()):
+        calls.setdefault(pid, []).append((size, total))
+    assert len(calls) == 5  # Two referees, their solutions' workers, and one for the reference.
+    assert len({size for each in calls.values() for size, _ in each[-10:]}) == 1
+    assert all(len(set(each[-10:])) > 8 for each in calls.values())
+
+
+@slow
+def test_a_fault_of_shape_is_not_blamed_on_a_cache(judge, files):
+    problem = files.problem("x + 1", "torch.randn(int(torch.randint(20, 900, ())))")
+    torch.manual_seed(0)
+    timed = int(torch.randint(20, 900, ()))
+    solution = files.solution(f"x + (len(x) != {timed})")
+    verdict = judge.evaluate(problem, solution, Options(device="cpu", seed=1))
+    assert verdict.mismatch.input_shapes == ((timed,),)
+    assert f"({timed},)" in verdict.message
+    assert verdict.diagnostics[0].hint is None
+
+
+def test_options_that_make_no_sense():
+    with pytest.raises(UsageError, match="'shape' is not a further check"):
+        Options(also="shape")
+    with pytest.raises(UsageError, match="need --protocol strict"):
+        Options(thorough=True, protocol="kernelbench")
+    assert Options(also=["layouts,shapes"]) == Options(also="shapes, layouts")
+
+
+@pytest.mark.parametrize("variation", values.VARIATIONS, ids=lambda variation: variation.name)
+def test_a_variation_keeps_zeros_and_symmetry(variation):
+    matrix = torch.randn(40, 40, generator=torch.Generator().manual_seed(0))
+    matrix = (matrix + matrix.T).relu()
+    inputs = [matrix.clone()]
+    (varied,) = variation.apply(inputs, values.targets_in(inputs, variation.applies))
+    assert torch.allclose(varied, varied.T)
+    assert torch.equal(varied == 0, matrix == 0)
+    assert torch.equal(varied, matrix) == ("constant" in variation.name)
+
+
+@pytest.mark.parametrize(
+    ("table", "holds"),
+    [
+        ([0, 4, 8, 12, 16], lambda t: (t.diff() > 0).all() and (t[0], t[-1]) == (0, 16)),
+        (
+            [0, 0, 0, 1, 1, 1, 5, 5, 5],
+            lambda t: (t.diff() >= 0).all() and set(t.tolist()) == {0, 1, 5},
+        ),
+        ([4, 4, 4, 4], lambda t: t.sum() == 16 and t.min() > 0),
+        ([[0, 1, 2], [3, 4, 5], [6, 7, 8]], lambda t: sorted(t.flatten()) == list(range(9))),
+    ],
+)
+def test_other_integers_keep_the_invariants(table, holds):
+    torch.manual_seed(0)
+    table = torch.tensor(table)
+    (change,) = integers.changes_for([table] * 3, sizes={16}, numbers=()).values()
+    others = [change(table) for _ in range(20)]
+    assert all(other.shape == table.shape and holds(other) for other in others)
+    assert len({str(other) for other in others}) > 5
+
+
+def test_cropping_keeps_indices_in_range():
+    inputs = [torch.randn(10, 6), torch.tensor([9, 0, 3, 9])]
+    rows, *_ = shapes.find_dimensions(inputs, held=())
+    table, indices = shapes.crop(inputs, rows.cut(7))
+    assert table.shape == (7, 6)
+    assert indices.tolist() == [6, 0, 3, 6]
+    offsets = [torch.randn(10, 6), torch.tensor([0, 5, 10])]
+    assert [d.size for d in shapes.find_dimensions(offsets, held=()) if d.cut(d.odd)] == [6]
+
+
+KERNEL = """from torch.utils.cpp_extension import load_inline
+CODE = '''
+__global__ void sum(float* x) {
+  float first = part[0];
+  part[threadIdx.x] = 2 * first;
+}'''
+module = load_inline("sum", "", cuda_sources=CODE)
+"""
+
+
+def test_the_sanitizers_log_leads_to_the_solutions_lines():
+    source = Source.from_text(KERNEL)
+    unit = sanitizer.find_calls(source)[0].extension.units["cuda.cu"].text.split("\n")
+    read = 1 + next(i for i, row in enumerate(unit) if "float first" in row)
+    log = f"""========= COMPUTE-SANITIZER
+========= Error: Race reported between Read access at sum(float *)+0x2a0 in cuda.cu:{read}
+=========     and Write access at sum(float *)+0x2f0 in cuda.cu:{read + 1} [448 hazards]
+=========
+========= Invalid __global__ read of size 4 bytes
+=========     at sum(float *)+0x70 in cuda.cu:{read}
+=========     by thread (107,0,0) in block (7,0,0)
+=========     Address 0x7f0000000fac is out of bounds
+=========
+========= ERROR SUMMARY: 2 errors
+"""
+    race, stray = (fault.diagnostic for fault in sanitizer.read_log(log, source))
+    assert "a read at line 4 and a write at line 5" in race.message
+    assert stray.line == 4
+    assert stray.message.endswith(
+        "in sum by thread (107,0,0) in block (7,0,0): it is out of bounds."
+    )
