@@ -111,25 +111,25 @@ def is_dense(leaf: object) -> bool:
 class SharedTensors:
     """Holds one nest of tensors at a time, with their strides and their aliasing."""
 
-    def __init__(self, device: torch.device, *, guarded: bool = False) -> None:
-        """If `guarded`, each storage lies between two zones of NaN."""
+    def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._margin = GUARD_BYTES if guarded else 0
         self._nans = torch.full((GUARD_BYTES + _ALIGNMENT,), NAN_BYTE, dtype=torch.uint8)
         self._zones: dict[int, list[slice]] = {}
         self.region = Region(1, device)
         self.layout: Any = None
         self._weights: dict[tuple[torch.device, int], torch.Tensor] = {}
 
-    def put(self, nest: Any) -> None:
+    def put(self, nest: Any, *, guarded: bool = False) -> None:
+        """If `guarded`, each storage lies between two zones of NaN."""
+        margin = GUARD_BYTES if guarded else 0
         slots: dict[int, tuple[int, int, torch.UntypedStorage]] = {}
         size = 0
         for tensor in filter(is_dense, tree_leaves(nest)):
             storage = tensor.untyped_storage()
             if storage.data_ptr() not in slots:
-                start = size + self._margin
+                start = size + margin
                 stop = start + _aligned(storage.nbytes())
-                slots[storage.data_ptr()], size = (start, stop, storage), stop + self._margin
+                slots[storage.data_ptr()], size = (start, stop, storage), stop + margin
         if size > self.region.handle.size:
             # Shapes that change with the seed must not take a new region for every call.
             self.region = Region(size if self.layout is None else 2 * size, self._device)
@@ -137,10 +137,10 @@ class SharedTensors:
         for start, stop, storage in slots.values():
             end = start + storage.nbytes()
             memory[start:end] = window(storage, torch.uint8, (storage.nbytes(),))
-            if self._margin:
+            if margin:
                 self._zones[start] = [
-                    slice(start - self._margin, start),
-                    slice(end, stop + self._margin),
+                    slice(start - margin, start),
+                    slice(end, stop + margin),
                 ]
                 for zone in self._zones[start]:
                     memory[zone] = self._nans[: zone.stop - zone.start]

@@ -43,6 +43,7 @@ def under_sanitizer(order: tuple[str, Job, list[str], Cut, int]) -> list[str]:
     """The logs of memcheck and of racecheck, which run side by side on the named kernels."""
     tool, job, kernels, cut, seed = order
     options = ["--report-api-errors=no", "--show-backtrace=device", "--print-limit=8"]
+    options += ["--target-processes=application-only"]  # Not the compilers that it starts.
     options += [f"--launch-count={_MOST_SANITIZED}", *(f"--kernel-name=kns={k}" for k in kernels)]
     environment = os.environ | {
         "NVCC_APPEND_FLAGS": f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo",

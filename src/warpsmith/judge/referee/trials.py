@@ -49,7 +49,7 @@ class Trials:
         self._fingerprints: dict[int, list[int]] = {}
         self._passed_shapes: set[object] = set()
         self.assessor = Assessor(context, reference)
-        self.shared = SharedTensors(device, guarded=self._options.strict)
+        self.shared = SharedTensors(device)
         self.max_error: float | None = None
 
     @property
@@ -57,15 +57,16 @@ class Trials:
         """Of the inputs that were shared last."""
         return tuple(p.shape for p in tree_leaves(self.shared.layout[0]) if isinstance(p, Placed))
 
-    def share(self, calls: list[Inputs]) -> None:
-        self.shared.put(calls)
+    def share(self, calls: list[Inputs], *, guarded: bool = False) -> None:
+        self.shared.put(calls, guarded=guarded)
         if self._options.strict:
             self._fingerprints = self.shared.fingerprints()
 
     def expect(self, trial: Trial) -> dict[str, Leaf]:
         """Puts the inputs in shared memory, and runs the reference."""
         self.assessor.accuracy.forget()
-        self.share([inputs := trial.make()])
+        guarded = self._options.strict and trial.kind is not Kind.TIMED
+        self.share([inputs := trial.make()], guarded=guarded)
         if self._traits.input_bytes > LARGE_BYTES and not self._traits.writes:
             # A private copy is safer from the worker, but it is one large tensor more.
             inputs = ipc.views(self.shared.layout[0], self.shared.region.storage)
@@ -118,7 +119,7 @@ class Trials:
         watch = self._reference.watch(trial)
         report = self.call(worker, [trial.seed + other_stream], mode, watch, sizes)
         if self._options.strict:
-            self._check_inputs(report, guards=mode == "check")
+            self._check_inputs(report)
         report["absent"] = self._compare(worker, trial, 0, expected, report["kinds"][0], trusted)
         worker("release", trim=mode == "check" and self._traits.output_bytes > LARGE_BYTES)
         return report
@@ -129,14 +130,14 @@ class Trials:
         seeds, watch = [trial.seed for trial in trials], self._reference.watch(trials[0])
         report = self.call(worker, seeds, "burst", watch)
         if not trusted:
-            self._check_inputs(report, guards=False)
+            self._check_inputs(report)
             for number, trial in enumerate(trials):
                 expected = self._reference(calls[number], trial)
                 self._compare(worker, trial, number, expected, report["kinds"][number], False)
         worker("release", trim=False)
         return report
 
-    def _check_inputs(self, report: Report, *, guards: bool) -> None:
+    def _check_inputs(self, report: Report) -> None:
         after, layouts = self.shared.fingerprints(), self.shared.layout
         may_change = {
             leaves[i].start
@@ -146,7 +147,7 @@ class Trials:
         }
         for i, (path, leaf) in enumerate(tree_leaves_with_path(layouts)):
             name = f"inputs{keystr(path[1:])}"
-            if guards and i in after and (side := self.shared.overrun(leaf)):
+            if i in after and (side := self.shared.overrun(leaf)):
                 message = f"The solution writes just {side} of {name}. Check its bounds."
                 raise Failure(Status.REJECTED, message)
             if after.get(i) != self._fingerprints.get(i) and leaf.start not in may_change:

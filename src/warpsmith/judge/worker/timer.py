@@ -13,6 +13,7 @@ import torch
 from torch.autograd.profiler import profile
 
 from warpsmith.judge.verdict import Kernel
+from warpsmith.judge.worker.cores import CoreFinder
 from warpsmith.measure.activity import (
     Activity,
     busy_us,
@@ -28,7 +29,6 @@ Call = Callable[[], Any]
 
 # A kernel that starts right after other work on the GPU takes up to 5% longer, and unevenly so.
 _SETTLE_NS = 5_000_000
-_WAKE_NS = 1_000_000  # A core that has been waiting for an order starts at a low clock.
 _MARKER = "spin_kernel"  # What `torch.cuda._sleep` launches.
 # Kernels that are not the solution's own though no ATen operator launched them: those in a CUDA
 # graph, those of a library that it calls directly, and those that torch.compile wrote.
@@ -51,6 +51,7 @@ class Timer:
         self._flush: CacheFlusher | None = None
         self._stream: torch.cuda.Stream | None = None
         self._profile: profile | None = None
+        self._cores = CoreFinder()
         if device.type == "cuda":
             from cuda.bindings import driver
 
@@ -78,11 +79,10 @@ class Timer:
 
     def burst(
         self, calls: Sequence[Call], after: Callable[[int, Any], None]
-    ) -> tuple[list[Any], list[float], float]:
-        """Calls back to back, as a program does: the results, each one's host µs, and the total."""
+    ) -> tuple[list[Any], list[float]]:
+        """Calls back to back, as a program does: the results, and each one's host µs."""
         results, host_us = [], []
-        first = perf_counter_ns()
-        _spin(_WAKE_NS)
+        self._cores.move()
         for number, call in enumerate(calls):
             start = perf_counter_ns()
             result = call()
@@ -90,7 +90,7 @@ class Timer:
             results.append(result)
             after(number, result)
         synchronize(self._device)
-        return results, host_us, (perf_counter_ns() - first) / 1e3
+        return results, host_us
 
     def start_trace(self) -> None:
         self._cool_down()

@@ -19,7 +19,7 @@ from warpsmith.judge.verdict import Failure, Kernel, Measurement, Status
 from warpsmith.measure.timing import Timing
 
 _WARM_UP_CALLS = 2
-_BURST_CALLS = 24
+_BURST_CALLS = 16
 _BURST_US = 20_000
 _BURST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 26}
 _SLOW_CALL_US = 50_000  # Cold caches are no part of so long a call.
@@ -58,7 +58,7 @@ def time_host(calls: TimedCalls, *, patient: bool) -> HostTimes:
     if gpu_binds or not room or cold.median_us > _SLOW_CALL_US:
         return HostTimes(wall, cold, cold.median_us, overhead, len(reports))
     size = max(2, min(_BURST_CALLS, room, int(_BURST_US / max(cold.median_us, 1))))
-    bursts = _repeat(lambda: calls.burst(size), 3, 5, 9)
+    bursts = _repeat(lambda: calls.burst(size), 3, 7, 12)
     warm = Timing(tuple(_per_call(_times(burst.get("host_us"))) for burst in bursts))
     # Other work on the machine only ever adds to a burst. And no cache explains a larger gain.
     warm_us = max(min(warm.samples_us), min(cold.samples_us) / 2 - _SLACK_US)
