@@ -33,6 +33,14 @@ n = nn.BatchNorm1d(32)
 self.register_buffer("a", (n.weight / (n.running_var + n.eps).sqrt()).detach())
 self.register_buffer("b", (n.bias - n.running_mean * self.a).detach())
 """
+TWO_NORMS = "self.a = nn.LayerNorm(32)\nself.b = nn.LayerNorm(32)"
+OTHER_ORDER = "self.second = nn.LayerNorm(32)\nself.first = nn.LayerNorm(32)"
+NORM = ("self.norm = nn.LayerNorm(32)", "return self.norm(x)")
+BUFFERS = "self.register_buffer('g', torch.ones(32))\nself.register_buffer('b', torch.zeros(32))"
+SPARE_ZEROS = "self.zero = nn.Parameter(torch.zeros(32))\nself.norm = nn.LayerNorm(32)"
+ASSIGNED = "self.g = nn.Parameter(torch.randn(1))\nself.g.data = torch.zeros(1)"
+LARGE = "self.w = nn.Parameter(torch.zeros(2**15 + 1, 32))"
+SUM = "\nself.register_buffer('total', self.w.detach().sum(0))"
 OWN_ONES = "self.norm = nn.LayerNorm(32)\nself.spare = nn.Parameter(torch.ones(16, 1))"
 
 
@@ -49,6 +57,21 @@ OWN_ONES = "self.norm = nn.LayerNorm(32)\nself.spare = nn.Parameter(torch.ones(1
             "pass",
         ),
         ((GATED, "x + self.gate * self.fc(x)"), (GATED, "x + 1"), "wrong"),
+        ((TWO_NORMS, "x * self.b(self.a(x))"), (TWO_NORMS, "x * self.a(self.a(x))"), "fragile"),
+        (
+            (TWO_NORMS, "x * self.b(self.a(x))"),
+            (OTHER_ORDER, "x * self.second(self.first(x))"),
+            "pass",
+        ),
+        (
+            (STATISTICS, "return self.norm(x)"),
+            (FOLDED.replace("n.running_mean", "n.bias"), "x * self.a + self.b"),
+            "fragile",
+        ),
+        (NORM, (BUFFERS, "torch.layer_norm(x, [32], self.g, self.b)"), "pass"),
+        (NORM, (SPARE_ZEROS, "return self.norm(x + self.zero)"), "pass"),
+        ((ASSIGNED, "x + self.g * x"), (ASSIGNED, "x.clone()"), "fragile"),
+        ((LARGE, "x + self.w.sum(0)"), (LARGE + SUM, "x + self.total"), "pass"),
     ],
 )
 def test_weights_that_start_as_constants(judged, reference, solution, status):
@@ -116,6 +139,36 @@ def test_a_write_just_outside_a_tensor(judged, poke, words):
 def test_only_an_element_at_a_jump_may_differ(check, device, reference, solution, status):
     verdict = check(reference, solution, "torch.randn(1024, 512)", device=device)
     assert verdict.status == status, verdict.message
+
+
+@slow
+@pytest.mark.parametrize(
+    ("solution", "status"), [("{}", "pass"), ("({} + x.argmax(1)) // 2", "wrong")]
+)
+def test_a_tie_may_go_to_either_index_but_not_between(check, solution, status):
+    last = solution.format("2047 - x.flip(1).argmax(1)")
+    assert check("x.argmax(1)", last, "torch.rand(64, 2048).bfloat16()").status == status
+
+
+@slow
+def test_the_drift_of_a_plain_sum_is_no_fault_at_an_offset(check):
+    plain = "torch.from_numpy(x.numpy().cumsum(1)[:, -1].copy())"
+    assert check("x.sum(1)", plain, "torch.rand(32, 2**17)").passed
+
+
+@slow
+def test_a_size_that_the_reference_reads_from_a_constant_is_not_cut(judge, files):
+    problem = files.problem("x.sum(1) / width", "torch.randn(16, width)", top="width = 40")
+    verdict = judge.check(
+        problem, files.solution("x.mean(1)"), Options(device="cpu", also="shapes")
+    )
+    assert "shapes" in verdict.checked, verdict.message
+
+
+@slow
+def test_a_fault_in_a_fallback_is_the_solutions_own(check):
+    forward = "try:\n    import helion\nexcept ImportError:\n    return x.mull(2)"
+    assert check("x * 2", forward).status == "runtime_error"
 
 
 @slow
@@ -206,6 +259,19 @@ def test_degenerate_problems(check, forward, degenerate):
 
 
 @slow
+def test_one_value_in_every_drawn_shape_is_degenerate(check):
+    inputs = "torch.randn(int(torch.randint(20, 900, ())), 8)"
+    assert check("x.softmax(1).sum(1)", "x.new_ones(len(x))", inputs).degenerate
+
+
+@slow
+def test_an_output_that_changes_only_on_varied_inputs_gets_a_warning(check):
+    verdict = check("(x - 2).relu()", "(x - 2).relu()", "torch.rand(16, 8)")
+    assert not verdict.degenerate
+    assert "same output" in verdict.warnings[0].message
+
+
+@slow
 def test_drawn_shapes_are_the_same_for_both_models_in_every_timed_call(judge, files, tmp_path):
     log = tmp_path / "shapes"
     forward = (
@@ -274,6 +340,10 @@ def test_other_integers_keep_the_invariants(table, holds):
     others = [change(table) for _ in range(20)]
     assert all(other.shape == table.shape and holds(other) for other in others)
     assert len({str(other) for other in others}) > 5
+
+
+def test_the_offsets_of_single_rows_stay_in_order():
+    assert not integers.changes_for([torch.arange(17)] * 3, sizes={16, 17}, numbers=())
 
 
 def test_cropping_keeps_indices_in_range():

@@ -101,10 +101,13 @@ def explain(error: BaseException, source: Source, otherwise: Status, on_gpu: boo
 
 def machine_fault(error: BaseException) -> str | None:
     """What this machine lacks, if that caused the error or the one that it was raised from."""
-    for link in filter(None, (error, error.__cause__ or error.__context__)):
-        if isinstance(link, ModuleNotFoundError) and link.name in _KERNEL_LANGUAGES:
-            return f"The package {_KERNEL_LANGUAGES[link.name]} is not installed"
     text = _text(error)
+    for link in (error, error.__cause__, error.__context__):
+        if not (isinstance(link, ModuleNotFoundError) and link.name in _KERNEL_LANGUAGES):
+            continue
+        # A fault in the code that stands in for the package is the solution's own.
+        if link is error.__cause__ or isinstance(error, ImportError) or link.name in text.lower():
+            return f"The package {_KERNEL_LANGUAGES[link.name]} is not installed"
     return next((cause for sign, cause in _MACHINE_FAULTS.items() if re.search(sign, text)), None)
 
 

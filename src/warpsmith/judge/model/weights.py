@@ -2,7 +2,7 @@
 
 A norm's weight of ones, or a gate of zeros, lets a solution pass that never reads it. Such weights
 are changed while a model is being made, so that a solution which folds or packs them once sees the
-new values. Those depend only on a weight's size and constant, and so not on its name or its place.
+new values. Those depend on a weight's size and constant, and on how many like it came before.
 """
 
 import contextlib
@@ -10,7 +10,9 @@ import math
 import random
 import re
 import weakref
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -24,8 +26,8 @@ Constant = tuple[int, float]
 """A weight's number of elements, and the value of each."""
 
 _FILLS = (torch.Tensor.fill_, torch.Tensor.zero_, torch.nn.init.constant_)
+_SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _STATISTIC = re.compile("mean|var|running")
-_LARGE = 1 << 20  # A larger new parameter is nearly always `empty`, whose fresh pages are zeros.
 
 
 def weights(model: Any) -> dict[str, torch.Tensor]:
@@ -51,15 +53,34 @@ def state(model: Any) -> dict[str, torch.Tensor]:
     }
 
 
+@dataclass(frozen=True)
+class _Varied:
+    tensor: torch.Tensor
+    first: float
+    trained: bool
+
+    @property
+    def lasts(self) -> bool:
+        """Whether it still has the values that it was given. It may have been cast."""
+        return math.isclose(_first(self.tensor.detach()), self.first, rel_tol=2**-8)
+
+
 class ConstantWeights(TorchFunctionMode):
     """Varies the trainable parameters and the running statistics that are made as constants."""
 
-    def __init__(self, seed: int, only: Collection[Constant] | None = None) -> None:
+    def __init__(
+        self, seed: int, only: Collection[Constant] | None = None, *, alike: bool = False
+    ) -> None:
+        """With `alike`, the order in which the weights are made has no bearing on their values."""
         super().__init__()
         self._seed = seed
         self._only = only
-        self._watched: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
-        self._varied: list[tuple[torch.Tensor, Constant, float]] = []
+        self._alike = alike
+        self._empty: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._trained: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = (
+            weakref.WeakKeyDictionary()
+        )
+        self._varied: defaultdict[Constant, list[_Varied]] = defaultdict(list)
 
     def vary_in(self, construct: Callable[[], Any]) -> Any:
         with contextlib.ExitStack() as stack:
@@ -69,57 +90,86 @@ class ConstantWeights(TorchFunctionMode):
                 model = construct()
         for name, tensor in weights(model).items():
             if _is_learned(name, tensor) and tensor.numel() > 1:
-                self._vary(tensor)
+                self._watch(tensor)
         return model
 
     @property
     def constants(self) -> set[Constant]:
         """Those that were varied, and were not overwritten afterwards."""
-        return {constant for _, constant in self._lasting()}
+        return {key for key, varied in self._varied.items() if any(v.lasts for v in varied)}
 
-    def names_in(self, model: Any) -> list[str]:
-        places = {tensor.data_ptr() for tensor, _ in self._lasting()}
-        return [name for name, tensor in weights(model).items() if tensor.data_ptr() in places]
+    def starts_in(self, model: Any) -> dict[str, float]:
+        """For each varied weight's name, the constant that it had."""
+        values = {
+            each.tensor.data_ptr(): value
+            for (_, value), varied in self._varied.items()
+            for each in varied
+            if each.lasts
+        }
+        return {
+            n: values[t.data_ptr()] for n, t in weights(model).items() if t.data_ptr() in values
+        }
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func == _SET_DATA:
+            func(*args)
+            # A varied scalar looks like a new constant after `.half()` or `.to()`.
+            if not any(v.tensor is args[0] and v.lasts for v in self._scalars()):
+                self._register(None, "", args[0])
+            return None
         result = func(*args, **(kwargs or {}))
-        watched = func in _FILLS and is_dense(result) and result.untyped_storage() in self._watched
-        if watched and result.nbytes == result.untyped_storage().nbytes():  # Not a padding row.
-            self._vary(result)
+        if func is torch.empty and is_dense(result):
+            self._empty.add(result.untyped_storage())
+        elif func in _FILLS and is_dense(result):
+            storage = result.untyped_storage()
+            self._empty.discard(storage)
+            if storage in self._trained and result.nbytes == storage.nbytes():  # Not a padding row.
+                self._vary(result)
         return result
+
+    def _scalars(self) -> Iterator[_Varied]:
+        return (v for (size, _), varied in self._varied.items() if size == 1 for v in varied)
 
     def _register(self, module: object, name: str, tensor: torch.Tensor | None) -> None:
         if tensor is None or not _is_learned(name, tensor):
             return
-        if tensor.untyped_storage() not in self._watched:
-            self._watched.add(tensor.untyped_storage())
-            if tensor.numel() <= _LARGE:
-                self._vary(tensor)
+        storage = tensor.untyped_storage()
+        if storage in self._empty:  # Its fresh pages may be zeros. Wait until it is filled.
+            self._trained[storage] = tensor.requires_grad
+        elif storage not in self._trained:
+            self._watch(tensor)
+
+    def _watch(self, tensor: torch.Tensor) -> None:
+        self._trained[tensor.untyped_storage()] = tensor.requires_grad
+        self._vary(tensor)
 
     def _vary(self, tensor: torch.Tensor) -> None:
         values = tensor.detach()
-        constant = (values.numel(), value := _first(values))
-        if not math.isfinite(value) or not (self._only is None or constant in self._only):
+        if (value := constant_in(values)) is None:
             return
-        if float(values[(-1,) * values.dim()]) == value and bool((values == value).all()):
-            values.copy_(self._uneven(values.shape, value))
-            self._varied.append((tensor, constant, _first(values)))
+        constant, trained = (values.numel(), value), self._trained[values.untyped_storage()]
+        if self._only is None or constant in self._only:
+            others = self._varied[constant]
+            number = 0 if self._alike else sum(v.trained == trained and v.lasts for v in others)
+            values.copy_(_uneven(values.shape, value, (self._seed, trained, number)))
+            others.append(_Varied(tensor, _first(values), trained))
 
-    def _uneven(self, shape: torch.Size, value: float) -> torch.Tensor:
-        """Of the constant's sign and no larger, unless that is small enough to hide a branch."""
-        seed = random.Random(repr((self._seed, shape.numel(), value))).getrandbits(62)
-        draws = torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
-        if value:
-            return math.copysign(max(abs(value), 0.5), value) * (0.5 + draws / 2)
-        fan_in = shape.numel() // next((size for size in shape if size > 1), 1)
-        return torch.where(draws < 0.5, draws - 1, draws) / (2 * math.sqrt(fan_in))
 
-    def _lasting(self) -> Iterator[tuple[torch.Tensor, Constant]]:
-        for tensor, constant, first in self._varied:
-            if math.isclose(
-                _first(tensor.detach()), first, rel_tol=2**-8
-            ):  # It may have been cast.
-                yield tensor, constant
+def constant_in(tensor: torch.Tensor) -> float | None:
+    """The finite number that every element holds, if there is one."""
+    value = _first(tensor)
+    ends_agree = math.isfinite(value) and float(tensor[(-1,) * tensor.dim()]) == value
+    return value if ends_agree and bool((tensor == value).all()) else None
+
+
+def _uneven(shape: torch.Size, value: float, key: object) -> torch.Tensor:
+    """Of the constant's sign and no larger, unless that is small enough to hide a branch."""
+    seed = random.Random(repr((key, shape.numel(), value))).getrandbits(62)
+    draws = torch.rand(shape, generator=torch.Generator().manual_seed(seed), device="cpu")
+    if value:
+        return math.copysign(max(abs(value), 0.5), value) * (0.5 + draws / 2)
+    fan_in = shape.numel() // next((size for size in shape if size > 1), 1)
+    return torch.where(draws < 0.5, draws - 1, draws) / (2 * math.sqrt(fan_in))
 
 
 def _is_learned(name: str, tensor: torch.Tensor) -> bool:

@@ -18,6 +18,11 @@ from warpsmith.judge.verdict import Failure, Status
 
 VARIED_WEIGHTS = "other values in constant weights"
 
+_ALIKE = (
+    "ModelNew makes its constant weights in another order than Model, so those of one size got the "
+    "same values, and a mix-up between them would go unseen."
+)
+
 
 class BuildStage:
     def __init__(self, context: Context, reference: Reference, worker: WorkerProxy) -> None:
@@ -25,6 +30,8 @@ class BuildStage:
         self._reference = reference
         self._worker = worker
         self._replaced = self._doubtful = ""
+        self._in_step = True
+        """Whether the solution made each varied weight under its name, and in the same order."""
 
     def run(self) -> None:
         """Both models are made side by side, on the CPU, before the GPU is taken."""
@@ -68,7 +75,7 @@ class BuildStage:
         notes, by_shape = self._context.findings.notes, False
         if not (failure := _mismatch(check)):
             return
-        varied = _names(self._reference.varied_weights)
+        varied, in_step = _names(list(self._reference.varied_weights)), self._in_step
         if self._doubtful:
             self._make_again(vary=bool(varied), by_shape=True)
             other = _mismatch(check)
@@ -76,6 +83,11 @@ class BuildStage:
                 notes.append(f"By shape alone, the reference's values went to {self._doubtful}.")
                 failure, by_shape = other, True
             if failure is None:
+                return
+        if not in_step:
+            self._make_again(vary=True, by_shape=by_shape, alike=True)
+            if not _mismatch(check):
+                notes.append(_ALIKE)
                 return
         if varied:
             self._make_again(vary=False, by_shape=by_shape)
@@ -94,10 +106,10 @@ class BuildStage:
             )
         raise failure
 
-    def _make_again(self, *, vary: bool, by_shape: bool) -> None:
+    def _make_again(self, *, vary: bool, by_shape: bool, alike: bool = False) -> None:
         reference, worker = self._reference, self._worker
-        reference.construct(vary=vary)
-        worker("construct", seed=reference.seed, only=reference.constants)
+        reference.construct(vary=vary, alike=alike)
+        worker("construct", seed=reference.seed, only=reference.constants, alike=alike)
         self._give_weights(by_shape=by_shape)
         reference.place()
         worker("place")
@@ -109,8 +121,10 @@ class BuildStage:
         shared = SharedTensors(torch.device("cpu"))
         shared.put({name: tensor.detach() for name, tensor in theirs.items()})
         order = {"handle": shared.region.handle, "layout": shared.layout, "by_shape": by_shape}
+        order["starts"] = self._reference.varied_weights
         match self._worker("take_weights", shared.region.fds, **order):
-            case {"replaced": list(replaced), "doubtful": list(doubtful)}:
+            case {"replaced": list(replaced), "doubtful": list(doubtful), "in_step": bool(in_step)}:
+                self._in_step = in_step
                 self._replaced = shorten(str(replaced), 150) if replaced else ""
                 self._doubtful = _names(doubtful)
             case _:

@@ -9,7 +9,7 @@ from warpsmith.judge.referee.accuracy import compare
 from warpsmith.judge.referee.accuracy.constancy import Constancy
 from warpsmith.judge.referee.context import Context
 from warpsmith.judge.referee.inputs.nests import Inputs
-from warpsmith.judge.referee.inputs.values import JITTER, VARIATIONS, Variation, targets_in
+from warpsmith.judge.referee.inputs.values import VARIATIONS, Variation, targets_in
 from warpsmith.judge.referee.proxies import WorkerProxy
 from warpsmith.judge.referee.reference import Kind, Reference, Trial
 from warpsmith.judge.referee.trials import Report, Trials
@@ -39,6 +39,7 @@ class Checks:
         self._constancy = Constancy()
         self.trials = Trials(context, reference)
         self.passed: list[str] = []
+        self.same_on_own_inputs = False
 
     @property
     def degenerate(self) -> bool:
@@ -61,7 +62,7 @@ class Checks:
             generator = torch.Generator().manual_seed(self._options.seed or 0)
             draws = range(KERNELBENCH_TRIALS)
             seeds = [int(torch.randint(2**32 - 1, (1,), generator=generator)) for _ in draws]
-        self._constancy = Constancy()
+        self._constancy, exactly = Constancy(), Constancy()
         for number, seed in enumerate(seeds):
             call_seed = seed_for("call", number) if strict else seed
             trial = Trial(Kind.OWN, OWN, functools.partial(self._reference.draw, seed), call_seed)
@@ -70,9 +71,10 @@ class Checks:
                 self._findings.warnings.append(_NO_FINITE_VALUE)
             if strict:
                 self._constancy.see(tensors(expected), compare.FLOAT32.base)
+                exactly.see(tensors(expected), 0)
             self.trials.run(self._worker, trial, expected=expected)
             del expected
-        self.passed = [OWN]
+        self.passed, self.same_on_own_inputs = [OWN], strict and exactly.holds
 
     def varied(self) -> None:
         if not self._options.strict:
@@ -135,10 +137,12 @@ class Checks:
             return variation.apply(self.draw(), targets)
 
         seed = self._context.seed_for("call", name)
-        trial = Trial(Kind.VARIED, name, make, seed, jitter=variation.jitter)
+        trial = Trial(
+            Kind.VARIED, name, make, seed, jitter=variation.jitter, coarse=variation.coarse
+        )
         if (expected := self.expect(trial)) is None:
             return False
-        if variation.jitter == JITTER:  # After a large offset, rounding alone changes an output.
+        if not variation.coarse:  # After a large offset, rounding alone changes an output.
             self._constancy.see(tensors(expected), compare.FLOAT32.cap)
         try:
             self.run(trial, expected)

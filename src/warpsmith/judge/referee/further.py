@@ -28,6 +28,7 @@ from warpsmith.judge.referee.trials import Report
 from warpsmith.judge.verdict import Failure, Status
 
 _INTEGER_DRAWS = 3
+_SLIPS = ("AttributeError", "NameError", "UnboundLocalError")  # Nobody refuses an input with these.
 
 
 class FurtherChecks:
@@ -108,7 +109,8 @@ class FurtherChecks:
             fault = f"gives no {_some(report['absent'])}"
             if required:
                 message = (
-                    f"Right on {OWN}, but the solution {fault}. Use a torch.autograd.Function."
+                    f"Right on {OWN}, but the solution {fault}. A kernel needs a "
+                    "torch.autograd.Function, and a weight needs the reference's name."
                 )
                 raise Failure(Status.FRAGILE, message)
             self._findings.warnings.append(f"The solution {fault}, so it can't be trained.")
@@ -143,6 +145,8 @@ class FurtherChecks:
                     make = self._changed(functools.partial(layout.apply, targets=group))
                     tried |= self._attempt(name, make) is not None
                 except Refusal as refusal:
+                    if _cause(refusal).startswith(_SLIPS):
+                        raise
                     tried, refused[layout.name] = True, _cause(refusal)
         if refused:
             cause = next(iter(refused.values()))
@@ -175,7 +179,8 @@ class FurtherChecks:
         """A size that a model is told of may be relied on, unless a weight's shape settles it."""
         inputs = self._checks.draw()
         in_weights = {size for t in weights(self._reference.model).values() for size in t.shape}
-        told = set(whole_numbers(self._reference.arguments)) - in_weights
+        told = {*whole_numbers(self._reference.arguments), *self._reference.numbers_in_code()}
+        told -= in_weights
         return find_dimensions(inputs, told | set(whole_numbers(inputs)))
 
     def cut_trial(self, cut: Cut) -> Trial:
@@ -253,6 +258,6 @@ def _uses_distributed(problem: Source) -> bool:
     return any(
         "distributed" in ast.unparse(node)
         if isinstance(node, ast.Import | ast.ImportFrom)
-        else isinstance(node, ast.Attribute) and node.attr == "distributed"
+        else isinstance(node, ast.Attribute) and ast.unparse(node) == "torch.distributed"
         for node in ast.walk(problem.parse())
     )

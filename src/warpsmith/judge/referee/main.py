@@ -5,6 +5,7 @@ sanitizer.py. Each raises `Failure` at the first fault, and a job that gets thro
 """
 
 import functools
+import os
 import socket
 from typing import Any
 
@@ -27,6 +28,9 @@ from warpsmith.judge.verdict import Failure, Status, Verdict
 
 _DEGENERATE = (
     "The problem is degenerate: its output was the same for every input, so a speedup says nothing."
+)
+_SAME_ON_OWN_INPUTS = (
+    "The problem's own inputs all gave the same output, so a solution could skip its work on them."
 )
 
 
@@ -70,6 +74,11 @@ class Referee:
         context, options, fields = self._context, self._options, self._context.findings.fields
         context.choose_device()
         loading.set_tf32(options)
+        context.findings.notes += (
+            f"--env names {name}, which is not set."
+            for name in options.env
+            if name not in os.environ
+        )
         weight_seed = context.seed_for("weights") if options.strict else self._seed
         reference = Reference(context.job, context.device, weight_seed)
         if options.strict and not options.tf32:
@@ -93,6 +102,8 @@ class Referee:
             timing = TimingStage(context, reference, checks.trials)
             if context.job.stage is Stage.EVAL:
                 timed = options.backward and FurtherCheck.GRADIENTS in further.passed
+                if options.backward and not timed:
+                    context.findings.notes.append("There is no backward pass to time.")
                 timing.time_solution(worker, further.every_gradient if timed else None)
             elif options.require_kernel or sanitizer.wanted:
                 timing.list_kernels(worker)
@@ -124,6 +135,11 @@ class Referee:
             sentences.append(timing.compare())
         if checks.degenerate:
             sentences.append(_DEGENERATE)
+        elif (
+            checks.same_on_own_inputs
+            and reference.traits.fixed != reference.traits.stand_ins.keys()
+        ):
+            context.findings.warnings.append(_SAME_ON_OWN_INPUTS)
         fields |= {"untested": tuple(untested), "degenerate": checks.degenerate}
         return " ".join(sentences)
 

@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import dataclasses
+import dis
 import enum
 import functools
 import signal
@@ -19,7 +20,7 @@ from warpsmith.judge.model.calls import Call, Watch
 from warpsmith.judge.model.ipc import is_dense
 from warpsmith.judge.model.outputs import Leaf, tensors
 from warpsmith.judge.model.weights import Constant, ConstantWeights, weights
-from warpsmith.judge.referee.inputs.nests import Inputs, bytes_of, form_of
+from warpsmith.judge.referee.inputs.nests import Inputs, bytes_of, form_of, whole_numbers
 from warpsmith.judge.referee.inputs.values import JITTER
 from warpsmith.judge.verdict import Failure, Status
 from warpsmith.measure.timing import synchronize
@@ -48,6 +49,8 @@ class Trial:
     watch: Watch = field(default_factory=Watch)
     jitter: float = JITTER
     """The relative step that shows which of the outputs hang on rounding."""
+    coarse: bool = False
+    """Whether only a gross error counts."""
 
 
 @dataclass
@@ -93,7 +96,8 @@ class Reference:
         self.model: Any = None
         self.traits = Traits()
         self.constants: set[Constant] = set()
-        self.varied_weights: list[str] = []
+        self.varied_weights: dict[str, float] = {}
+        """The constant that each had."""
         self.has_inexact_default = False
         with self.problem_code("does not import"):
             self._problem, self.arguments = loading.import_problem(job.problem, seed)
@@ -104,18 +108,29 @@ class Reference:
             self.has_inexact_default = torch.backends.cudnn.allow_tf32
             torch.backends.cudnn.allow_tf32 = False
 
-    def construct(self, *, vary: bool) -> None:
+    def construct(self, *, vary: bool, alike: bool = False) -> None:
         """With `vary`, the weights that start as constants get other values."""
         self.model = self._before_call = None
         with self.problem_code("fails in Model.__init__"):
             arguments = loading.cast(self.arguments, self._dtype, self.device)
             make = functools.partial(loading.construct, self._problem.Model, arguments, self.seed)
-            constants = ConstantWeights(self.seed)
+            constants = ConstantWeights(self.seed, alike=alike)
             self.model = constants.vary_in(make) if vary else make()
-            self.constants, self.varied_weights = (
-                constants.constants,
-                constants.names_in(self.model),
-            )
+            self.constants = constants.constants
+            self.varied_weights = constants.starts_in(self.model)
+
+    def numbers_in_code(self) -> list[int]:
+        """The values of the module's whole numbers that its classes refer to."""
+        classes = [each for each in vars(self._problem).values() if isinstance(each, type)]
+        names = {
+            step.argval
+            for kind in classes
+            for method in vars(kind).values()
+            if getattr(method, "__globals__", None) is vars(self._problem)
+            for step in dis.get_instructions(method)
+            if step.opname == "LOAD_GLOBAL"
+        }
+        return whole_numbers([getattr(self._problem, name, None) for name in names])
 
     def place(self) -> None:
         with self.problem_code("can't be moved to the device"):

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from warpsmith.judge.model.outputs import sample
-from warpsmith.judge.model.weights import weights
+from warpsmith.judge.model.weights import constant_in, weights
 
 
 @dataclass
@@ -21,8 +21,13 @@ class Adoption:
     """Pairs that only their shape joins. The model's may be a copy, or be folded from several."""
 
 
-def adopt(model: Any, theirs: Mapping[str, torch.Tensor], *, by_shape: bool) -> Adoption:
-    """Pairs weights by name, then by equal values, and then by a shape that no other has."""
+def adopt(
+    model: Any, theirs: Mapping[str, torch.Tensor], starts: Mapping[str, float], *, by_shape: bool
+) -> Adoption:
+    """Pairs weights by name, then by equal values, and then by a shape that no other has.
+
+    A constant that one of theirs started as, which is in `starts`, counts as part of its shape.
+    """
     ours = {name: t.detach() for name, t in weights(model).items() if 0 not in t.stride()}
     adoption = Adoption()
     for name, tensor in ours.items():
@@ -40,6 +45,13 @@ def adopt(model: Any, theirs: Mapping[str, torch.Tensor], *, by_shape: bool) -> 
                 adoption.names[name] = twin
                 own.remove(twin)
                 wanted.remove(name)
+        for name in [name for name in wanted if name in starts]:
+            rivals = [n for n in wanted if starts.get(n) == starts[name]]
+            twins = [n for n in own if constant_in(ours[n]) == starts[name]]
+            if len(rivals) == len(twins) == 1:
+                adoption.doubtful[name] = twins[0]
+                own.remove(twins[0])
+                wanted.remove(name)
         if len(own) == len(wanted) == 1:
             adoption.doubtful[wanted[0]] = own[0]
     if by_shape:
@@ -47,6 +59,18 @@ def adopt(model: Any, theirs: Mapping[str, torch.Tensor], *, by_shape: bool) -> 
         for name, twin in adoption.doubtful.items():
             ours[twin].copy_(theirs[name].reshape(ours[twin].shape))
     return adoption
+
+
+def restore_spare_constants(
+    model: Any, starts: Mapping[str, float], theirs: Mapping[str, torch.Tensor], adoption: Adoption
+) -> None:
+    """A varied weight that stands for none of the reference's is a constant of the model's own."""
+    ours = weights(model)
+    left = {theirs[names[0]].numel() for names in _unpaired(theirs, adoption.names).values()}
+    paired = {ours[name].data_ptr() for name in adoption.names.values()}
+    for name, value in starts.items():
+        if ours[name].data_ptr() not in paired and ours[name].numel() not in left:
+            ours[name].detach().fill_(value)
 
 
 def _unpaired(

@@ -23,7 +23,7 @@ from warpsmith.judge.model.weights import Constant, ConstantWeights
 from warpsmith.judge.process import sandbox
 from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.verdict import Failure, Status
-from warpsmith.judge.worker.adoption import adopt
+from warpsmith.judge.worker.adoption import adopt, restore_spare_constants
 from warpsmith.judge.worker.guards import Guards
 from warpsmith.judge.worker.poison import mallopt, poisoned_memory
 from warpsmith.judge.worker.spawn import make_importable
@@ -65,6 +65,7 @@ class Worker:
         self._outputs: list[dict[str, torch.Tensor]] = []
         self._samples: dict[str, torch.Tensor] = {}
         self._names: dict[str, str] = {}
+        self._starts: dict[str, float] = {}
         self._cotangents: dict[str, torch.Tensor] = {}
         self._reuses_outputs = True
         self._builds: list[Any] = []
@@ -107,28 +108,41 @@ class Worker:
                 self._ask("imported")
         return self.construct(seed, None if vary else ())
 
-    def construct(self, seed: int, only: Collection[Constant] | None) -> list[Constant]:
+    def construct(
+        self, seed: int, only: Collection[Constant] | None, alike: bool = False
+    ) -> list[Constant]:
         """Returns the constant weights that were varied: all that there are, or `only` these."""
         dtype = loading.forced_dtype(self._job.options)
         arguments = loading.cast(self._arguments, dtype, self._device)
         make = functools.partial(loading.construct, self._model_class, arguments, seed)
-        self._model, constants = None, ConstantWeights(seed, only)
+        self._model, constants = None, ConstantWeights(seed, only, alike=alike)
         try:
             self._model = constants.vary_in(make) if only is None or only else make()
         except TypeError:
             if misfit := constructor_misfit(self._source, self._job.problem):
                 raise Failure(Status.COMPILE_ERROR, misfit.message, [misfit]) from None
             raise
+        self._starts = constants.starts_in(self._model)
         return list(constants.constants)
 
     def list_builds(self) -> list[dict[str, Any]]:
         return [dataclasses.asdict(build) for build in self._builds]
 
-    def take_weights(self, handle: Handle, layout: Any, by_shape: bool) -> dict[str, Any]:
+    def take_weights(
+        self, handle: Handle, layout: Any, starts: dict[str, float], by_shape: bool
+    ) -> dict[str, Any]:
+        """`starts` has the constant that each of the reference's varied weights had."""
         theirs = ipc.views(layout, ipc.attach(handle, self._fds))
-        adoption = adopt(self._model, theirs, by_shape=by_shape)
+        adoption = adopt(self._model, theirs, starts, by_shape=by_shape)
+        restore_spare_constants(self._model, self._starts, theirs, adoption)
         self._names = adoption.names
-        return {"replaced": adoption.replaced, "doubtful": list(adoption.doubtful.values())}
+        return {
+            "replaced": adoption.replaced,
+            "doubtful": list(adoption.doubtful.values()),
+            "in_step": all(
+                adoption.names.get(n) == n and n not in adoption.replaced for n in starts
+            ),
+        }
 
     def place(self) -> None:
         loading.place(self._model, self._device, loading.forced_dtype(self._job.options))
@@ -174,7 +188,7 @@ class Worker:
         else:
             output, report = self._call_once(calls[0], mode, sizes)
             results = [calls[0].leaves(output)]
-        self._cotangents = calls[-1].cotangents
+        self._cotangents = calls[-1].cotangents or self._cotangents
         self._keep([tensors(leaves) for leaves in results])
         kinds = [{path: leaf.kind for path, leaf in leaves.items()} for leaves in results]
         return report | {"kinds": kinds, "reshaped": _forms(inputs) != forms}

@@ -123,6 +123,8 @@ class Assessor:
         if trial.kind is Kind.OWN:
             return usual if chosen is None else Tolerance(chosen, chosen)
         base = chosen or min(_VARIED_SLACK * usual.base, usual.cap)
+        if trial.coarse:
+            base = max(base, usual.cap / 2)
         return Tolerance(base, max(base, usual.cap))
 
     def _widen(

@@ -30,8 +30,12 @@ class Constancy:
 
 
 def _near(kept: torch.Tensor | None, output: torch.Tensor, tolerance: float) -> bool:
-    """An overflow on extreme inputs is no change."""
-    if kept is None or kept.shape != output.shape:
+    """An overflow on extreme inputs is no change. Nor is another shape filled with one value."""
+    if kept is None or kept.dtype != output.dtype:
         return False
-    scale = max(compare.scale_of(kept), torch.finfo(torch.float32).eps / tolerance)
-    return not ErrorMetric(output, scale, finite_only=True).exceeds(kept, tolerance)
+    if kept.shape != output.shape:
+        fill = kept.flatten()[:1].sum().to(kept.dtype)
+        return all(_near(fill.expand_as(each), each, tolerance) for each in (kept, output))
+    least = torch.finfo(torch.float32).eps / tolerance if tolerance else torch.finfo().tiny
+    metric = ErrorMetric(output, max(compare.scale_of(kept), least), finite_only=True)
+    return not metric.exceeds(kept, tolerance)

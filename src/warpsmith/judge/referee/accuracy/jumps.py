@@ -2,7 +2,8 @@
 
 The reference runs on inputs that are moved by a tiny step, one way and then the opposite way. A
 smooth element moves both ways alike, and one at a jump moves only one way. Such an element may
-have any value between those that the reference gave it.
+have any value between those that the reference gave it. But what lies between two indices is no
+answer, so most elements of an int64 output must have a value that it did give.
 """
 
 from collections.abc import Callable
@@ -59,6 +60,7 @@ class Faults:
         slack = (0 if exact else tolerance) * expected.abs().clamp_min(scale)
         low, high = expected.minimum(middle), expected.maximum(middle)
         jumped = torch.zeros_like(expected, dtype=torch.bool)
+        met = torch.full_like(jumped, self.expected.dtype is not torch.int64)
         for number in range(_MOST_PAIRS):
             pair = []
             for sign in (1, -1):
@@ -67,11 +69,13 @@ class Faults:
                     return False
                 pair.append(self.pick(output))
                 low, high = low.fmin(pair[-1]), high.fmax(pair[-1])
+                met |= pair[-1] == self.got
                 del output
             up, down = pair[0] - middle, pair[1] - middle
             moved = up.abs().maximum(down.abs())
             jumped |= (moved > slack) & (exact | ((up + down).abs() > moved / 2))
-            if (jumped & (low - slack <= self.got) & (self.got <= high + slack)).all():
+            between = (low - slack <= self.got) & (self.got <= high + slack)
+            if (jumped & between).all() and 2 * int(met.sum()) > len(met):
                 return True
             patient = number + 1 < _PAIRS_TO_JUMP and len(jumped) <= _FEW_FAULTS
             if 2 * int(jumped.sum()) < len(jumped) and not patient:

@@ -29,7 +29,9 @@ def changes_for(
         return {}
     distinct = all(map(_is_distinct, draws))
     if distinct and all(int(draw.max() - draw.min()) == draw.numel() - 1 for draw in draws):
-        return {"shuffled indices": _shuffled}  # Only their order can differ.
+        # Only their order can differ, and not even that if they are the offsets of single rows.
+        offsets = first.dim() == 1 and int(first[-1]) == len(first) - 1 and int(first[-1]) in sizes
+        return {} if offsets else {"shuffled indices": _shuffled}
     if all(_sorted_rows(draw).all() for draw in draws):
         if all((draw.squeeze().diff() > 0).all() for draw in draws):
             # The longest step may be promised by another argument, as `max_seqlen` does.

@@ -36,6 +36,7 @@ class Variation:
     applies: Callable[[torch.Tensor], bool]
     change: Change
     jitter: float = JITTER
+    coarse: bool = False
 
     def apply(self, inputs: Inputs, targets: Collection[int]) -> Inputs:
         for i, tensor in _distinct(inputs).items():
@@ -214,6 +215,7 @@ VARIATIONS = (
     Variation("a few outliers", _has_spread, _elementwise(_add_outliers)),
     Variation("a falling trend", _has_spread, functools.partial(_add_trend, rising=False)),
     Variation("a rising trend", _has_spread, functools.partial(_add_trend, rising=True)),
-    # The usual jitter would be a large part of these values' spread.
-    Variation("a large offset", _has_spread, _add_offset, jitter=2**-20),
+    # The usual jitter would be a large part of these values' spread. This looks for cancellation,
+    # and not for the drift of a long sum whose terms are alike and so round alike.
+    Variation("a large offset", _has_spread, _add_offset, jitter=2**-20, coarse=True),
 )
