@@ -102,3 +102,14 @@ def test_text_that_utf_8_lacks_does_not_stop_the_server(problem, code):
         assert "half" in result.structured_content["message"]
 
     talk(conversation, "--problem", problem, "--build-timeout", 600)
+
+
+def test_the_sanitizer_is_a_tool_only_when_it_is_named(problem, code):
+    async def conversation(session):
+        listed = (await session.list_tools()).tools
+        assert [tool.name for tool in listed] == ["sanitize_kernel", "submit_kernel"]
+        result = await session.call_tool("sanitize_kernel", {"kernel_code": code.cpp()})
+        assert "compute-sanitizer can't run here: it needs a GPU" in result.content[0].text
+
+    assert "sanitize_kernel" not in TOOLS
+    talk(conversation, "--problem", problem, "--tools", "sanitize_kernel")

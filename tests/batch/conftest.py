@@ -120,6 +120,7 @@ class ScriptedWorkers:
         wish = re.search(r"# (\w+) ?([\d.]*)", task.job.solution.text) or ["", "pass", ""]
         status = Status(wish[1])
         verdict = Verdict(status=status, message="", built=status is not Status.COMPILE_ERROR)
+        verdict = dataclasses.replace(verdict, degenerate="degenerate" in task.job.solution.text)
         if verdict.passed:
             speedup = float(wish[2] or 1)
             timing = Measurement(100 / speedup, 0, 200, 0, 50, 0, (), 0)

@@ -112,3 +112,11 @@ def test_bad_usage_gets_one_line(work, more, cause):
     result = CliRunner().invoke(app, work.arguments(*more))
     assert (result.exit_code, result.stdout) == (2, "")
     assert cause in result.stderr and result.stderr.count("\n") == 1
+
+
+def test_a_degenerate_problem_is_left_out_of_the_mean(work):
+    work.problem(5)
+    work.solution(5, 0, top="# pass 2000 degenerate")
+    scores = work.run().scores
+    assert scores.counts["pass"] == 4
+    assert scores.geomean_speedup == pytest.approx(2)

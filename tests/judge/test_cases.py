@@ -45,4 +45,5 @@ def test_case(judge, case, device):
 def test_no_process_is_left_to_hold_the_gpus_memory(judge, solution):
     assert not _evaluate(judge, "l1", f"failing/{solution}", "cuda").passed
     server = psutil.Process(judge._server.process.pid)
-    assert not any(child.children() for child in server.children())  # Supervisors hold none.
+    supervisors = set(server.children())  # They hold none, and may be ending just now.
+    assert set(server.children(recursive=True)) <= supervisors

@@ -97,6 +97,12 @@ def test_an_update_in_place_must_be_made(check, device, solution, status):
     assert check("x.add_(y)", solution, inputs, "x, y", device=device).status == status
 
 
+@slow
+def test_a_write_at_a_given_place_must_be_made(check):
+    write = "x[i] = 0\nreturn x"
+    assert check(write, f"x = x.clone()\n{write}", "torch.randn(8, 9), 3", "x, i").status == "wrong"
+
+
 POKE = """
 def poke(tensor, place):
     import ctypes

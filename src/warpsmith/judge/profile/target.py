@@ -53,13 +53,16 @@ def under_sanitizer(order: tuple[str, Job, list[str], Cut, int]) -> list[str]:
     for check in ("memcheck", "racecheck"):
         log = Path(f"{check}.log").absolute()
         command = [tool, f"--tool={check}", f"--log-file={log}", *options, *program]
-        runs[log] = subprocess.Popen(command, env=environment)
-    codes = {log: run.wait() for log, run in runs.items()}
-    return [
-        (log.read_text(errors="replace")[: 1 << 16] if log.exists() else "")
-        + (f"\n========= Error: it exited with code {code}" if code else "")
-        for log, code in codes.items()
-    ]
+        with log.with_suffix(".err").open("w") as errors:
+            runs[log] = subprocess.Popen(command, env=environment, stderr=errors)
+    return [_sanitizer_log(log, run.wait()) for log, run in runs.items()]
+
+
+def _sanitizer_log(log: Path, code: int) -> str:
+    text = log.read_text(errors="replace")[: 1 << 16] if log.exists() else ""
+    said = log.with_suffix(".err").read_text(errors="replace").strip().rpartition("\n")[2]
+    ending = f"{log.stem} exited with code {code}" + (f" ({said[:150]})" if said else "")
+    return f"{text}\n========= Error: {ending}" if code else text
 
 
 def under_pytorch(job: Job) -> list[dict[str, Any]]:

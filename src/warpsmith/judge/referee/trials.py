@@ -172,7 +172,9 @@ class Trials:
         """Returns the gradients and the state that the solution does not have."""
         absent = self._check_structure(trial, expected, got)
         values = tensors({path: leaf for path, leaf in expected.items() if path not in absent})
-        for path in _returned_inputs(values) if len(self.shapes) == 1 else ():
+        for path in (
+            _returned_inputs(values) if len(tree_leaves(self.shared.layout[0])) == 1 else ()
+        ):
             del values[path]
             self.assessor.accuracy.notes[path] = (
                 f"The reference writes its output into {path}, which the solution may leave alone."
@@ -254,6 +256,6 @@ def _is_input(path: str) -> bool:
 
 
 def _returned_inputs(values: dict[str, torch.Tensor]) -> list[str]:
-    """A function of one tensor that returns it, as `relu_` does, only saves memory by that."""
+    """A function that returns its only argument, as `relu_` does, merely saves memory by that."""
     outputs = {(t.data_ptr(), t.numel()) for path, t in values.items() if path.startswith("output")}
     return [p for p, t in values.items() if _is_input(p) and (t.data_ptr(), t.numel()) in outputs]
