@@ -14,6 +14,10 @@ STEPS = re.findall(r"^\$ warpsmith (.*)\n(\w+):", (ROOT / "docs/tutorial.md").re
 pytestmark = pytest.mark.slow
 
 
+def _only_builds(command, status):
+    return command.startswith("compile") or status == "compile_error"
+
+
 def test_the_tutorial_uses_every_file_of_its_own():
     used = {word for command, _ in STEPS for word in command.split()}
     assert {file.name for file in (ROOT / "examples/tutorial").glob("*.*")} <= used
@@ -23,7 +27,7 @@ def test_the_tutorial_uses_every_file_of_its_own():
     ("command", "status"),
     [
         pytest.param(
-            command, status, marks=() if "compile" in command + status else pytest.mark.gpu
+            command, status, marks=() if _only_builds(command, status) else pytest.mark.gpu
         )
         for command, status in STEPS
     ],

@@ -5,6 +5,7 @@ import json
 import math
 import os
 import pickle
+import re
 import signal
 import subprocess
 import sys
@@ -60,8 +61,10 @@ def under_sanitizer(order: tuple[str, Job, list[str], Cut, int]) -> list[str]:
 
 def _sanitizer_log(log: Path, code: int) -> str:
     text = log.read_text(errors="replace")[: 1 << 16] if log.exists() else ""
-    said = log.with_suffix(".err").read_text(errors="replace").strip().rpartition("\n")[2]
-    ending = f"{log.stem} exited with code {code}" + (f" ({said[:150]})" if said else "")
+    said = re.findall(
+        r"(?:what\(\):|Error:) +(.{1,150})", log.with_suffix(".err").read_text(errors="replace")
+    )
+    ending = f"{log.stem} exited with code {code}" + (f" ({said[-1]})" if said else "")
     return f"{text}\n========= Error: {ending}" if code else text
 
 
