@@ -6,6 +6,7 @@ collective, and gives each rank the gradient of its own shard. A tensor that all
 as a mixture's parameters, gets the shard's part of its gradient: sum those over the ranks.
 """
 
+import functools
 import math
 from collections.abc import Callable, Sequence
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from warpsmith.ops.core.checks import accumulator, check_tensors
 from warpsmith.ops.importance_sampling.checks import check_importance, check_weighted
 from warpsmith.ops.importance_sampling.definition import Estimate, Weighed
-from warpsmith.ops.importance_sampling.function import weigh_samples, weigh_values
+from warpsmith.ops.importance_sampling.function import weigh_samples, weigh_values, without_mean
 from warpsmith.ops.logsumexp.function import dims_from_end, result_dtype, unrounded_logsumexp
 
 __all__ = ["importance_sampling", "logsumexp", "self_normalize"]
@@ -54,9 +55,11 @@ def importance_sampling(
 
 
 def self_normalize(
-    values: Tensor, log_weights: Tensor, group: "dist.ProcessGroup | None" = None
+    values: Tensor | None, log_weights: Tensor, group: "dist.ProcessGroup | None" = None
 ) -> Estimate:
     """`warpsmith.self_normalize` over all ranks' values. A rank may have none."""
+    if values is None:
+        return without_mean(functools.partial(self_normalize, group=group), log_weights)
     check_tensors(values=values, log_weights=log_weights)
     check_weighted(values, log_weights, allow_empty=True)
     return _estimate(weigh_values, (values, log_weights), group)

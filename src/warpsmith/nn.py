@@ -1,5 +1,7 @@
 """The operators as modules."""
 
+import functools
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,11 +12,18 @@ from warpsmith.ops.core.checks import check_shape
 from warpsmith.ops.importance_sampling.function import Estimate, importance_sampling
 from warpsmith.ops.l1_normalize.function import check_options, l1_normalize
 from warpsmith.ops.logsumexp.function import logsumexp
-from warpsmith.ops.pairwise_readout.function import pairwise_readout
+from warpsmith.ops.pairwise_readout.function import no_pair_features, pairwise_readout
 
 __all__ = ["ImportanceSampling", "L1Norm", "LogSumExp", "PairwiseReadout"]
 
 _AFFINE = ("weight", "bias")
+_READOUT_LAYERS: tuple[tuple[str, type[nn.Module]], ...] = (
+    ("out_norm", nn.LayerNorm),
+    ("fuse", nn.Sequential),
+    ("fuse[0]", nn.Linear),
+    ("fuse[1]", nn.SiLU),
+    ("fuse[2]", nn.Linear),
+)
 _DISTRIBUTIONS = ("mix_weights", "mix_mus", "mix_stds", "q_mu", "q_std")
 
 
@@ -104,22 +113,73 @@ class ImportanceSampling(nn.Module):
 
 class PairwiseReadout(nn.Module):
     """See `warpsmith.pairwise_readout`. `fuse` and `out_norm` hold the parameters under the plain
-    module's names, so its checkpoints load; they are never called."""
+    module's names, so its checkpoints load. If one of their layers is swapped or has a forward
+    hook, the layers are called as the plain module calls them, with a warning."""
 
-    def __init__(self, dim: int, pair_dim: int, hidden: int) -> None:
+    def __init__(
+        self,
+        dim: int,
+        pair_dim: int,
+        hidden: int,
+        *,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
         super().__init__()
+        linear = functools.partial(nn.Linear, device=device, dtype=dtype)
         self.fuse = nn.Sequential(
-            nn.Linear(2 * dim + pair_dim, hidden), nn.SiLU(), nn.Linear(hidden, dim)
+            linear(2 * dim + pair_dim, hidden), nn.SiLU(), linear(hidden, dim)
         )
-        self.out_norm = nn.LayerNorm(dim)
+        self.out_norm = nn.LayerNorm(dim, device=device, dtype=dtype)
 
-    def forward(self, nodes: Tensor, pair_feats: Tensor, edge_mask: Tensor | None = None) -> Tensor:
+    def forward(
+        self, nodes: Tensor, pair_feats: Tensor | None = None, edge_mask: Tensor | None = None
+    ) -> Tensor:
         fuse, norm = _read(self, ("fuse", "out_norm"))
-        first, activation, second = fuse
-        if not isinstance(activation, nn.SiLU):
-            raise TypeError(f"fuse[1] must be SiLU, which the kernels fuse, not {activation}")
-        rest = [*_read(first, _AFFINE), *_read(second, _AFFINE), *_read(norm, _AFFINE), norm.eps]
-        return pairwise_readout(nodes, pair_feats, edge_mask, *rest)
+        layers = (norm, fuse, *fuse._modules.values())
+        if not (odd := _odd_layer(layers)):
+            _, _, first, _, second = layers
+            rest = [
+                *_read(first, _AFFINE),
+                *_read(second, _AFFINE),
+                *_read(norm, _AFFINE),
+                norm.eps,
+            ]
+            if rest[1] is not None and rest[3] is not None and rest[5] is not None:
+                return pairwise_readout(nodes, pair_feats, edge_mask, *rest)
+            odd = "a layer with no bias"
+        if not torch.compiler.is_compiling():
+            message = f"PairwiseReadout runs as plain PyTorch, since it can't fuse {odd}."
+            warnings.warn(message, stacklevel=1)
+        return self._call_layers(nodes, pair_feats, edge_mask)
+
+    def _call_layers(
+        self, nodes: Tensor, pair_feats: Tensor | None, edge_mask: Tensor | None
+    ) -> Tensor:
+        ends = torch.broadcast_tensors(nodes[:, :, None], nodes[:, None])
+        edges = torch.cat(
+            [*ends, no_pair_features(nodes) if pair_feats is None else pair_feats], -1
+        )
+        if edge_mask is None:
+            pooled = self.fuse(edges).amax(2)
+        else:
+            dead = ~(edge_mask >= 0.5).expand(edges.shape[:3])[..., None]
+            pooled = self.fuse(edges).masked_fill(dead, -torch.inf).amax(2)
+            pooled = pooled.masked_fill(dead.all(2), 0)
+        out: Tensor = nodes + self.out_norm(pooled)
+        return out
+
+
+def _odd_layer(layers: Sequence[nn.Module]) -> str | None:
+    """The first of the readout's layers that does something else than the kernels do."""
+    if len(layers) != len(_READOUT_LAYERS):
+        return f"fuse, which has {len(layers) - 2} layers in place of 3"
+    for layer, (name, kind) in zip(layers, _READOUT_LAYERS, strict=True):
+        if type(layer).forward is not kind.forward:
+            return f"{name}, which is a {type(layer).__name__} in place of a {kind.__name__}"
+        if layer._forward_pre_hooks or layer._forward_hooks:
+            return f"{name}, which has a forward hook"
+    return None
 
 
 def _read(module: nn.Module, names: Sequence[str]) -> list[Any]:

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 import sys
+import types
 
 import pytest
 from typer.testing import CliRunner
@@ -178,3 +179,23 @@ def test_disassembly(disassembler, run):
     assert "1 × 128 bit" in text
     assert "LDG.E.128" in text
     assert "HMMA" not in text
+
+
+def test_a_gpu_that_nvcc_has_dropped_does_not_block_the_others(monkeypatch):
+    monkeypatch.delenv("TORCH_CUDA_ARCH_LIST", raising=False)
+    monkeypatch.setattr(discovery, "_local_arches", lambda: ("sm_35", "sm_90"))
+    monkeypatch.setattr(discovery, "find_tool", str)
+    monkeypatch.setattr(discovery, "_ask", lambda *_: "sm_80 sm_90")
+    assert discovery.arch_flags(None) == ["-gencode=arch=compute_90,code=sm_90"]
+
+
+def test_the_standard_is_the_one_that_pytorch_builds_with(monkeypatch, tmp_path):
+    (tmp_path / "torch/utils").mkdir(parents=True)
+    (tmp_path / "torch/version.py").write_text("cuda = None")
+    (tmp_path / "torch/utils/cpp_extension.py").write_text(
+        "    >>> extra_compile_args={'cxx': ['-std=c++20']}\n"
+        "    cflags = common_cflags + ['-fPIC', '-std=c++17']\n"
+    )
+    spec = types.SimpleNamespace(origin=tmp_path / "torch/__init__.py")
+    monkeypatch.setattr(discovery.importlib.util, "find_spec", lambda _: spec)
+    assert discovery.find_torch.__wrapped__().standard == "-std=c++17"

@@ -12,6 +12,7 @@ from warpsmith.ops.importance_sampling import plan as sampling
 from warpsmith.ops.l1_normalize.plan import plan_l1
 from warpsmith.ops.logsumexp import plan as logsumexp
 from warpsmith.ops.pairwise_readout import plan as readout
+from warpsmith.runtime import nvrtc
 from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.nvrtc import compile_kernel
 from warpsmith.runtime.plan import View, contiguous_strides, round_up
@@ -206,3 +207,15 @@ def test_every_family_builds(family, gpu):
         binary = compile_kernel(kernel, gpu.arch)
         assert binary.cubin.startswith(b"\x7fELF")
         assert binary.symbol in binary.cubin
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", [AMPERE, HOPPER], ids=lambda gpu: f"sm_{gpu.arch}")
+@pytest.mark.parametrize("family", FAMILIES)
+def test_every_family_builds_for_a_pytorch_of_cuda_12(family, gpu, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
+    try:
+        assert nvrtc._version()[0] == 12
+    except nvrtc.KernelBuildError as error:
+        pytest.skip(str(error))
+    test_every_family_builds(family, gpu)

@@ -6,13 +6,12 @@ from functools import partial
 from importlib import util
 
 import torch
-from cuda import pathfinder
 
 from warpsmith.common.diagnostics import ToolchainError
 from warpsmith.compiler.toolchain.discovery import find_cxx, find_tool
 from warpsmith.measure import device as devices
 from warpsmith.measure.roofline import Roofline, measure_roofline
-from warpsmith.runtime import cache_root
+from warpsmith.runtime import cache_root, nvrtc
 
 
 @dataclass(frozen=True)
@@ -64,9 +63,9 @@ def _look_for(name: str, needed_for: str, find: Callable[[], str]) -> Tool:
 
 def _find_nvrtc() -> str:
     try:
-        return str(pathfinder.load_nvidia_dynamic_lib("nvrtc").abs_path)
-    except (RuntimeError, OSError):
-        raise ToolchainError("pip install nvidia-cuda-nvrtc") from None
+        return nvrtc.find_library()._name
+    except nvrtc.KernelBuildError as error:
+        raise ToolchainError(str(error).rpartition(": ")[2]) from None
 
 
 def _find_triton() -> str:

@@ -119,12 +119,13 @@ def driver_version() -> str | None:
 
 def software_versions() -> dict[str, str | None]:
     """The versions that a measurement depends on; None for what is not installed."""
+    cuda_12 = (torch.version.cuda or "").startswith("12.")
     return {
         "warpsmith": __version__,
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "cuda": torch.version.cuda,
-        "nvrtc": _installed_version("nvidia-cuda-nvrtc"),
+        "nvrtc": _installed_version("nvidia-cuda-nvrtc" + "-cu12" * cuda_12),
         "triton": _installed_version("triton"),
     }
 

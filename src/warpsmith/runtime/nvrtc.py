@@ -1,4 +1,8 @@
-"""Compiles one kernel to machine code. It needs no GPU and no CUDA toolkit."""
+"""Compiles one kernel to machine code. It needs no GPU and no CUDA toolkit.
+
+It takes the NVRTC of PyTorch's CUDA, since a CUDA 12 driver can't load what NVRTC 13 builds.
+NVIDIA's bindings can't be told which one to take, so the few calls go through ctypes.
+"""
 
 import contextlib
 import ctypes
@@ -7,13 +11,14 @@ import os
 import re
 import sys
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from cuda.bindings import nvrtc
+import torch
 
 from warpsmith.runtime.cache import cached
 from warpsmith.runtime.plan import KernelInstance
 
+_MAJOR_WITHOUT_CUDA = "13"
 _INCLUDE = re.compile(r'^#include "(.+)"', re.MULTILINE)
 _OPTIONS = ("--std=c++20", "--device-as-default-execution-space", "--generate-line-info")
 
@@ -47,46 +52,61 @@ def _with_headers(source: Path) -> list[str]:
     return texts
 
 
+def find_library() -> ctypes.CDLL:
+    return _load((torch.version.cuda or _MAJOR_WITHOUT_CUDA).partition(".")[0])
+
+
 @functools.cache
+def _load(major: str) -> ctypes.CDLL:
+    """From NVIDIA's wheel, or else from where the system keeps it."""
+    name = f"libnvrtc.so.{major}"
+    wheels = [file for folder in sys.path for file in Path(folder).glob(f"nvidia/*/lib/{name}")]
+    for path in (*wheels, Path(name)):
+        with contextlib.suppress(OSError):
+            # NVRTC opens these by name, and does not look beside itself.
+            for builtins in path.parent.glob("libnvrtc-builtins.so.*") if path in wheels else ():
+                ctypes.CDLL(str(builtins))
+            library = ctypes.CDLL(str(path))
+            library.nvrtcGetErrorString.restype = ctypes.c_char_p
+            return library
+    wheel = "nvidia-cuda-nvrtc-cu12" if major == "12" else f"'nvidia-cuda-nvrtc=={major}.*'"
+    raise KernelBuildError(f"NVRTC, which compiles the kernels, did not load: pip install {wheel}")
+
+
 def _version() -> list[int]:
-    with contextlib.suppress(RuntimeError):
-        return _checked(nvrtc.nvrtcVersion())
-    # The bindings look in site-packages alone, and miss a wheel that is on the path some other way.
-    for folder in sys.path:
-        for library in Path(folder).glob("nvidia/*/lib/libnvrtc.so.*"):
-            with contextlib.suppress(OSError, RuntimeError):
-                ctypes.CDLL(str(library))
-                return _checked(nvrtc.nvrtcVersion())
-    raise KernelBuildError(
-        "NVRTC, which compiles the kernels, did not load: pip install nvidia-cuda-nvrtc"
-    )
+    major, minor = ctypes.c_int(), ctypes.c_int()
+    _call("nvrtcVersion", ctypes.byref(major), ctypes.byref(minor))
+    return [major.value, minor.value]
 
 
 def _compile(kernel: KernelInstance, options: tuple[str, ...]) -> bytes:
     name, path = kernel.name.encode(), os.fsencode(kernel.source)
-    (program,) = _checked(nvrtc.nvrtcCreateProgram(kernel.source.read_bytes(), path, 0, [], []))
+    program, symbol = ctypes.c_void_p(), ctypes.c_char_p()
+    _call(
+        "nvrtcCreateProgram", ctypes.byref(program), kernel.source.read_bytes(), path, 0, None, None
+    )
     try:
-        _checked(nvrtc.nvrtcAddNameExpression(program, name))
+        _call("nvrtcAddNameExpression", program, name)
         flags = [os.fsencode(flag) for flag in (*options, f"-I{kernel.source.parent}")]
-        if nvrtc.nvrtcCompileProgram(program, len(flags), flags)[0]:
-            log = _read(program, nvrtc.nvrtcGetProgramLogSize, nvrtc.nvrtcGetProgramLog)
-            reason = log.rstrip(b"\0").decode(errors="replace")
+        array = (ctypes.c_char_p * len(flags))(*flags)
+        if find_library().nvrtcCompileProgram(program, len(flags), array):
+            reason = _read(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise KernelBuildError(f"{kernel.name} did not compile:\n{reason}")
-        (symbol,) = _checked(nvrtc.nvrtcGetLoweredName(program, name))
-        cubin = _read(program, nvrtc.nvrtcGetCUBINSize, nvrtc.nvrtcGetCUBIN)
-        return b"\0".join((symbol, cubin))
+        _call("nvrtcGetLoweredName", program, name, ctypes.byref(symbol))
+        return b"\0".join((symbol.value or b"", _read(program, "CUBIN")))
     finally:
-        nvrtc.nvrtcDestroyProgram(program)
+        _call("nvrtcDestroyProgram", ctypes.byref(program))
 
 
-def _read(program: Any, get_size: Any, get_content: Any) -> bytes:
-    content = bytes(*_checked(get_size(program)))
-    _checked(get_content(program, content))  # The bindings fill it in place.
-    return content
+def _read(program: ctypes.c_void_p, part: str) -> bytes:
+    size = ctypes.c_size_t()
+    _call(f"nvrtcGet{part}Size", program, ctypes.byref(size))
+    content = ctypes.create_string_buffer(size.value)
+    _call(f"nvrtcGet{part}", program, content)
+    return content.raw
 
 
-def _checked(result: tuple[Any, ...]) -> list[Any]:
-    status, *values = result
-    if status:
-        raise KernelBuildError(f"NVRTC failed with {status.name}")
-    return values
+def _call(function: str, *arguments: object) -> None:
+    library = find_library()
+    if status := library[function](*arguments):
+        raise KernelBuildError(f"NVRTC failed with {library.nvrtcGetErrorString(status).decode()}")

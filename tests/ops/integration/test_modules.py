@@ -198,13 +198,6 @@ def test_loading_a_checkpoint_leaves_a_given_tensor_alone(device):
     assert (q_mu.tolist(), module.q_mu.tolist()) == ([1] * 4, [0] * 4)
 
 
-def test_another_activation_is_refused(device):
-    module = ws.nn.PairwiseReadout(4, 2, 8).to(device)
-    module.fuse[1] = torch.nn.GELU()
-    with pytest.raises(TypeError, match="SiLU"):
-        module(torch.randn(1, 3, 4, device=device), torch.randn(1, 3, 3, 2, device=device))
-
-
 def test_a_readout_of_no_features(device):
     shapes = [(2, 3, 0), (2, 3, 3, 2), (8, 2), (8,), (0, 8), (0,), (0,), (0,)]
     nodes, pairs, *weights = (torch.randn(shape, device=device) for shape in shapes)

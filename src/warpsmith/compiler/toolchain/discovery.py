@@ -71,7 +71,9 @@ def find_torch() -> Torch:
     root = Path(spec.origin).parent
     version = (root / "version.py").read_text()
     builder = (root / "utils/cpp_extension.py").read_text(encoding="utf-8")
-    standard = max(re.findall(r"-std=c\+\+\d\d", builder), default="-std=c++17")
+    # Its docstrings give other standards as examples.
+    used = re.search(r"^ +(?:common_)?cflags \+?= .*(-std=c\+\+\d\d)", builder, re.M)
+    standard = used[1] if used else "-std=c++20"
     return Torch(root, version, bool(re.search(r"^cuda\b.*= *['\"]", version, re.M)), standard)
 
 
@@ -112,10 +114,12 @@ def find_tool(name: str) -> str:
 def arch_flags(arch: str | None) -> list[str]:
     """nvcc's flags for `arch`, else for TORCH_CUDA_ARCH_LIST, else for the local GPUs."""
     listed = arch or os.environ.get("TORCH_CUDA_ARCH_LIST") or "native"
-    if listed == "native":
-        listed = " ".join(_local_arches()) or DEFAULT_ARCH
-    listed = re.sub(r"[A-Z][a-z]+", lambda name: _NAMED_ARCHES.get(name[0], name[0]), listed)
     supported = _ask(find_tool("nvcc"), "--list-gpu-code").split()
+    if listed == "native":
+        local = _local_arches()
+        # A GPU that nvcc has dropped must not keep the others from their builds.
+        listed = " ".join([each for each in local if each in supported] or local) or DEFAULT_ARCH
+    listed = re.sub(r"[A-Z][a-z]+", lambda name: _NAMED_ARCHES.get(name[0], name[0]), listed)
     flags = set()
     for item in re.split(r"[ ;,]+", listed.strip(" ;,")):
         match = re.fullmatch(r"(?:sm_?)?(\d+)\.?(\d)([af]?)(\+PTX)?", item)
@@ -153,7 +157,7 @@ def _home_of(nvcc: str) -> Path:
 
 @cache
 def _local_arches() -> tuple[str, ...]:
-    """By NVML, which unlike CUDA makes no context."""
+    """By NVML, which unlike CUDA makes no context, and sees hidden GPUs too."""
     import pynvml
 
     try:

@@ -6,6 +6,7 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from warpsmith.ops.core.checks import KERNEL_DTYPES
+from warpsmith.runtime.gpu import runs_kernels
 
 _PRE_DISPATCH = torch._C.DispatchKey.PreDispatch
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
@@ -18,6 +19,17 @@ def is_direct(*tensors: Tensor) -> bool:
 
 def records_gradient(*tensors: Tensor) -> bool:
     return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+
+
+def is_differentiated(tensor: Tensor) -> bool:
+    """Whether a derivative may be taken, now or from a trace of the call."""
+    return (
+        records_gradient(tensor)
+        or torch.compiler.is_compiling()
+        or forward_ad._current_level >= 0
+        or torch._C._are_functorch_transforms_active()
+        or torch._C._is_tracing()
+    )
 
 
 def is_plain(lead: Tensor, *others: Tensor) -> bool:
@@ -33,6 +45,7 @@ def is_plain(lead: Tensor, *others: Tensor) -> bool:
         or torch._C._len_torch_dispatch_stack()
         or torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         or torch._C._is_tracing()
+        or not runs_kernels(lead.get_device())
     ):
         return False
     return not any(
@@ -51,10 +64,13 @@ def inside_func_grad() -> bool:
 
 def has_kernels(lead: Tensor) -> bool:
     """Whether kernels can serve a call at all. They have no forward-mode derivatives, and
-    torch.compile can't trace their autograd functions inside a torch.func transform."""
+    torch.compile can't trace their autograd functions inside a torch.func transform. A DTensor
+    knows how to shard PyTorch's operators alone."""
     return (
         lead.is_cuda
         and lead.dtype in KERNEL_DTYPES
         and forward_ad._current_level < 0
         and not (torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active())
+        and not hasattr(type(lead), "device_mesh")
+        and runs_kernels(lead.device.index)
     )

@@ -26,10 +26,17 @@ struct Words {
   u32 at[sizeof(T) / 4];
 };
 
+template <class T>
+__device__ Words<T> to_words(T value) {
+  // This also instantiates Words<T>, which the bit cast of NVRTC 12 does not do by itself.
+  static_assert(sizeof(Words<T>) == sizeof(T));
+  return __builtin_bit_cast(Words<T>, value);
+}
+
 // The value of the lane whose index differs from ours in `bits`.
 template <class T>
 __device__ T exchange(T value, int bits) {
-  auto words = __builtin_bit_cast(Words<T>, value);
+  auto words = to_words(value);
   UNROLL for (u32& word : words.at) word = __shfl_xor_sync(kAllLanes, word, bits);
   return __builtin_bit_cast(T, words);
 }

@@ -15,14 +15,15 @@ def check_mixture(
     samples: Described, mix_weights: Described, mix_mus: Described, mix_stds: Described
 ) -> None:
     _check_samples("samples", samples)
-    check_rank("mix_weights", mix_weights, 1, "(K,)")
-    (components,) = mix_weights.shape
+    check_rank("mix_weights", mix_weights, max(len(mix_weights.shape), 1), "(..., K)")
+    components = mix_weights.shape[-1]
     if components == 0:
-        raise ValueError("mix_weights must have shape (K,) with K at least 1, not (0,)")
-    shape = (components, samples.shape[-1])
-    _check_beside("samples", samples, "mix_weights", mix_weights, (components,), "(K,)")
-    _check_beside("samples", samples, "mix_mus", mix_mus, shape, "(K, D)")
-    _check_beside("samples", samples, "mix_stds", mix_stds, shape, "(K, D)")
+        shape = tuple(mix_weights.shape)
+        raise ValueError(f"mix_weights must have shape (..., K) with K at least 1, not {shape}")
+    table = (components, samples.shape[-1])
+    _check_parameter(samples, "mix_weights", mix_weights, (components,), "(..., K)")
+    _check_parameter(samples, "mix_mus", mix_mus, table, "(..., K of mix_weights, D)")
+    _check_parameter(samples, "mix_stds", mix_stds, table, "(..., K of mix_weights, D)")
 
 
 def check_importance(
@@ -35,8 +36,8 @@ def check_importance(
     allow_empty: bool = False,
 ) -> None:
     check_mixture(samples, mix_weights, mix_mus, mix_stds)
-    _check_beside("samples", samples, "q_mu", q_mu, (samples.shape[-1],), "(D,)")
-    _check_beside("samples", samples, "q_std", q_std, (samples.shape[-1],), "(D,)")
+    _check_parameter(samples, "q_mu", q_mu, (samples.shape[-1],), "(..., D)")
+    _check_parameter(samples, "q_std", q_std, (samples.shape[-1],), "(..., D)")
     if not allow_empty:
         _check_some("samples", samples)
 
@@ -59,6 +60,18 @@ def _check_some(name: str, samples: Described) -> None:
         raise ValueError(
             f"{name} must hold at least one sample for an estimate, "
             f"but has shape {tuple(samples.shape)}"
+        )
+
+
+def _check_parameter(
+    samples: Described, name: str, tensor: Described, own: tuple[int, ...], symbols: str
+) -> None:
+    leading, batch = tuple(tensor.shape[: -len(own)]), tuple(samples.shape[:-2])
+    _check_beside("samples", samples, name, tensor, (*leading, *own), symbols)
+    if any(m != n and 1 not in (m, n) for m, n in zip(leading[::-1], batch[::-1], strict=False)):
+        raise ValueError(
+            f"{name} must have shape {symbols} with leading dimensions that broadcast against "
+            f"those of samples, {batch}, not {tuple(tensor.shape)}"
         )
 
 

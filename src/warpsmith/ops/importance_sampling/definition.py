@@ -42,8 +42,9 @@ def gaussian_log_prob(x: Tensor, mu: Tensor, std: Tensor) -> Tensor:
 def mixture_log_prob(
     samples: Tensor, mix_weights: Tensor, mix_mus: Tensor, mix_stds: Tensor
 ) -> Tensor:
-    densities = gaussian_log_prob(samples.unsqueeze(-2), mix_mus, mix_stds)
-    weights = mix_weights.to(densities.dtype)
+    mus, stds = mix_mus.unsqueeze(-3), mix_stds.unsqueeze(-3)
+    densities = gaussian_log_prob(samples.unsqueeze(-2), mus, stds)
+    weights = mix_weights.to(densities.dtype).unsqueeze(-2)
     top = _finite_top(densities + weights.log())
     # A weight of 0 stays outside the logarithm, so that it has a gradient too.
     absent = weights == 0
@@ -62,10 +63,11 @@ def importance_sampling(
 ) -> Weighed:
     samples = samples.to(accumulator(samples.dtype))  # Once, so that its gradient rounds once.
     log_p = mixture_log_prob(samples, mix_weights, mix_mus, mix_stds)
+    q_mu, q_std = q_mu.unsqueeze(-2), q_std.unsqueeze(-2)
     # Far from the origin, the gradient of the mean would cancel down to its rounding error.
     centre = q_mu.detach().where(q_mu.abs() > _FAR * q_std, 0)
     weighed = self_normalize(samples - centre, log_p - gaussian_log_prob(samples, q_mu, q_std))
-    return weighed._replace(mean=weighed.mean + centre)
+    return weighed._replace(mean=weighed.mean + centre.squeeze(-2))
 
 
 def self_normalize(values: Tensor, log_weights: Tensor) -> Weighed:

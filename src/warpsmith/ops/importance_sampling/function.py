@@ -1,8 +1,11 @@
 """The public importance_sampling, and its two halves."""
 
+from collections.abc import Callable
+from typing import cast
+
 from torch import Tensor
 
-from warpsmith.ops.core.checks import check_tensors
+from warpsmith.ops.core.checks import check_floating, check_rank, check_tensors
 from warpsmith.ops.core.routes import has_kernels, is_direct
 from warpsmith.ops.importance_sampling import definition, passes
 from warpsmith.ops.importance_sampling.checks import check_importance, check_mixture, check_weighted
@@ -25,7 +28,8 @@ def importance_sampling(
 
     `samples` (..., N, D) were drawn from the diagonal Gaussian q (`q_mu`, `q_std`: (D,)). p has K
     diagonal components (`mix_weights`: (K,), used as given; `mix_mus`, `mix_stds`: (K, D)). This is
-    `self_normalize(samples, log p(samples) - log q(samples))`.
+    `self_normalize(samples, log p(samples) - log q(samples))`. The parameters may have leading
+    dimensions too, which broadcast against those of the samples.
 
     >>> import torch
     >>> mu, std = torch.zeros(2), torch.ones(2)
@@ -35,7 +39,7 @@ def importance_sampling(
     tensors = (samples, mix_weights, mix_mus, mix_stds, q_mu, q_std)
     if outputs := _importance.replay(tensors):
         return Estimate(*outputs)
-    if is_direct(*tensors) and samples.numel():
+    if is_direct(*tensors) and _suits_kernels(*tensors):
         return Estimate(
             *_importance.record(tensors, None, lambda: passes.estimate((*tensors, None)))
         )
@@ -54,24 +58,27 @@ def mixture_log_prob(
     tensors = (samples, mix_weights, mix_mus, mix_stds)
     if outputs := _mixture.replay(tensors):
         return outputs[0]
-    if is_direct(*tensors) and samples.numel():
+    if is_direct(*tensors) and _suits_kernels(*tensors):
         return _mixture.record(tensors, None, lambda: passes.log_prob(*tensors))
     check_tensors(samples=samples, mix_weights=mix_weights, mix_mus=mix_mus, mix_stds=mix_stds)
     check_mixture(*tensors)
-    route = passes if has_kernels(samples) and samples.numel() else definition
+    route = passes if has_kernels(samples) and _suits_kernels(*tensors) else definition
     log_prob: Tensor = route.mixture_log_prob(*tensors)
     return log_prob
 
 
-def self_normalize(values: Tensor, log_weights: Tensor) -> Estimate:
+def self_normalize(values: Tensor | None, log_weights: Tensor) -> Estimate:
     """The estimate from `values` (..., N, D) under the weights `softmax(log_weights)` (..., N).
 
-    A value whose log weight is `-inf` adds nothing, even if it is NaN, but counts in N.
+    A value whose log weight is `-inf` adds nothing, even if it is NaN, but counts in N. With
+    no values, as for an importance-weighted bound, `mean` is None.
 
     >>> import torch
     >>> self_normalize(torch.eye(2), torch.tensor([-1000.0, -1001.0])).mean
     tensor([0.7311, 0.2689])
     """
+    if values is None:
+        return without_mean(self_normalize, log_weights)
     tensors = (values, log_weights)
     if outputs := _given.replay(tensors):
         return Estimate(*outputs)
@@ -94,7 +101,7 @@ def weigh_samples(
     check_tensors(q_mu=q_mu, q_std=q_std)
     tensors = (samples, mix_weights, mix_mus, mix_stds, q_mu, q_std)
     check_importance(*tensors)
-    route = passes if has_kernels(samples) and samples.numel() else definition
+    route = passes if has_kernels(samples) and _suits_kernels(*tensors) else definition
     return Weighed(*route.importance_sampling(*tensors))
 
 
@@ -104,3 +111,17 @@ def weigh_values(values: Tensor, log_weights: Tensor) -> Weighed:
     check_weighted(values, log_weights)
     route = passes if has_kernels(values) and values.numel() else definition
     return Weighed(*route.self_normalize(values, log_weights))
+
+
+def without_mean(estimate: Callable[[Tensor, Tensor], Estimate], log_weights: Tensor) -> Estimate:
+    check_tensors(log_weights=log_weights)
+    check_floating("log_weights", log_weights)
+    check_rank("log_weights", log_weights, max(log_weights.ndim, 1), "(..., N)")
+    zeros = log_weights.new_zeros(()).expand(*log_weights.shape, 1)
+    return Estimate(cast(Tensor, None), *estimate(zeros, log_weights)[1:])
+
+
+def _suits_kernels(samples: Tensor, *parameters: Tensor) -> bool:
+    """The kernels take one mixture and one proposal for all samples."""
+    ranks = zip(parameters, (1, 2, 2, 1, 1), strict=False)
+    return samples.numel() > 0 and all(tensor.ndim <= rank for tensor, rank in ranks)

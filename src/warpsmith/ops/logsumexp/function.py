@@ -1,11 +1,12 @@
 """The public logsumexp."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from warpsmith.ops.core.checks import check_floating, check_tensors, from_end
+from warpsmith.ops.core.checks import KERNEL_DTYPES, check_floating, check_tensors, from_end
 from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import has_kernels, is_direct
 from warpsmith.ops.logsumexp import definition
@@ -13,25 +14,53 @@ from warpsmith.ops.logsumexp.plan import plan_backward, plan_forward, reduced_sh
 from warpsmith.runtime.fast_path import FastPaths
 from warpsmith.runtime.loaded_plan import planned
 
+_ALIASES = {"input": "x", "axis": "dim", "keepdims": "keepdim"}
+_MISSING: Any = ...
+
 _fast_paths = FastPaths()
 
 
-def logsumexp(x: Tensor, dim: int | Sequence[int], keepdim: bool = False) -> Tensor:
-    """`torch.logsumexp`, in one pass over `x`.
+def logsumexp(
+    x: Tensor = _MISSING,
+    dim: int | Sequence[int] = _MISSING,
+    keepdim: bool = False,
+    *,
+    dtype: torch.dtype | None = None,
+    **aliases: Any,
+) -> Tensor:
+    """`torch.logsumexp`, in one pass over `x`. It takes `input=`, `axis=` and `keepdims=` too.
 
+    `dtype` is the result's: with float32, 16-bit input is neither copied nor rounded at the end.
     Where every element is `-inf` the gradient is zero, and not NaN as in PyTorch.
 
     >>> logsumexp(torch.tensor([20, 30, 100]), 0)
     tensor(100.)
     """
-    if outputs := _fast_paths.replay((x,), (dim, keepdim)):
+    if aliases or x is _MISSING or dim is _MISSING:
+        x, dim, keepdim = _resolve(aliases, x=x, dim=dim, keepdim=keepdim or _MISSING)
+    options = (dim, keepdim, dtype)
+    if outputs := _fast_paths.replay((x,), options):
         return outputs[0]
     check_tensors(x=x)
-    dims = dims_from_end(dim, x.ndim)
-    if x.ndim and is_direct(x):
-        dtype = result_dtype(x)
-        return _fast_paths.record((x,), (dim, keepdim), lambda: _forward(x, dims, keepdim, dtype))
-    return unrounded_logsumexp(x, dims, keepdim).to(result_dtype(x))
+    dims, result = dims_from_end(dim, x.ndim), result_dtype(x, dtype)
+    if x.ndim and result in (x.dtype, torch.float32) and is_direct(x):
+        return _fast_paths.record((x,), options, lambda: _forward(x, dims, keepdim, result))
+    if result is torch.float64:
+        x = x.double()
+    return unrounded_logsumexp(x, dims, keepdim).to(result)
+
+
+def _resolve(aliases: dict[str, Any], **given: Any) -> tuple[Any, Any, Any]:
+    for alias, value in aliases.items():
+        if alias not in _ALIASES:
+            raise TypeError(f"logsumexp() got an unexpected keyword argument {alias!r}")
+        if given[_ALIASES[alias]] is not _MISSING:
+            raise TypeError(f"logsumexp() takes {_ALIASES[alias]} or {alias}, not both")
+        given[_ALIASES[alias]] = value
+    for name in ("x", "dim"):
+        if given[name] is _MISSING:
+            raise TypeError(f"logsumexp() needs the argument {name}")
+    return given["x"], given["dim"], given["keepdim"] is not _MISSING and given["keepdim"]
 
 
 def unrounded_logsumexp(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
@@ -46,8 +75,14 @@ def unrounded_logsumexp(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tens
     return definition.logsumexp(x, dims, keepdim)
 
 
-def result_dtype(x: Tensor) -> torch.dtype:
-    """The dtype that `torch.logsumexp` gives."""
+def result_dtype(x: Tensor, chosen: torch.dtype | None = None) -> torch.dtype:
+    """The chosen dtype, or the one that `torch.logsumexp` gives."""
+    if chosen is not None:
+        if x.is_complex() or chosen not in (*KERNEL_DTYPES, torch.float64):
+            raise TypeError(
+                f"dtype must be a floating dtype, and x real, not {chosen} and {x.dtype}"
+            )
+        return chosen
     dtype = x.dtype
     if dtype.is_floating_point:
         widens = dtype.itemsize == 2 and x.is_cuda and torch.is_autocast_enabled("cuda")

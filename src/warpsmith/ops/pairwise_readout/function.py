@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from warpsmith.ops.core.checks import KERNEL_DTYPES, check_tensors
+from warpsmith.ops.core.checks import KERNEL_DTYPES, check_rank, check_tensors
 from warpsmith.ops.core.routes import has_kernels, is_plain, records_gradient
 from warpsmith.ops.pairwise_readout import definition, passes
 from warpsmith.ops.pairwise_readout.checks import check_readout
@@ -15,7 +15,7 @@ _fast_paths = FastPaths()
 
 def pairwise_readout(
     nodes: Tensor,
-    pair_feats: Tensor,
+    pair_feats: Tensor | None,
     edge_mask: Tensor | None,
     w1: Tensor,
     b1: Tensor,
@@ -31,9 +31,11 @@ def pairwise_readout(
         pooled[i]     = max of message[i, j] over the j with edge_mask[i, j] >= 0.5
         out[i]        = nodes[i] + layer_norm(pooled[i])
 
-    `edge_mask` (B, N, N) is float, bool, or None for every edge. A node with no edge pools to
-    zeros.
+    `edge_mask` broadcasts to (B, N, N), and is float, bool, or None for every edge. `pair_feats`
+    may be None if P is 0. A node with no edge pools to zeros.
     """
+    if pair_feats is None:
+        pair_feats = no_pair_features(nodes)
     weights = (w1, b1, w2, b2, norm_weight, norm_bias)
     masks = () if edge_mask is None else (edge_mask,)
     tensors = (nodes, pair_feats, *masks, *weights)
@@ -41,6 +43,8 @@ def pairwise_readout(
     key = (eps, autocast, len(masks))
     if outputs := _fast_paths.replay(tensors, key):
         return outputs[0]
+    if (full_mask := _broadcast(edge_mask, nodes)) is not edge_mask:
+        return pairwise_readout(nodes, pair_feats, full_mask, *weights, eps)
     if is_plain(*tensors) and nodes.numel():  # Planning checks the arguments.
         inputs = (nodes, pair_feats, _readable(edge_mask), *weights)
         if records_gradient(*tensors):
@@ -78,6 +82,23 @@ def winning_edges(
     inputs = (nodes, pair_feats, _readable(edge_mask), w1, b1, w2, b2, b2, b2)
     winners: Tensor = passes.pairwise_readout(*inputs, 1.0, _autocast_dtype("cuda"), True)[2]
     return winners
+
+
+def no_pair_features(nodes: Tensor) -> Tensor:
+    check_tensors(nodes=nodes)
+    check_rank("nodes", nodes, 3, "(B, N, D)")
+    return nodes.new_empty((*nodes.shape[:2], nodes.shape[1], 0))
+
+
+def _broadcast(edge_mask: Tensor | None, nodes: Tensor) -> Tensor | None:
+    """The same object, unless it is smaller than (B, N, N) and broadcasts to that."""
+    if not (isinstance(edge_mask, Tensor) and isinstance(nodes, Tensor) and nodes.ndim == 3):
+        return edge_mask
+    shape = (*nodes.shape[:2], nodes.shape[1])
+    if edge_mask.shape == shape or edge_mask.ndim > 3:
+        return edge_mask
+    pairs = zip(reversed(edge_mask.shape), reversed(shape), strict=False)
+    return edge_mask.expand(shape) if all(m in (1, n) for m, n in pairs) else edge_mask
 
 
 def _readable(edge_mask: Tensor | None) -> Tensor | None:

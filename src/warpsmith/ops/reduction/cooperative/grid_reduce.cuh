@@ -13,7 +13,7 @@ struct FlaggedSlot {
   uint2 flagged[kWords];
 
   __device__ void send(State state, u32 epoch) {
-    const auto words = __builtin_bit_cast(Words<State>, state);
+    const auto words = to_words(state);
     UNROLL for (int i = 0; i < kWords; ++i) ptx::publish(flagged + i, {words.at[i], epoch});
   }
 

@@ -11,7 +11,7 @@
 // Leaves the sum of one state for each block of the cluster in every thread.
 template <class State, class Exchange>
 __device__ State sum_cluster(State state, Exchange& states_of_blocks, int rank, int blocks) {
-  auto words = __builtin_bit_cast(Words<State>, state);
+  auto words = to_words(state);
   states_of_blocks.exchange(words.at, rank, blocks);
   State total;
   for (int block = 0; block < blocks; ++block) {
