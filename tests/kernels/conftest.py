@@ -3,6 +3,7 @@
 The emulator says nothing about speed or about races between blocks.
 """
 
+import atexit
 import ctypes
 import functools
 import platform
@@ -40,15 +41,27 @@ OPERATORS = [
 
 
 @functools.cache
+def precompiled_header():
+    """Parsing it would be half of each kernel's build."""
+    folder = tempfile.mkdtemp(prefix="warpsmith-emulator-")
+    atexit.register(shutil.rmtree, folder)
+    header = shutil.copy(HEADER, folder)
+    flags = [flag for flag in FLAGS if flag != "-shared"]
+    subprocess.run(["g++", *flags, "-xc++-header", header, "-o", f"{header}.gch"], check=True)
+    return header
+
+
+@functools.cache
 def build(kernel):
     """Through the kernels' disk cache, which parallel and later runs of the tests share."""
-    command = ["g++", *FLAGS, *(f"-D{name}" for name in kernel.defines), "-include", HEADER]
+    command = ["g++", *FLAGS, *(f"-D{name}" for name in kernel.defines)]
     entry = ENTRY.format(source=kernel.source, name=kernel.name).encode()
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernel.so"
 
         def compile_():
-            subprocess.run([*command, "-xc++", "-", "-o", library], input=entry, check=True)
+            files = ["-include", precompiled_header(), "-xc++", "-", "-o", library]
+            subprocess.run([*command, *files], input=entry, check=True)
             return library.read_bytes()
 
         texts = [ENTRY, HEADER.read_text(), *nvrtc._with_headers(kernel.source)]

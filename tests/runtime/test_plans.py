@@ -24,7 +24,7 @@ GPUS = [
     Gpu(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True),
     Gpu(arch=100, sms=148, shared_bytes=227 * 1024, hopper=True),
 ]
-AMPERE, _, HOPPER, _ = GPUS
+AMPERE, ADA, HOPPER, BLACKWELL = GPUS
 
 quick = settings(max_examples=150, derandomize=True, deadline=None, database=None)
 gpus, dtypes = st.sampled_from(GPUS), st.sampled_from([F32, F16, BF16])
@@ -200,7 +200,7 @@ FAMILIES = {
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", GPUS, ids=lambda gpu: f"sm_{gpu.arch}")
+@pytest.mark.parametrize("gpu", [AMPERE, HOPPER, BLACKWELL], ids=lambda gpu: f"sm_{gpu.arch}")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_builds(family, gpu):
     for kernel in kernels(FAMILIES[family](gpu)):
@@ -210,7 +210,7 @@ def test_every_family_builds(family, gpu):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("gpu", [AMPERE, HOPPER], ids=lambda gpu: f"sm_{gpu.arch}")
+@pytest.mark.parametrize("gpu", [ADA, HOPPER], ids=lambda gpu: f"sm_{gpu.arch}")
 @pytest.mark.parametrize("family", FAMILIES)
 def test_every_family_builds_for_a_pytorch_of_cuda_12(family, gpu, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "12.6")
