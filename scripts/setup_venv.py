@@ -18,7 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 VENV = ROOT / ".venv"
 PYTHON = VENV / "bin" / "python"
 OLDEST_PYTHON = (3, 11)
-OLDEST_TORCH = (2, 8)
+OLDEST_TORCH = (2, 9)
 ALWAYS_PINNED = {"clang-format", "mypy", "ruff"}  # Their verdicts change from version to version.
 
 

@@ -14,7 +14,7 @@ from warpsmith.agent.chat.calls import fenced_code, find_calls, read_arguments
 from warpsmith.agent.chat.client import UNREADABLE, Chat, Completion, ContextFullError, ToolCall
 from warpsmith.agent.folder import Problem
 from warpsmith.agent.settings import Settings
-from warpsmith.agent.standalone import standalone
+from warpsmith.agent.standalone import save_standalone
 from warpsmith.agent.tools import CHECK, CODE, KNOWN_TOOLS, PROFILE, SUBMIT, Reply, Toolbox
 from warpsmith.agent.transcript import (
     Call,
@@ -27,7 +27,6 @@ from warpsmith.agent.transcript import (
     Transcript,
     Turn,
 )
-from warpsmith.common.storage import write_atomically
 from warpsmith.judge import Options, Verdict
 from warpsmith.judge.summary import summarize
 
@@ -87,6 +86,7 @@ class Episode:
                 sample=self.sample,
                 model=self.settings.model,
                 problem_source=problem.source.text,
+                helpers_digest=problem.helpers_digest,
             )
             self._unwritten.append(start)
 
@@ -317,7 +317,7 @@ class Episode:
             return None
         # A finished episode's file may since have been edited by hand.
         if not (isinstance(self.transcript.records[-1], End) and (self.folder / path).exists()):
-            write_atomically(self.folder / path, standalone(best.code, self.problem.source))
+            save_standalone(self.folder / path, best.code, self.problem.source)
         return path
 
     def _end(self, solution: Path | None) -> End:

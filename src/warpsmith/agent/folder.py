@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import json
-import os
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -15,8 +14,10 @@ from warpsmith import problems
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.transcript import FORMAT
 from warpsmith.common import kernelbench_names as names
+from warpsmith.common.selection import EVERYTHING, Selection, list_problems, select
 from warpsmith.common.source import Source
 from warpsmith.common.storage import DAMAGE, locked, write_json
+from warpsmith.common.stored_source import StoredSource, find_neighbours
 from warpsmith.judge import Options, UsageError
 from warpsmith.judge.job import SourceLike, load_problem
 from warpsmith.judge.verdict import Failure
@@ -35,6 +36,12 @@ class Problem:
     problem_id: int | None = None
     """Both are KernelBench's, from a path such as `level1/38_Name.py`."""
 
+    @property
+    def helpers_digest(self) -> str | None:
+        """Of the files that it imports or names, if there are any."""
+        neighbours = find_neighbours(self.source)
+        return StoredSource("", neighbours=neighbours).digest if neighbours else None
+
     def transcript(self, sample: int) -> Path:
         return Path("episodes", f"{self.name}_sample_{sample}.jsonl")
 
@@ -44,9 +51,11 @@ class Problem:
         return Path("solutions", names.numbered_solution(self.level, self.problem_id, sample))
 
 
-def find_problems(programs: Sequence[SourceLike]) -> list[Problem]:
-    """A folder stands for the problems under it. Raises `UsageError`."""
-    loaded = dict.fromkeys(_load(program) for given in programs for program in _expand(given))
+def find_problems(
+    programs: Sequence[SourceLike], selection: Selection = EVERYTHING
+) -> list[Problem]:
+    """A folder stands for its problems, as far as they are selected. Raises `UsageError`."""
+    loaded = dict.fromkeys(_load(each) for given in programs for each in _expand(given, selection))
     uses = Counter(problem.name for problem in loaded)
     found: dict[Path, Problem] = {}
     for problem in loaded:
@@ -102,26 +111,23 @@ def _has_turns(folder: Path) -> bool:
     return any(folder.glob("episodes/*.jsonl"))
 
 
-def _expand(program: SourceLike) -> list[SourceLike]:
-    if isinstance(program, Source) or not str(program) or not Path(program).is_dir():
+def _expand(program: SourceLike, selection: Selection) -> list[SourceLike]:
+    """Files that are no problems, such as their helpers, are left out."""
+    if (
+        isinstance(program, Source)
+        or program in ("", *problems.NAMES)
+        or not Path(program).is_dir()
+    ):
         return [program]
-    if program in problems.NAMES:
-        return [program]
-    files = list(_python_files(Path(program)))
-    if not files:
-        raise UsageError(f"there is no problem file under {program}")
-    return [*sorted(files, key=lambda path: re.sub(r"\d+", lambda n: n[0].zfill(9), str(path)))]
-
-
-def _python_files(folder: Path) -> Iterator[Path]:
-    """Not the hidden ones, nor those that a run wrote: its folder may lie among the problems."""
-    for parent, folders, files in os.walk(folder):
-        if {"run.json", "batch.json"} & set(files):
-            folders[:] = [name for name in folders if name not in ("solutions", "sources")]
-        folders[:] = [name for name in folders if not name.startswith(".")]
-        for name in files:
-            if name.endswith(".py") and not name.startswith(("_", ".")):
-                yield Path(parent, name)
+    files = select(list_problems(Path(program), selection), selection)
+    found = [
+        problem.source
+        for file in files
+        if "get_inputs" in (problem := _load(file.path)).source.text
+    ]
+    if not found:
+        raise UsageError(f"there is no problem file in {program}")
+    return [*found]
 
 
 def _load(program: SourceLike) -> Problem:
@@ -131,7 +137,7 @@ def _load(program: SourceLike) -> Problem:
         raise UsageError(f"{program}: {failure.message}") from None
     path = source.path or Path("problem")
     name = _safe(str(program) if program in problems.NAMES else path.stem)
-    level, number = names.level_of(path.parent.name), names.number_of(name)
+    level, number = names.level_in(path.parent), names.number_of(name)
     if level is not None and number is not None:
         return Problem(f"level{level}_{name}", source, level, number)
     return Problem(name, source)

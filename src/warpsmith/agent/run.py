@@ -16,6 +16,7 @@ from warpsmith.agent.folder import Problem, claim, find_problems
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.tools import Toolbox
 from warpsmith.agent.transcript import FORMAT, End, Start, Transcript
+from warpsmith.common.selection import EVERYTHING, Selection
 from warpsmith.common.source import Source
 from warpsmith.common.storage import FolderError
 from warpsmith.judge import Judge, Options, Status, UsageError, Verdict
@@ -74,11 +75,15 @@ def solve(
     parallel: int = PARALLEL,
     watch: Watcher = lambda label, event: None,
     judge: Judge | None = None,
+    selection: Selection = EVERYTHING,
 ) -> list[Result]:
     """Plays the episodes that `folder` lacks, and gives the results of all. Raises `UsageError`."""
     if parallel < 1:
         raise UsageError(f"--parallel must be at least 1, not {parallel}")
-    found = find_problems(problems)
+    found = [
+        dataclasses.replace(problem, source=options.applied_to(problem.source))
+        for problem in find_problems(problems, selection)
+    ]
     stop = threading.Event()
     with contextlib.ExitStack() as stack:
         stack.enter_context(claim(folder, settings, options, found))
@@ -158,7 +163,8 @@ def _once(judge: Judge, problem: Problem, options: Options) -> Callable[[], Verd
 def _transcript(folder: Path, problem: Problem, sample: int, endpoint: Endpoint) -> Transcript:
     transcript = Transcript(folder / problem.transcript(sample), endpoint.redact)
     for start in transcript.all(Start):
-        if start.problem_source != endpoint.redact(problem.source.text):
+        same_helpers = start.helpers_digest in (None, problem.helpers_digest)
+        if start.problem_source != endpoint.redact(problem.source.text) or not same_helpers:
             hint = "move that file away, or change --out"
             raise UsageError(f"{problem.name} has changed since {transcript.path} began: {hint}")
     return transcript

@@ -2,15 +2,34 @@
 
 import ast
 import symtable
+from pathlib import Path
 
+from warpsmith.common import checkout
 from warpsmith.common.source import Source
+from warpsmith.common.storage import write_atomically
+from warpsmith.common.stored_source import find_neighbours
 from warpsmith.compiler.parse.load_inline_calls import bound_names, is_main_block
+
+
+def save_standalone(path: Path, code: str, problem: Source) -> None:
+    """The modules of the problem's that the solution needs are put beside it."""
+    text = standalone(code, problem)
+    for name, neighbour in find_neighbours(Source(text, problem.path)).items():
+        if name != path.name:
+            (path.parent / name).parent.mkdir(parents=True, exist_ok=True)
+            (path.parent / name).write_bytes(neighbour.data)
+    write_atomically(path, text)
 
 
 def standalone(code: str, problem: Source) -> str:
     """The solution as plain Python, after the problem's code if it uses any of that."""
     solution = Source.from_text(code)
-    if not _borrowed(solution) & _globals(_table(problem)):
+    supplied = {
+        n: m
+        for n, m in checkout.SUPPLIED.items()
+        if n in _read(_table(problem)) - _globals(_table(problem))
+    }
+    if not _borrowed(solution) & {*_globals(_table(problem)), *supplied}:
         return solution.text.strip("\n") + "\n"
     futures, parts = [], []
     for source, title in (
@@ -25,7 +44,8 @@ def standalone(code: str, problem: Source) -> str:
             if is_future or (source is problem and is_main_block(statement)):
                 del lines[statement.lineno - 1 : statement.end_lineno]
         parts.append(f"# {title}.\n" + "\n".join(lines).strip("\n"))
-    return "\n\n\n".join([*dict.fromkeys(futures), *parts]) + "\n"
+    imports = [f"from {checkout.PACKAGE} import {module} as {n}" for n, module in supplied.items()]
+    return "\n\n\n".join([*dict.fromkeys(futures), *imports, *parts]) + "\n"
 
 
 def _table(source: Source) -> symtable.SymbolTable:

@@ -32,6 +32,7 @@ class Start:
     sample: int
     model: str
     problem_source: str
+    helpers_digest: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

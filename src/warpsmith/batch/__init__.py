@@ -8,10 +8,10 @@ scores, kernelbench     the summary, and the files for KernelBench's analysis
 report                  the HTML page
 """
 
-from warpsmith.batch.pairs import Selection
 from warpsmith.batch.records import Record
 from warpsmith.batch.run import Observer, run_batch
 from warpsmith.batch.scores import Scores, Summary
+from warpsmith.common.selection import Selection
 from warpsmith.common.storage import FolderError
 
 __all__ = ["FolderError", "Observer", "Record", "Scores", "Selection", "Summary", "run_batch"]

@@ -7,16 +7,15 @@ from pathlib import Path
 from warpsmith import executors
 from warpsmith.batch import kernelbench
 from warpsmith.batch.folder import Folder, Plan
-from warpsmith.batch.pairs import Pair, Selection, find_pairs
+from warpsmith.batch.pairs import Pair, find_pairs
 from warpsmith.batch.records import Record, key_of
 from warpsmith.batch.scores import Summary, by_level, score
+from warpsmith.common.selection import EVERYTHING, Selection
 from warpsmith.common.storage import write_json
 from warpsmith.executors.devices import Device
 from warpsmith.executors.schedule import Task, schedule
 from warpsmith.judge import Job, Options, Stage, Status, UsageError, Verdict
 from warpsmith.judge.api import DEFAULTS
-
-EVERYTHING = Selection()
 
 
 class Observer:
@@ -55,6 +54,8 @@ def run_batch(
     pairing = find_pairs(Path(problems), Path(solutions), selection)
     for name in pairing.unpaired:
         observer.note(f"{name} pairs with no problem, and is left out")
+    for source in filter(None, {pair.problem.source for pair in pairing.pairs}):
+        options.applied_to(source)  # An unknown constant is refused before anything is judged.
     pairs = {key_of(pair, options): pair for pair in pairing.pairs}
 
     folder = Folder(Path(out), lambda fault: observer.note(f"{fault}, and is passed over"))

@@ -2,13 +2,17 @@
 
 import functools
 import inspect
+import re
 from collections.abc import Callable
 from typing import Annotated, Any
 
 from typer import Argument, Option
 
-from warpsmith.judge import FurtherCheck, Options, Precision, Protocol
+from warpsmith.common.selection import Selection
+from warpsmith.judge import FurtherCheck, Options, Precision, Protocol, UsageError
 from warpsmith.problems import NAMES
+
+SOLUTION_HELP = "A file with ModelNew, or a .cu or .cpp file. A bundled problem brings its own."
 
 ToolsOption = Annotated[
     str,
@@ -22,9 +26,38 @@ ProblemArgument = Annotated[
 ]
 SolutionArgument = Annotated[
     str | None,
-    Argument(metavar="[SOLUTION]", help="A file with ModelNew. A bundled problem brings its own."),
+    Argument(metavar="[SOLUTION]", help=SOLUTION_HELP),
 ]
+LevelOption = Annotated[
+    list[str] | None, Option("--level", metavar="N,…", help="Only these levels.")
+]
+ProblemsOption = Annotated[
+    list[str] | None,
+    Option("--problems", metavar="LIST", help="Only these, such as 1,5-9,softmax."),
+]
+VariantOption = Annotated[
+    str | None, Option(metavar="NAME", help="The problems in level1/NAME, level2/NAME…")
+]
+ListOption = Annotated[bool, Option("--list", help="Show what would run, and stop.")]
 JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
+
+
+def read_selection(
+    level: list[str] | None, only: list[str] | None, variant: str | None, samples: int | None = None
+) -> Selection:
+    return Selection(list(map(_level, _terms(level))), _terms(only), samples, variant)
+
+
+def _terms(values: list[str] | None) -> list[str]:
+    """KernelBench's users write lists in brackets."""
+    terms = (term.strip() for value in values or () for term in value.strip("[]").split(","))
+    return list(filter(None, terms))
+
+
+def _level(term: str) -> int:
+    if not (match := re.fullmatch(r"(?:level)?([0-9]{1,9})", term)):
+        raise UsageError(f"{term!r} is not a level: give a number")
+    return int(match[1])
 
 
 def _option(text: str, *flags: str, metavar: str | None = None) -> Any:
@@ -69,6 +102,9 @@ def _read_options(
     ] = False,
     env: Annotated[
         list[str], _option("Let the code see this environment variable.", metavar="NAME")
+    ] = [],  # noqa: B006
+    overrides: Annotated[
+        list[str], _option("Override a constant of the problem.", "--set", metavar="NAME=VALUE")
     ] = [],  # noqa: B006
 ) -> Options:
     """Each parameter is a flag, and the field of `Options` with the same name."""

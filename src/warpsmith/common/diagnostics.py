@@ -12,15 +12,21 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """One fault. `line` counts from 1 in the solution's file, and `text` is that line."""
+    """One fault. `line` counts from 1, and `text` is that line."""
 
     line: int | None
     message: str
     hint: str | None = None
     text: str | None = None
+    file: str | None = None
+    """The C++ file that the line is in. None means the solution's Python file."""
+
+    @property
+    def place(self) -> str:
+        return f"{self.file}:{self.line}" if self.file else f"line {self.line}"
 
     def __str__(self) -> str:
-        rows = [f"line {self.line}: {self.message}" if self.line else self.message]
+        rows = [f"{self.place}: {self.message}" if self.line else self.message]
         if self.text:
             rows.append(f"    {self.text}")
         if self.hint:

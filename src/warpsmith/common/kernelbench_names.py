@@ -1,11 +1,18 @@
 """The names of problems' and solutions' files: `solve` writes those that `batch` reads."""
 
 import re
+from pathlib import PurePath
 
 
 def level_of(folder_name: str) -> int | None:
     """1 for `level1`."""
     return int(match[1]) if (match := re.fullmatch(r"level_?([0-9]+)", folder_name)) else None
+
+
+def level_in(folder: PurePath) -> int | None:
+    """1 for `level1`, and for a variant such as `level1/original`."""
+    levels = (level_of(name) for name in (folder.name, folder.parent.name))
+    return next((level for level in levels if level is not None), None)
 
 
 def number_of(file_name: str) -> int | None:
@@ -19,8 +26,9 @@ def numbered_solution(level: int, number: int, sample: int) -> str:
 
 def parse_numbered_solution(file_name: str) -> tuple[int, int, int] | None:
     """The level, the problem's number and the sample."""
-    match = re.fullmatch(r"level_([0-9]+)_problem_([0-9]+)_sample_([0-9]+)_kernel\.py", file_name)
-    return (int(match[1]), int(match[2]), int(match[3])) if match else None
+    pattern = r"level_([0-9]+)_problem_([0-9]+)(?:_sample_([0-9]+))?_kernel\.py"
+    match = re.fullmatch(pattern, file_name)
+    return (int(match[1]), int(match[2]), int(match[3] or 0)) if match else None
 
 
 def named_solution(problem: str, sample: int) -> str:

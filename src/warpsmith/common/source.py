@@ -1,4 +1,4 @@
-"""Python files as people and models save them, with their own line numbers kept."""
+"""Source files as people and models save them, with their own line numbers kept."""
 
 import ast
 import codecs
@@ -15,16 +15,22 @@ from pathlib import Path
 from warpsmith.common.diagnostics import CompileError, Diagnostic, shorten
 
 MAX_BYTES = 2_000_000
+CPP_SUFFIXES = (".cu", ".cpp", ".cc", ".cxx")
 
 _FENCE = re.compile(r"(?P<indent>[ \t]*)(?P<mark>`{3,}|~{3,})[ \t]*(?P<language>[\w+#-]*)[^`]*")
 _FENCE_AFTER_PROSE = re.compile(r"(?P<indent>)[^`]+(?P<mark>```)(?P<language>python3?|py)[ \t]*")
 _PYTHON = ("", "python", "python3", "py")
+_NOTEBOOK = re.compile(r'\s*\{\s*"(cells|metadata|nbformat\w*)"\s*:')
+_MAGIC = re.compile(r"\s*(?:\w+\s*=\s*)?((?:%%?|!)\s?[A-Za-z{./][^\s(]*)")
 _CODE = re.compile(r"^(class \w+.*:|def \w+\(|import \w|from [\w.]+ import )", re.MULTILINE)
 
 
 @dataclass(frozen=True)
 class Source:
-    """Python code. Line n of `text` is line n of the file; what is not code is left blank."""
+    """Python code, or C++ if `path` has such a suffix.
+
+    Line n of `text` is line n of the file; what is not code is left blank.
+    """
 
     text: str
     path: Path | None = None
@@ -33,8 +39,12 @@ class Source:
     def from_text(cls, text: str, path: Path | None = None) -> "Source":
         """Takes a Python file's text, or a reply with the code in a Markdown fence."""
         _check_size(len(text.encode(errors="replace")))
-        text = re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
-        return cls(text if _parse(text) else _unfence(text), path)
+        source = cls(_plain_lines(text), path)
+        return source if source.is_cpp or _parse(source.text) else cls(_unfence(source.text), path)
+
+    @property
+    def is_cpp(self) -> bool:
+        return self.path is not None and self.path.suffix in CPP_SUFFIXES
 
     @property
     def filename(self) -> str:
@@ -49,10 +59,20 @@ class Source:
         """A diagnostic that carries the text of its line."""
         if line is None or not 1 <= line <= len(self.lines):
             return Diagnostic(None, message, hint)
-        return Diagnostic(line, message, hint, shorten(self.lines[line - 1].strip(), 120) or None)
+        text = shorten(self.lines[line - 1].strip(), 120) or None
+        file = self.path.name if self.path and self.is_cpp else None
+        return Diagnostic(line, message, hint, text, file)
 
     def parse(self) -> ast.Module:
-        """A fresh syntax tree. Raises `CompileError` at the line of a syntax error."""
+        """A fresh syntax tree, empty for C++. Raises `CompileError` at a syntax error's line."""
+        if _NOTEBOOK.match(self.text):
+            hint = "Save its code as a .py file, as `jupyter nbconvert --to python` does."
+            raise CompileError([Diagnostic(None, "This is a Jupyter notebook, not Python", hint)])
+        first = self.text.count("\n", 0, len(self.text) - len(self.text.lstrip())) + 1
+        if cell := self._magic_at(first):
+            raise CompileError([cell])
+        if self.is_cpp:
+            return ast.Module([], [])
         try:
             with warnings.catch_warnings(action="ignore"):
                 # Only the compiler refuses a stray `return` or a repeated parameter.
@@ -62,18 +82,33 @@ class Source:
             cut_off = "unterminated triple" in error.msg or "never closed" in error.msg
             hint = "Close it. If the file is a model's reply, it may have been cut off."
             fault = self.at(error.lineno, f"SyntaxError: {error.msg}", hint if cut_off else None)
+            fault = self._magic_at(error.lineno or 1) or fault
         except (ValueError, RecursionError, MemoryError) as error:
             fault = Diagnostic(None, f"Python can't parse the file: {error}")
         raise CompileError([fault])
 
+    def _magic_at(self, line: int) -> Diagnostic | None:
+        if not (magic := _MAGIC.match("".join(self.lines[line - 1 : line]))):
+            return None
+        hint = "Take the line out. Keep only the code, and run shell commands beforehand."
+        return self.at(line, f"{magic[1]} works only in a notebook's cell, under IPython", hint)
 
-def read_source(path: str | Path) -> Source:
-    """Raises `OSError` if the file can't be read, and `CompileError` if it is over 2 MB."""
+
+def read_source(path: str | Path, cpp: bool = False) -> Source:
+    """Raises `OSError` if the file can't be read, and `CompileError` if it is over 2 MB.
+
+    With `cpp`, no Python is looked for in the file, whatever its suffix.
+    """
     path = Path(path).absolute()
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     _check_size(len(data))
-    return Source.from_text(_decode(data), path)
+    text = _decode(data)
+    return Source(_plain_lines(text), path) if cpp else Source.from_text(text, path)
+
+
+def _plain_lines(text: str) -> str:
+    return re.sub(r"\r\n?", "\n", text.removeprefix("\ufeff"))
 
 
 def _check_size(size: int) -> None:

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import inspect
 import json
+import os
 import time
 from dataclasses import dataclass
 from functools import cache as memoize
@@ -12,11 +13,11 @@ from typing import Any, Literal
 
 from warpsmith.common.diagnostics import shorten
 from warpsmith.compiler.explain import hints
-from warpsmith.compiler.parse.extension import Extension
+from warpsmith.compiler.parse.extension import Extension, is_cuda
 from warpsmith.compiler.shim import aten_codegen, fallback, headers, support
 from warpsmith.compiler.shim.torch_symbols import declared_symbols
 from warpsmith.compiler.toolchain import cache, log_parser
-from warpsmith.compiler.toolchain.commands import HEADERS, LIBRARY, Commands, entry_point
+from warpsmith.compiler.toolchain.commands import BESIDE, HEADERS, LIBRARY, Commands, entry_point
 from warpsmith.compiler.toolchain.log_parser import Fault, KernelResources
 from warpsmith.compiler.toolchain.options import BuildOptions
 from warpsmith.compiler.toolchain.process import run_all
@@ -129,7 +130,9 @@ def _compile(
             headers.write_headers(extension, commands.torch, folder / HEADERS)
             exports = f'{{ global: "{entry_point(extension, fast)}"; local: *; }};'
             (folder / "exports.map").write_text(exports)
-        files = list(reversed(extension.units))  # The kernels' errors come first.
+        files = sorted(extension.units, key=is_cuda, reverse=True)  # Kernels' errors come first.
+        for file, path in extension.paths.items():
+            (folder / f"{file}{BESIDE}").symlink_to(path.parent)
         for file in files:
             (folder / file).write_text(extension.text(file) + "\n", "utf-8", errors="replace")
         steps = [[*commands.compiler(extension, f, fast), "-c", f, "-o", f"{f}.o"] for f in files]
@@ -145,7 +148,17 @@ def _compile(
                 return errors, log + "".join(f"{fault.message}\n" for fault in errors)
             else:
                 (folder / LIBRARY).rename(entry / LIBRARY)
-        return [f for status, output in results if status for f in log_parser.errors(output)], log
+        own_headers = {path: key for key, path in extension.header_paths.items()}
+
+        def own_file(name: str) -> str | None:
+            return name if name in files else own_headers.get(Path(os.path.realpath(folder / name)))
+
+        return [
+            dataclasses.replace(fault, unit=unit)
+            for unit, (status, output) in zip(files, results, strict=False)
+            if status
+            for fault in log_parser.errors(output, own_file)
+        ], log
 
 
 @memoize

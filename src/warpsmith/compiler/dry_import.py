@@ -1,5 +1,5 @@
 """Imports a solution in a child process with no GPU, to see what only running it shows:
-errors on import, and `load_inline` calls whose arguments are computed.
+errors on import, and `load_inline` or `load` calls whose arguments are computed.
 
 This is a convenience and no sandbox. The judge has that.
 """
@@ -17,11 +17,14 @@ import tempfile
 import traceback
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
+from warpsmith.common.checkout import supply_helpers
 from warpsmith.common.source import Source
 from warpsmith.compiler.parse.extension import Extension
+from warpsmith.compiler.parse.files import extension_from_json, from_load
 from warpsmith.compiler.parse.load_inline_calls import Call, bound_names, is_main_block
 from warpsmith.compiler.toolchain import process
 from warpsmith.compiler.toolchain.discovery import find_torch
@@ -90,7 +93,7 @@ def is_plain(source: Source, calls: list[Call]) -> bool:
                 return False
         is_definition = isinstance(statement, ast.ClassDef | ast.FunctionDef)
         bound |= {getattr(statement, "name", "")} if is_definition else bound_names(statement)
-    return "ModelNew" in bound
+    return source.is_cpp or "ModelNew" in bound
 
 
 def _run_on_import(node: ast.AST) -> Iterator[ast.AST]:
@@ -133,7 +136,7 @@ def dry_import(
                 status = process.wait(child, deadline)
                 try:
                     reply = json.loads((folder / "reply.json").read_text())
-                    calls = [(line, Extension(**fields)) for line, fields in reply["calls"]]
+                    calls = [(line, extension_from_json(fields)) for line, fields in reply["calls"]]
                     failure = reply["failure"] and ImportFailure(**reply["failure"])
                     return Findings(calls, failure)
                 except (OSError, ValueError, LookupError, TypeError):
@@ -171,15 +174,16 @@ def _child() -> None:
     source, problem = (item and Source(item[0], item[1] and Path(item[1])) for item in request)
     reply: dict[str, Any] = {"calls": [], "failure": None}
 
-    def record(*args: Any, stock_build: bool = False, **kwargs: Any) -> _Unbuilt:
-        extension = Extension(*args, **kwargs)
+    def record(make: Any, *args: Any, stock_build: bool = False, **kwargs: Any) -> _Unbuilt:
+        if (extension := make(*args, **kwargs)) is None:
+            return _Unbuilt()
         lines = (frame.lineno for frame in inspect.stack(0) if frame.filename == source.filename)
-        fields = {name: getattr(extension, name) for name in Extension.__dataclass_fields__}
-        reply["calls"].append([next(lines, None), fields])
+        reply["calls"].append([next(lines, None), extension.to_json()])
         _Unbuilt.called |= not extension.is_python_module  # Its operators will be missed.
         return _Unbuilt()
 
-    cpp_extension.load_inline = warpsmith.compiler.load_inline = record
+    cpp_extension.load_inline = warpsmith.compiler.load_inline = partial(record, Extension)
+    cpp_extension.load = warpsmith.compiler.load = partial(record, partial(from_load, source.path))
     module = type(sys)("solution")
     sys.modules[module.__name__] = module
     names = vars(module)
@@ -191,6 +195,7 @@ def _child() -> None:
                 names.pop("ModelNew", None)
                 names["__file__"] = file.filename
                 sys.path[:0] = [str(file.path.parent)] if file.path else []
+                names |= supply_helpers(file)
                 exec(compile(file.text, file.filename, "exec", dont_inherit=True), names)
         if "ModelNew" not in names:
             raise LookupError("the file defines no ModelNew")

@@ -1,4 +1,4 @@
-"""`load_inline`, as PyTorch has it, on top of our builds."""
+"""`load_inline` and `load`, as PyTorch has them, on top of our builds."""
 
 import contextlib
 import ctypes
@@ -7,6 +7,7 @@ import inspect
 import linecache
 import re
 import sys
+import traceback
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -17,6 +18,7 @@ from warpsmith.common.diagnostics import ToolchainError
 from warpsmith.common.source import Source
 from warpsmith.compiler.build import Build, BuildFailure, build
 from warpsmith.compiler.explain.source_map import SourceMap
+from warpsmith.compiler.parse import files
 from warpsmith.compiler.parse.extension import Extension, Sources
 from warpsmith.compiler.shim import support
 from warpsmith.compiler.toolchain.commands import entry_point
@@ -29,7 +31,7 @@ from warpsmith.compiler.toolchain.options import BuildOptions
 class _Interception:
     source: Source
     options: BuildOptions
-    original: Callable[..., Any]
+    originals: dict[str, Callable[..., Any]]
     builds: list[Build] = field(default_factory=list)
 
 
@@ -42,7 +44,7 @@ def intercept(
     arch: str | None = None,
     while_building: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext,
 ) -> list[Build]:
-    """Routes PyTorch's `load_inline` through ours, for the rest of this process.
+    """Routes PyTorch's `load_inline` and `load` through ours, for the rest of this process.
 
     Errors are placed in `source`. The list that is returned grows by a `Build` for each call.
     """
@@ -50,8 +52,9 @@ def intercept(
 
     global _interception
     options = BuildOptions(stock, arch, while_building=while_building)
-    _interception = _Interception(source, options, _original())
-    cpp_extension.load_inline = load_inline
+    originals = {name: _original(name) for name in ("load_inline", "load")}
+    _interception = _Interception(source, options, originals)
+    cpp_extension.load_inline, cpp_extension.load = load_inline, load
     return _interception.builds
 
 
@@ -67,33 +70,53 @@ def load_inline(
 
     extension = Extension(name, cpp_sources, *args, **kwargs)
     if extension.sycl_sources or extension.with_sycl or torch.version.hip:
-        return _original()(name, cpp_sources, *args, **kwargs)
+        return _original("load_inline")(name, cpp_sources, *args, **kwargs)
+    return _module(extension, stock_build, *_caller())
+
+
+def load(*args: Any, stock_build: bool = False, **kwargs: Any) -> Any:
+    """Takes the arguments of `torch.utils.cpp_extension.load`, and builds as `load_inline` does."""
+    import torch
+
+    source, line = _caller()
+    extension = files.from_load(source.path, *args, **kwargs)
+    if extension is None or torch.version.hip:
+        return _original("load")(*args, **kwargs)
+    return _module(extension, stock_build, source, line)
+
+
+def load_solution(source: Source) -> tuple[Any, int | None]:
+    """The module of a solution that is a C++ file, and the line of its `forward`."""
+    extension, line = files.from_solution(source)
+    return _module(extension, False, source, line), line
+
+
+def _module(extension: Extension, stock: bool, source: Source, line: int | None) -> Any:
     options = _interception.options if _interception else BuildOptions()
-    if stock_build:
+    if stock:
         options = BuildOptions(True, options.arch, while_building=options.while_building)
     try:
         result, module = _build_and_load(extension, options)
     except BuildFailure as failure:
-        source, line = _caller()
         raise SourceMap(source, extension, line).error(failure.faults, failure.log) from None
     if _interception:
         _interception.builds.append(result)
     elif extension.verbose:
-        print(f"{name}: {result.route} build in {result.seconds:.2f} s", file=sys.stderr)
+        print(f"{result.name}: {result.route} build in {result.seconds:.2f} s", file=sys.stderr)
     return module
 
 
-def _original() -> Callable[..., Any]:
+def _original(name: str) -> Callable[..., Any]:
     from torch.utils import cpp_extension
 
-    return _interception.original if _interception else cpp_extension.load_inline
+    return _interception.originals[name] if _interception else getattr(cpp_extension, name)
 
 
 def _build_and_load(extension: Extension, options: BuildOptions) -> tuple[Build, ModuleType | str]:
     import torch
 
     # With no CUDA in PyTorch the module can't run, but its errors are still worth hearing first.
-    runs = bool(torch.version.cuda) or not extension.cuda_sources
+    runs = bool(torch.version.cuda) or not extension.has_cuda_unit
     while True:
         result = build(extension, options, to_load=runs)
         if not runs:
@@ -144,9 +167,12 @@ def _import(name: str, path: str) -> ModuleType:
 
 
 def _caller() -> tuple[Source, int | None]:
-    """The file that called `load_inline`, and the line."""
-    frames = [frame for frame in inspect.stack(0) if frame.filename != __file__]
+    """The file that called us, and the line."""
+    stack = traceback.walk_stack(inspect.currentframe())
+    frames = [(f.f_code.co_filename, n) for f, n in stack if f.f_code.co_filename != __file__]
     if _interception:
         source = _interception.source
-        return source, next((f.lineno for f in frames if f.filename == source.filename), None)
-    return Source("".join(linecache.getlines(frames[0].filename))), frames[0].lineno
+        return source, next((line for file, line in frames if file == source.filename), None)
+    file, line = frames[0]
+    path = Path(file).absolute() if Path(file).is_file() else None
+    return Source("".join(linecache.getlines(file)), path), line

@@ -109,7 +109,7 @@ def disassemble(
         names = ", ".join(dict.fromkeys(listing.kernel.name for listing in found))
         message = f"No kernel's name contains {kernel!r}. There are: {names}."
     else:
-        message = "The solution builds no CUDA kernel with load_inline."
+        message = "The solution builds no CUDA kernel from C++."
     return dataclasses.replace(report, message=message, kernels=chosen)
 
 

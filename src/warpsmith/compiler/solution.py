@@ -3,6 +3,7 @@
 import ast
 import contextlib
 import dataclasses
+import re
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +24,7 @@ from warpsmith.compiler.toolchain import discovery
 from warpsmith.compiler.toolchain.options import BuildOptions
 
 # A solution may rightly use these, and a machine without a GPU often lacks them.
-_GPU_PACKAGES = ("triton", "cupy", "cutlass", "numba", "tilelang")
+_GPU_PACKAGES = ("triton", "cupy", "cutlass", "numba", "tilelang", "helion")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,13 +96,25 @@ def compile_solution(
     else:
         report = CompileReport(
             status=Status.PASS,
-            message="The solution builds." if builds else "No load_inline call was found to build.",
+            message="The solution builds." if builds else _nothing_built(source),
             warnings=tuple(warnings),
             builds=tuple(builds),
             route=max((item.route for item in builds), key="stock".__eq__, default=None),
             log="".join(item.log for item in builds),
         )
     return dataclasses.replace(report, seconds=time.monotonic() - start)
+
+
+def _nothing_built(source: Source) -> str:
+    """A pass must not be taken to mean that the kernels compile."""
+    languages = re.findall(rf"^\s*(?:import|from) ({'|'.join(_GPU_PACKAGES)})\b", source.text, re.M)
+    why = "no C++ or CUDA extension was found"
+    if languages:
+        why = f"{languages[0]} compiles a kernel only when it is called"
+    no_gpu = " With no GPU, set TRITON_INTERPRET=1 for it." if "triton" in languages else ""
+    return (
+        f"Nothing was built: {why}. `warpsmith check PROBLEM SOLUTION` builds and runs it.{no_gpu}"
+    )
 
 
 class _BadProblem(Exception):
@@ -144,7 +157,7 @@ def _compile(
             warnings += outcome.diagnostics
         elif outcome or all(call.line != other.line for other in late):
             hint = None if problem else "If ModelNew's constructor makes it, give the problem too."
-            message = "This load_inline call was not built"
+            message = "This call's extension was not built"
             warnings.append(source.at(call.line, message, str(outcome) if outcome else hint))
     return list(builds.values()), list(dict.fromkeys(warnings))
 
@@ -190,7 +203,7 @@ def _build_one(
 ) -> Build | None:
     if extension is None or extension.sycl_sources:
         return None
-    runs_here = discovery.find_torch().has_cuda or not extension.cuda_sources
+    runs_here = discovery.find_torch().has_cuda or not extension.has_cuda_unit
     try:
         return build(extension, options, to_load and runs_here)
     except BuildFailure as failure:

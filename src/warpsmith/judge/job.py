@@ -1,5 +1,6 @@
 """What the judge is asked to do, as plain data."""
 
+import functools
 import math
 import re
 import secrets
@@ -11,6 +12,7 @@ from typing import Self
 
 from warpsmith import problems
 from warpsmith.common.diagnostics import CompileError
+from warpsmith.common.overrides import apply_override, split_override
 from warpsmith.common.report import UsageError
 from warpsmith.common.source import Source, read_source
 from warpsmith.judge.verdict import Failure, Status
@@ -76,6 +78,8 @@ class Options:
     """Check the gradients, and also time the forward and the backward pass together."""
     env: Iterable[str] = ()
     """The names of further environment variables that the problem and the solution may see."""
+    overrides: Iterable[str] = ()
+    """New values for constants of the problem, each as `NAME=VALUE`."""
 
     def __post_init__(self) -> None:
         for name, kind in (("protocol", Protocol), ("precision", Precision)):
@@ -98,6 +102,8 @@ class Options:
         object.__setattr__(self, "env", _names(self.env))
         if not all(map(str.isidentifier, self.env)):
             raise UsageError("--env takes a variable's name alone: export it, then give --env NAME")
+        given = [self.overrides] if isinstance(self.overrides, str) else self.overrides
+        object.__setattr__(self, "overrides", tuple("=".join(split_override(o)) for o in given))
         if not self.strict and (self.also or self.thorough or self.backward):
             raise UsageError("--also, --thorough and --backward need --protocol strict")
 
@@ -111,6 +117,10 @@ class Options:
     @property
     def strict(self) -> bool:
         return self.protocol is Protocol.STRICT
+
+    def applied_to(self, problem: Source) -> Source:
+        """The problem with its constants overridden. Raises `UsageError` for an unknown one."""
+        return functools.reduce(apply_override, self.overrides, problem)
 
     def seeded(self) -> Self:
         fresh = secrets.randbits(32) if self.strict else 42
@@ -129,10 +139,13 @@ class Job:
     stage: Stage = Stage.EVAL
     options: Options = Options()
 
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "problem", self.options.applied_to(self.problem))
+
 
 def load_problem(problem: SourceLike) -> Source:
     """Raises `UsageError` if there is no such problem, and `Failure` if it is too long."""
-    if _is_bundled(problem):
+    if is_bundled(problem):
         problem = problems.problem_path(str(problem))
     hint = f"give a file, or one of {', '.join(problems.NAMES)}"
     return _load(problem, "problem", hint, Status.BAD_PROBLEM)
@@ -141,14 +154,14 @@ def load_problem(problem: SourceLike) -> Source:
 def load_solution(solution: SourceLike | None, problem: SourceLike) -> Source:
     """With no solution, the one that comes with a bundled problem."""
     if solution is None:
-        if not _is_bundled(problem):
+        if not is_bundled(problem):
             load_problem(problem)
             raise UsageError("give a solution file: only the bundled problems bring their own")
         solution = problems.solution_path(str(problem))
     return _load(solution, "solution", "give a file that defines ModelNew", Status.COMPILE_ERROR)
 
 
-def _is_bundled(problem: SourceLike) -> bool:
+def is_bundled(problem: SourceLike) -> bool:
     return isinstance(problem, str) and problem in problems.NAMES and not Path(problem).is_file()
 
 

@@ -1,6 +1,7 @@
 """Ways of calling the operators that a PyTorch user takes for granted."""
 
 import copy
+import functools
 import os
 import subprocess
 import sys
@@ -14,7 +15,9 @@ from torch import distributions, nn
 
 import warpsmith as ws
 from warpsmith.runtime import gpu
+from warpsmith.testing import assert_matches
 
+from .. import references
 from ..cases import OPERATORS, each, on, randn
 from ..checks import assert_accurate, assert_alike
 from .test_modules import PlainReadout
@@ -184,3 +187,12 @@ def test_a_dtensor_may_be_sharded_along_any_dimension(device, tmp_path):
     command = [sys.executable, "-c", SHARDED, (tmp_path / "store").as_uri(), device]
     ranks = [subprocess.Popen([*command, str(r), str(size)], env=environment) for r in range(size)]
     assert [rank.wait() for rank in ranks] == [0] * size
+
+
+@each(
+    ("ours", "plain"), [(ws.logsumexp, torch.logsumexp), (ws.l1_normalize, references.l1_normalize)]
+)
+def test_a_reduction_passes_the_judges_checks(device, ours, plain):
+    pair = (functools.partial(function, dim=1) for function in (ours, plain))
+    x = randn((12, 300), torch.float32, device)
+    assert_matches(*pair, x, also="shapes,layouts,gradients", seed=0)

@@ -1,7 +1,6 @@
 """`warpsmith batch`."""
 
 import json
-import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -12,10 +11,20 @@ from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 from typer import Argument, Option
 
-from warpsmith.batch import Observer, Record, Scores, Selection, Summary, run_batch
-from warpsmith.cli.options import JsonOption, takes_judge_options
+from warpsmith.batch import Observer, Record, Scores, Summary, run_batch
+from warpsmith.batch.pairs import Pairing, find_pairs
+from warpsmith.cli.options import (
+    JsonOption,
+    LevelOption,
+    ListOption,
+    ProblemsOption,
+    VariantOption,
+    read_selection,
+    takes_judge_options,
+)
 from warpsmith.cli.printing import echo
 from warpsmith.common.diagnostics import printable
+from warpsmith.common.report import FORMAT
 from warpsmith.judge import Options, Status, UsageError
 
 _MOST_NAMED = 5
@@ -33,12 +42,13 @@ def batch(
             help="A folder of level_1_problem_38_sample_0_kernel.py, or of the problems' names.",
         ),
     ],
-    out: Annotated[Path, Option(metavar="DIR", help="For the results. A run there is continued.")],
-    level: Annotated[list[str] | None, Option(metavar="N,…", help="Only these levels.")] = None,
-    only: Annotated[
-        list[str] | None,
-        Option("--problems", metavar="LIST", help="Only these, such as 1,5-9,softmax."),
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the results. A run there is continued.")
     ] = None,
+    level: LevelOption = None,
+    only: ProblemsOption = None,
+    variant: VariantOption = None,
+    list_only: ListOption = False,
     samples: Annotated[
         int | None, Option(metavar="N", help="Expect samples 0 to N-1 of every problem.")
     ] = None,
@@ -52,7 +62,11 @@ def batch(
     options: Options,
 ) -> None:
     """Evaluate a folder of solutions. The same command continues a run that was stopped."""
-    selection = Selection(list(map(_level, _terms(level))), _terms(only), samples)
+    selection = read_selection(level, only, variant, samples)
+    if list_only:
+        return _list(find_pairs(problems, solutions, selection), as_json)
+    if out is None:
+        raise UsageError("give --out DIR, for the results")
     with _Display() as bar:
         workers: dict[str, Any] = {"ray": ray, "jobs": jobs, "builders": builders}
         summary = run_batch(problems, solutions, out, options, selection, observer=bar, **workers)
@@ -60,16 +74,15 @@ def batch(
     raise typer.Exit(2 if Status.UNAVAILABLE in summary.scores.counts else 0)
 
 
-def _terms(values: list[str] | None) -> list[str]:
-    """KernelBench's users write lists in brackets."""
-    terms = (term.strip() for value in values or () for term in value.strip("[]").split(","))
-    return list(filter(None, terms))
-
-
-def _level(term: str) -> int:
-    if not (match := re.fullmatch(r"(?:level)?([0-9]{1,9})", term)):
-        raise UsageError(f"{term!r} is not a level: give a number")
-    return int(match[1])
+def _list(pairing: Pairing, as_json: bool) -> None:
+    rows = [
+        {"problem": pair.problem.name, "solution": pair.solution and pair.solution.name}
+        for pair in pairing.pairs
+    ]
+    lines = [f"{row['problem']}: {row['solution'] or 'no solution'}" for row in rows]
+    lines += (f"{name} pairs with no problem" for name in pairing.unpaired)
+    listing = {"format": FORMAT, "pairs": rows, "unpaired": pairing.unpaired}
+    echo(json.dumps(listing) if as_json else "\n".join(lines))
 
 
 class _Display(Observer):

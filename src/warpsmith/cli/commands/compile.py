@@ -18,7 +18,9 @@ from warpsmith.compiler import lint as linter
 from warpsmith.compiler import sass
 from warpsmith.compiler.solution import compile_solution
 
-SolutionArgument = Annotated[str, Argument(metavar="SOLUTION", help="A file with ModelNew.")]
+SolutionArgument = Annotated[
+    str, Argument(metavar="SOLUTION", help="A file with ModelNew, or a .cu or .cpp file.")
+]
 ProblemOption = Annotated[
     str | None,
     Option(metavar="FILE|NAME", help="The problem, for its constants and its constructor."),

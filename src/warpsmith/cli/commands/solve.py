@@ -11,8 +11,18 @@ import typer
 from typer import Argument, Option
 
 from warpsmith.agent import Backend, Settings
-from warpsmith.cli.options import JsonOption, ToolsOption, takes_judge_options
+from warpsmith.cli.options import (
+    JsonOption,
+    LevelOption,
+    ListOption,
+    ProblemsOption,
+    ToolsOption,
+    VariantOption,
+    read_selection,
+    takes_judge_options,
+)
 from warpsmith.cli.printing import echo, require
+from warpsmith.common.report import FORMAT
 from warpsmith.judge import Options, Status, UsageError
 from warpsmith.problems import NAMES
 
@@ -30,8 +40,14 @@ def solve(
         list[str],
         Argument(metavar="PROBLEM...", help=f"Files, folders of them, or {', '.join(NAMES)}."),
     ],
-    out: Annotated[Path, Option(metavar="DIR", help="The same command resumes a run there.")],
-    model: Annotated[str, _option(_SERVER, "As the server knows it.", "NAME")],
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="The same command resumes a run there.")
+    ] = None,
+    model: Annotated[str | None, _option(_SERVER, "As the server knows it.", "NAME")] = None,
+    level: LevelOption = None,
+    only: ProblemsOption = None,
+    variant: VariantOption = None,
+    list_only: ListOption = False,
     base_url: Annotated[
         str | None, _option(_SERVER, "By default $OPENAI_BASE_URL, else OpenAI's.", "URL")
     ] = None,
@@ -60,6 +76,16 @@ def solve(
     options: Options,
 ) -> None:
     """Let a language model write the solution, through any OpenAI-compatible server."""
+    selection = read_selection(level, only, variant)
+    if list_only:
+        from warpsmith.agent.folder import find_problems
+
+        paths = [str(problem.source.path) for problem in find_problems(problems, selection)]
+        return echo(
+            json.dumps({"format": FORMAT, "problems": paths}) if as_json else "\n".join(paths)
+        )
+    if out is None or model is None:
+        raise UsageError("give --model NAME, and --out DIR for the run")
     require("openai", "agent")
     from warpsmith.agent import run
     from warpsmith.agent.chat import Endpoint
@@ -77,7 +103,9 @@ def solve(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with LiveTurns() as watch:
-            results = run.solve(problems, out, endpoint, settings, options, parallel, watch)
+            results = run.solve(
+                problems, out, endpoint, settings, options, parallel, watch, selection=selection
+            )
     except KeyboardInterrupt:
         echo("Stopped. The same command resumes the run.", err=True)
         raise typer.Exit(130) from None

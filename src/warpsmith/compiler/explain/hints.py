@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from warpsmith.compiler.parse.cpp import Code, Function, plain_type
-from warpsmith.compiler.parse.extension import ARGUMENT, CPP, CUDA, Extension
+from warpsmith.compiler.parse.extension import CPP, Extension, is_cuda
 from warpsmith.compiler.toolchain.log_parser import Fault, symbol_name
 
 _MISSING = [
@@ -79,7 +79,7 @@ _HINTS = {
     r"Unsupported gpu architecture": "Take the -arch or -gencode flag out of extra_cuda_cflags.",
     r"requires \.target|not supported on \.target": "That instruction needs another --arch.",
     r"'(__global__|__device__|__shared__|threadIdx|blockIdx)'|before '<' token": (
-        "Kernels and their launches belong in cuda_sources: cpp_sources is plain C++."
+        "This is plain C++: kernels and their launches belong in cuda_sources, or in a .cu file."
     ),
     r"unresolved overloaded function": "A name in functions must be one plain function.",
 }
@@ -107,35 +107,36 @@ def missing_name(message: str) -> tuple[str, bool] | None:
 
 def header_for(name: str, extension: Extension, file: str) -> str | None:
     """The header that declares `name`, if nothing that the unit includes can have brought it."""
-    codes = [extension.units[file], *extension.headers.values()]
+    codes = [extension.code(file), *extension.headers.values()]
     includes = [include for code in codes for include in code.includes]
     has_torch = any(re.match(r"(torch|ATen|c10)/", include) for include in includes)
     for entry in HEADERS:
         if re.fullmatch(entry.names, name):
             brought = any(re.match(entry.brought_by, include) for include in includes)
-            brought |= entry.in_cuda_by_torch and file == CUDA and has_torch
+            brought |= entry.in_cuda_by_torch and is_cuda(file) and has_torch
             return None if brought else entry.header
     return None
 
 
-def add_header(header: str, file: str) -> str:
-    return f"Add #include <{header}> to {ARGUMENT[file]}."
+def add_header(header: str, extension: Extension, file: str) -> str:
+    return f"Add #include <{header}> to {extension.label(file)}."
 
 
-def without_header(name: str, header: str, file: str, line: int) -> Finding:
-    return Finding(f"{name} is used without its header", add_header(header, file), file, line)
+def without_header(name: str, header: str, extension: Extension, file: str, line: int) -> Finding:
+    hint = add_header(header, extension, file)
+    return Finding(f"{name} is used without its header", hint, file, line)
 
 
 def module_lacks_header(extension: Extension, file: str, line: int) -> bool:
     """Whether the line opens a PYBIND11_MODULE that no include defines, as in cuda_sources."""
     name = "PYBIND11_MODULE"
-    return name in extension.units[file].line(line) and bool(header_for(name, extension, file))
+    opens = file in extension.units and name in extension.units[file].line(line)
+    return opens and bool(header_for(name, extension, file))
 
 
 def export_faults(extension: Extension) -> Iterator[Finding]:
     """What is wrong with the names in `functions`, as far as can be told without a compiler."""
-    cpp = extension.units[CPP]
-    if extension.headers or "##" in cpp.bare:
+    if not extension.exports or extension.headers or "##" in (cpp := extension.units[CPP]).bare:
         return
     for name in extension.exports:
         if not name.isidentifier():
@@ -161,13 +162,14 @@ def undeclared(extension: Extension, name: str) -> Finding:
 
 def result_mismatches(extension: Extension) -> Iterator[Finding]:
     """Declarations that link and then misbehave, since a symbol does not hold its result type."""
-    for declared in extension.units[CPP].functions:
+    units = extension.units.items()
+    for file, declared in ((f, d) for f, code in units if not is_cuda(f) for d in code.functions):
         found = _definitions(extension, declared.name)
         if not declared.body and len(found) == 1 and found[0].signature == declared.signature:
             results = {plain_type(declared.result), plain_type(found[0].result)}
             if len(results) == 2 and None not in results:
                 message = f"'{declared.name}' is defined with another result type"
-                yield Finding(message, f"Declare it as: {found[0].head};", CPP, declared.line)
+                yield Finding(message, f"Declare it as: {found[0].head};", file, declared.line)
 
 
 def overridden_arch(extension: Extension, arch: str | None) -> Iterator[Finding]:
@@ -212,7 +214,9 @@ def explain(fault: Fault, extension: Extension) -> Finding:
     if symbol := re.match(r"undefined reference to '(.*)'", message):
         return _unlinked(symbol[1], extension)
     if fault.file and module_lacks_header(extension, fault.file, fault.line):
-        fallback = without_header("PYBIND11_MODULE", "torch/extension.h", fault.file, fault.line)
+        fallback = without_header(
+            "PYBIND11_MODULE", "torch/extension.h", extension, fault.file, fault.line
+        )
         return next(module_faults(extension), fallback)
     export = extension.export_at(fault.file, fault.line)
     hint = next((h for p, h in _HINTS.items() if re.search(p, f"{message} {fault.notes}")), None)
@@ -221,12 +225,12 @@ def explain(fault: Fault, extension: Extension) -> Finding:
             return undeclared(extension, missing[0])
         headers = (entry.header for entry in HEADERS if re.fullmatch(entry.names, missing[0]))
         if header := next(headers, None):
-            hint = add_header(header, fault.file)
+            hint = add_header(header, extension, fault.file)
     if types := re.search(r"(?:argument|operand) types are: .*", fault.notes):
         message += f"; {types[0]}"
     if export:
         return Finding(f"'{export}' can't be bound: {message}", hint, None, 0, "functions", export)
-    if fault.file and (line := _lacks_semicolon(fault, extension.units[fault.file])):
+    if fault.file and (line := _lacks_semicolon(fault, extension.code(fault.file))):
         return Finding(message, "End this statement with a semicolon.", fault.file, line)
     if fault.file:
         return Finding(message, hint, fault.file, fault.line)
@@ -248,8 +252,9 @@ def _unplaced(message: str, hint: str | None, extension: Extension) -> Finding:
             if function.body and f"{len(function.name)}{function.name}" in message:  # Mangled.
                 plain = re.sub(r"\b_Z\w+", function.name, message)
                 return Finding(plain, hint, file, function.line)
-    if (cuda := extension.units.get(CUDA)) and (line := _in_assembly(message, cuda)):
-        return Finding(message, hint, CUDA, line)
+    for file, code in extension.units.items():
+        if is_cuda(file) and (line := _in_assembly(message, code)):
+            return Finding(message, hint, file, line)
     for argument in ("extra_cuda_cflags", "extra_cflags", "extra_ldflags"):
         for flag in getattr(extension, argument) or []:
             parts = re.findall(r"[\w-]{4,}", flag.replace("sm_", "compute_"))
@@ -293,9 +298,10 @@ def _mismatch(extension: Extension, name: str) -> Iterator[Finding]:
 def _undefined(extension: Extension, declared: Function, file: str = CPP) -> Finding:
     name, found = declared.name, _definitions(extension, declared.name)
     if not found:
-        message, hint = f"'{name}' is declared but never defined", "Define it in cuda_sources."
+        message = f"'{name}' is declared but never defined"
+        hint = "Define it in one of the files." if extension.paths else "Define it in cuda_sources."
     elif re.search(r"\b(static|inline|template|__device__)\b", found[0].head):
-        message = f"'{name}' is defined, but can't be seen from {ARGUMENT[file]}"
+        message = f"'{name}' is defined, but can't be seen from {extension.label(file)}"
         hint = "Define it as a plain host function: not static, inline or a template."
     else:
         message = f"'{name}' is declared with another signature than its definition's"

@@ -1,26 +1,32 @@
-"""Finds the line of the Python file on which a line of C++ was written.
+"""Finds where a line of C++ was written: in a file of its own, or in a Python string.
 
 It goes by text, not by tracing values, so it holds however the string was put together.
 """
 
 import ast
+import contextlib
 import dataclasses
 import difflib
+import itertools
+import os
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property
+from pathlib import Path
 
 from warpsmith.common.diagnostics import CompileError, Diagnostic, shorten
-from warpsmith.common.source import Source
+from warpsmith.common.source import CPP_SUFFIXES, Source, read_source
 from warpsmith.compiler.explain.hints import Finding, explain
-from warpsmith.compiler.parse.extension import ARGUMENT, Extension
+from warpsmith.compiler.parse.extension import Extension
 from warpsmith.compiler.toolchain.log_parser import Fault
 
 _MOST_SHOWN = 5
+_MOST_NEIGHBOURS = 200
+_SUFFIXES = (*CPP_SUFFIXES, ".cuh", ".h", ".hpp", ".inl")
 
 
 class SourceMap:
-    """Places findings about the `load_inline` call that starts on `call_line`."""
+    """Places findings about the extension of the call that starts on `call_line`."""
 
     def __init__(self, source: Source, extension: Extension, call_line: int | None) -> None:
         self.source, self.extension, self.call_line = source, extension, call_line
@@ -30,7 +36,7 @@ class SourceMap:
         shown: list[Diagnostic] = []
         for fault in faults:
             new = self.place(explain(fault, self.extension))
-            follows = fault.file and not new.hint and any(new.line == old.line for old in shown)
+            follows = fault.file and not new.hint and any(new.place == old.place for old in shown)
             if not follows and all(new.message != old.message for old in shown):
                 shown.append(new)
             if len(shown) == _MOST_SHOWN:
@@ -44,13 +50,70 @@ class SourceMap:
             return self.source.at(
                 self._argument_line(finding.argument, finding.item), message, hint
             )
-        rows = self.extension.units[finding.file].text.rstrip().split("\n")
-        index = min(finding.line, len(rows)) - 1  # An unclosed brace shows past the end.
-        if line := self._line_of([_squeeze(row) for row in rows], index):
-            return self.source.at(line, message, hint)
-        argument = ARGUMENT[finding.file]
+        if written := self.locate(finding.file, finding.line):
+            return dataclasses.replace(written, message=message, hint=hint)
+        if finding.file in self.extension.paths:  # In the bindings that we added.
+            return self.source.at(self.call_line, message, hint)
+        argument = self.extension.label(finding.file)
         placed = self.source.at(self._argument_line(argument), f"in {argument}: {message}", hint)
-        return dataclasses.replace(placed, text=shorten(rows[index].strip(), 120))
+        text = self.extension.code(finding.file).line(finding.line).strip()
+        return dataclasses.replace(placed, text=shorten(text, 120))
+
+    def locate(self, file: str, line: int) -> Diagnostic | None:
+        """The place and the text of a line of a unit or a header, with no message."""
+        text = self.extension.code(file).text
+        rows = text.rstrip().split("\n")
+        index = max(min(line, len(rows)) - 1, 0)  # An unclosed brace shows past the end.
+        if self.source.is_cpp and file in self.extension.units:
+            return self._within(self.source, text, index)
+        if path := self.extension.paths.get(file) or self.extension.header_paths.get(file):
+            return self._within(Source(text, path), text, index)
+        if whole := next(filter(None, (self._within(n, text, index) for n in self._read)), None):
+            return whole
+        rows = [_squeeze(row) for row in rows]
+        # A file's text may have been formatted too, so the best match of all is taken.
+        matches = [(*_best_line(rows, index, self._written), self.source)]
+        for neighbour in self._read:
+            written = dict(enumerate(map(_squeeze, neighbour.lines), 1))
+            matches.append((*_best_line(rows, index, written), neighbour))
+        _, best, source = max(matches, key=lambda match: match[0])
+        return self._at(source, best) if best else None
+
+    def _within(self, source: Source, text: str, index: int) -> Diagnostic | None:
+        """The place of line `index` of `text`, if `text` holds the whole of `source` there."""
+        start = text.find(source.text.rstrip())
+        line = index + 1 - text.count("\n", 0, start)
+        inside = start >= 0 and 0 < line <= source.text.rstrip().count("\n") + 1
+        return self._at(source, line) if inside else None
+
+    def _at(self, source: Source, line: int) -> Diagnostic:
+        if source is self.source or source.path is None:
+            return source.at(line, "")
+        home = self.source.path.parent if self.source.path else Path.cwd()
+        path = source.path.relative_to(home) if source.path.is_relative_to(home) else source.path
+        return dataclasses.replace(source.at(line, ""), file=str(path))
+
+    @cached_property
+    def _read(self) -> list[Source]:
+        """The C++ files that the solution may have read into its strings."""
+        if not re.search(r"\b(open|read_text|read_bytes)\(", self.source.text):
+            return []
+        found = []
+        for path in itertools.islice(self._neighbours(), _MOST_NEIGHBOURS):
+            with contextlib.suppress(OSError, CompileError):
+                found += [read_source(path, cpp=True)] if path.is_file() else []
+        named = [s for s in found if s.path and s.path.stem in self.source.text]
+        return [source for source in named or found if source.text.strip()]
+
+    def _neighbours(self) -> Iterator[Path]:
+        """Those that a string names, and then those at most two folders below the solution's."""
+        home = self.source.path.parent if self.source.path else Path.cwd()
+        for name in re.findall(r"""["']([^"'\n\0]+)["']""", self.source.text):
+            if name.endswith(_SUFFIXES):
+                yield from (Path(os.path.normpath(home / n)) for n in (name, f"./{name}"))
+        for pattern in ("*", "*/*", "*/*/*") if self.source.path else ():
+            nearby = itertools.islice(home.glob(pattern), 25 * _MOST_NEIGHBOURS)
+            yield from (path for path in nearby if path.suffix in _SUFFIXES)
 
     @cached_property
     def _tree(self) -> ast.AST:
@@ -72,27 +135,6 @@ class SourceMap:
                     rows[line] = _squeeze(self.source.lines[line - 1])
         return rows
 
-    def _line_of(self, rows: list[str], index: int) -> int | None:
-        target, written = rows[index], self._written
-        candidates = [line for line, row in written.items() if _likeness(target, row)]
-        if not any(written[line] == target for line in candidates):  # It may have been formatted.
-            near = difflib.get_close_matches(target[:300], set(written.values()), n=5, cutoff=0.6)
-            candidates += [line for line, row in written.items() if row in near]
-
-        def score(line: int) -> float:
-            """Twin lines are told apart by how far their neighbours match too."""
-            total = 3 * _likeness(target, written[line])
-            for step in (-1, 1):
-                misses, distance = 0, step
-                while (
-                    misses < 3 and 0 <= index + distance < len(rows) and line + distance in written
-                ):
-                    like = _likeness(rows[index + distance], written[line + distance])
-                    total, misses, distance = total + like, misses + (not like), distance + step
-            return total
-
-        return max(sorted(candidates)[:500], key=score, default=None)
-
     def _argument_line(self, argument: str | None, item: str | None = None) -> int | None:
         for call in ast.walk(self._tree):
             if isinstance(call, ast.Call) and call.lineno == self.call_line:
@@ -101,6 +143,28 @@ class SourceMap:
                         items = (n for n in ast.walk(keyword.value) if isinstance(n, ast.Constant))
                         return next((n.lineno for n in items if n.value == item), keyword.lineno)
         return self.call_line
+
+
+def _best_line(rows: list[str], index: int, written: dict[int, str]) -> tuple[float, int]:
+    """The score and the number of the written line that best matches a row, or zeros."""
+    target = rows[index]
+    candidates = [line for line, row in written.items() if _likeness(target, row)]
+    if not any(written[line] == target for line in candidates):  # It may have been formatted.
+        near = difflib.get_close_matches(target[:300], set(written.values()), n=5, cutoff=0.6)
+        candidates += [line for line, row in written.items() if row in near]
+
+    def score(line: int) -> float:
+        """Twin lines are told apart by how far their neighbours match too."""
+        total = 1 + 3 * _likeness(target, written[line])
+        for step in (-1, 1):
+            misses, distance = 0, step
+            while misses < 3 and 0 <= index + distance < len(rows) and line + distance in written:
+                like = _likeness(rows[index + distance], written[line + distance])
+                total, misses, distance = total + like, misses + (not like), distance + step
+        return total
+
+    scored = ((score(line), line) for line in sorted(candidates)[:500])
+    return max(scored, key=lambda pair: pair[0], default=(0, 0))
 
 
 def _squeeze(row: str) -> str:

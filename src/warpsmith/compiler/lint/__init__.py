@@ -55,6 +55,8 @@ def lint(source: Source, problem: Source | None = None) -> LintReport:
 
 def model_faults(source: Source, problem: Source | None) -> list[Diagnostic]:
     """That there is no `ModelNew`, or that its constructor does not fit the problem's."""
+    if source.is_cpp:  # It has the problem's constructor.
+        return []
     body = [statement for statement in source.parse().body if not is_main_block(statement)]
     if not {"ModelNew", "*"} & bound_names(ast.Module(body, [])):
         hint = "Define class ModelNew(nn.Module), with the constructor and forward of Model."
@@ -140,7 +142,7 @@ def _missing_headers(extension: Extension) -> Iterator[Finding]:
     for _, name, file, line in _uses(extension):
         superfluous = name == "PYBIND11_MODULE" and extension.functions is not None
         if (header := hints.header_for(name, extension, file)) and not superfluous:
-            yield hints.without_header(name, header, file, line)
+            yield hints.without_header(name, header, extension, file, line)
 
 
 def _borrowed_limits(extension: Extension) -> Iterator[Finding]:
@@ -150,7 +152,7 @@ def _borrowed_limits(extension: Extension) -> Iterator[Finding]:
     for entry, name, file, line in _uses(extension):
         if entry.header == "cfloat" and not hints.header_for(name, extension, file):
             message = f"{name} is used without its header, and builds only if another brings it"
-            yield Finding(message, hints.add_header(entry.header, file), file, line)
+            yield Finding(message, hints.add_header(entry.header, extension, file), file, line)
 
 
 def _last(scope: ast.AST, name: str) -> ast.stmt | None:

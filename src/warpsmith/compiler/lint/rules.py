@@ -2,14 +2,17 @@
 
 import ast
 import builtins
+import operator
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.common.source import Source
 from warpsmith.compiler.explain.hints import Finding
 from warpsmith.compiler.parse.cpp import Code, Function, closing, split
-from warpsmith.compiler.parse.extension import CUDA, Extension
+from warpsmith.compiler.parse.extension import Extension, is_cuda
 from warpsmith.compiler.parse.load_inline_calls import is_main_block
 
 _OTHER_STREAMS = (
@@ -26,20 +29,25 @@ _WAIT_HINT = "It stalls the host on every call. Work on one stream is already in
 
 
 def in_cuda(extension: Extension, tree: ast.Module) -> Iterator[Finding]:
-    if not (code := extension.units.get(CUDA)):
+    if not extension.has_cuda_unit:
         return
     live = _reachable(extension, _live_names(tree))
-    for kernel in code.functions:
-        if kernel.is_kernel and kernel.body and kernel.name not in live:
-            hint = "Launch it from a function that ModelNew calls, or remove it."
-            yield Finding(f"The kernel {kernel.name} is never launched", hint, CUDA, kernel.line)
-    yield from _launches_off_stream(code)
     for file, code in extension.units.items():
+        for kernel in code.functions:
+            if kernel.is_kernel and kernel.body and kernel.name not in live:
+                message = f"The kernel {kernel.name} is never launched"
+                hint = "Launch it from a function that the model calls, or remove it."
+                yield Finding(message, hint, file, kernel.line)
+        if is_cuda(file):
+            yield from _launches_off_stream(code, file)
         for wait in re.finditer(_CPP_WAITS, code.bare):
             line = code.line_at(wait.start())
             function = code.function_at(line)
             runs = function.name in live if function else code.macro_at(line)
-            if runs and "DeviceToDevice" not in code.bare[wait.end() :].partition(";")[0]:
+            if (
+                runs
+                and "DeviceToDevice" not in code.bare[wait.end() : code.bare.find(";", wait.end())]
+            ):
                 message = f"{wait[1] or wait[2]} synchronises with the device"
                 yield Finding(message, _WAIT_HINT, file, line)
 
@@ -58,27 +66,27 @@ def in_python(source: Source, tree: ast.Module) -> Iterator[Diagnostic]:
             yield source.at(node.lineno, f"The kernel {node.name} is never launched", hint)
 
 
-def _launches_off_stream(code: Code) -> Iterator[Finding]:
+def _launches_off_stream(code: Code, file: str) -> Iterator[Finding]:
+    assigned = re.findall(r"\b(?:cudaStream_t|auto)\s+(\w+)\s*=\s*([^;]*?)\s*;", code.bare)
+    values = dict(reversed(assigned))
+    made_here = set(re.findall(r"cudaStreamCreate\w*\(\s*&\s*(\w+)", code.bare))
     for launch in _LAUNCH.finditer(code.bare):
         if launch["chevrons"] is None:
             settings, before = code.bare[launch.end() : closing(code.bare, launch.end() - 1)], 5
         else:
             settings, before = launch["chevrons"], 3
         stream = "".join(split(settings, "(){}[]")[before:][-1:]) or "0"
-        if stream.isidentifier():
-            value = re.search(rf"\b(?:cudaStream_t|auto)\s+{stream}\s*=\s*([^;]*?)\s*;", code.bare)
-            stream = value[1] if value else stream
-        made_here = re.search(rf"cudaStreamCreate\w*\(\s*&\s*{re.escape(stream)}", code.bare)
+        stream = values.get(stream, stream)
         line = code.line_at(launch.start())
         function = code.function_at(line)
         if line in code.conditional or (function and function.on_device):
             continue
-        if made_here or re.fullmatch(_OTHER_STREAMS, stream):
+        if re.split(r"\W", stream)[0] in made_here or re.fullmatch(_OTHER_STREAMS, stream):
             hint = (
                 "Launch with <<<grid, block, 0, c10::cuda::getCurrentCUDAStream()>>>, "
                 "from <c10/cuda/CUDAStream.h>."
             )
-            yield Finding("This launch is not on PyTorch's current stream", hint, CUDA, line)
+            yield Finding("This launch is not on PyTorch's current stream", hint, file, line)
             return  # The rest are nearly always the same.
 
 
@@ -159,11 +167,14 @@ def _forward_path(tree: ast.Module) -> list[ast.FunctionDef]:
     """Each `forward` outside the reference model, and the file's functions that those name."""
     kept = (s for s in tree.body if getattr(s, "name", "") != "Model" and not is_main_block(s))
     functions = [n for s in kept for n in ast.walk(s) if isinstance(n, ast.FunctionDef)]
-    path = [function for function in functions if function.name == "forward"]
+    unvisited = defaultdict(list)
+    for function in functions:
+        unvisited[function.name].append(function)
+    unvisited.pop("__init__", None)
+    path = unvisited.pop("forward", [])
     for function in path:  # It grows as we go.
-        calls = (node.func for node in ast.walk(function) if isinstance(node, ast.Call))
-        names = {_last_name(callee) for callee in calls}
-        path += [f for f in functions if f.name in names - {"__init__"} and f not in path]
+        for call in (node for node in ast.walk(function) if isinstance(node, ast.Call)):
+            path += unvisited.pop(_last_name(call.func), [])
     return path
 
 
@@ -194,24 +205,46 @@ def _fallbacks(
             managers = (getattr(item.context_expr, "func", item) for item in node.items)
             if "suppress" in map(_last_name, managers):
                 yield source.at(node.lineno, swallowed, hint)
-    for line, first, second in (fork for function in path for fork in _forks(function)):
+
+    def branch(nodes: Sequence[ast.AST]) -> _Branch:
+        return _Branch(
+            launches(nodes), _computes(nodes), any(isinstance(n, ast.Raise) for n in nodes)
+        )
+
+    for line, first, second in (fork for function in path for fork in _forks(function, branch)):
         for kernel, plain in ((first, second), (second, first)):
-            if launches(kernel) and not launches(plain) and _computes(plain):
+            if kernel.launches and plain.computes and not (plain.launches or plain.raises):
                 yield source.at(line, "One branch falls back to PyTorch silently", hint)
 
 
-def _forks(function: ast.FunctionDef) -> Iterator[tuple[int, Sequence[ast.AST], Sequence[ast.AST]]]:
+class _Branch(NamedTuple):
+    launches: bool = False
+    computes: bool = False
+    raises: bool = False
+
+
+def _forks(
+    function: ast.FunctionDef, branch: Callable[[Sequence[ast.AST]], _Branch]
+) -> Iterator[tuple[int, _Branch, _Branch]]:
     """The line and the two branches of each `if`. What follows an early return is a branch."""
     for outer in ast.walk(function):
         if isinstance(outer, ast.IfExp):
-            yield outer.lineno, [outer.body], [outer.orelse]
+            yield outer.lineno, branch([outer.body]), branch([outer.orelse])
             continue
         for block in (getattr(outer, name, None) for name in ("body", "orelse")):
-            statements = block if isinstance(block, list) else []
-            for index, node in enumerate(statements):
+            rest, forks = _Branch(), []
+            for node in reversed(block) if isinstance(block, list) else ():
                 if isinstance(node, ast.If):
-                    rest = statements[index + 1 :] if isinstance(node.body[-1], ast.Return) else []
-                    yield node.lineno, node.body, node.orelse or rest
+                    after = rest if isinstance(node.body[-1], ast.Return) else _Branch()
+                    forks.append(
+                        (
+                            node.lineno,
+                            branch(node.body),
+                            branch(node.orelse) if node.orelse else after,
+                        )
+                    )
+                rest = _Branch(*map(operator.or_, rest, branch([node])))
+            yield from reversed(forks)
 
 
 def _own_kernel_names(tree: ast.Module) -> set[str]:
@@ -234,9 +267,7 @@ def _own_kernel_names(tree: ast.Module) -> set[str]:
 
 
 def _computes(nodes: Sequence[ast.AST]) -> bool:
-    """Whether a branch works out a result, and does not just raise, allocate or pass one on."""
-    if any(isinstance(node, ast.Raise) for node in nodes):
-        return False
+    """Whether a branch works out a result, and does not just allocate or pass one on."""
     idle = r"empty|zeros|contiguous|clone|cuda|to$|float$|view|reshape|print|warn"
     for node in (inner for statement in nodes for inner in ast.walk(statement)):
         if isinstance(node, ast.BinOp):

@@ -1,5 +1,6 @@
 """Just enough reading of C++ to find its includes, names and functions. No preprocessor."""
 
+import bisect
 import re
 from collections import Counter
 from collections.abc import Iterator
@@ -96,8 +97,12 @@ class Code:
     def functions(self) -> list[Function]:
         return list(self._functions())
 
+    @cached_property
+    def _line_ends(self) -> list[int]:
+        return [match.start() for match in re.finditer("\n", self.text)]
+
     def line_at(self, offset: int) -> int:
-        return self.text.count("\n", 0, offset) + 1
+        return bisect.bisect_left(self._line_ends, offset) + 1
 
     def line(self, number: int) -> str:
         return "".join(self.text.split("\n")[number - 1 : number])

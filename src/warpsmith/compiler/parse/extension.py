@@ -11,7 +11,7 @@ from pathlib import Path
 from warpsmith.compiler.parse.cpp import Code
 
 CPP, CUDA = "main.cpp", "cuda.cu"
-ARGUMENT = {CPP: "cpp_sources", CUDA: "cuda_sources"}
+_ARGUMENT = {CPP: "cpp_sources", CUDA: "cuda_sources"}
 
 Sources = str | Sequence[str]
 Flags = Sequence[str] | None
@@ -63,9 +63,17 @@ class Extension:
         if any("\0" in flag for flag in [*self.cflags, *self.cuda_cflags, *self.ldflags]):
             raise ValueError("A flag holds a null character")
 
+    def to_json(self) -> dict[str, object]:
+        fields = {name: getattr(self, name) for name in self.__dataclass_fields__}
+        return fields | {"build_directory": self.build_directory and str(self.build_directory)}
+
+    @property
+    def has_cuda_unit(self) -> bool:
+        return any(map(is_cuda, self.units))
+
     @property
     def needs_cuda(self) -> bool:
-        return bool(self.cuda_sources or self.with_cuda)
+        return self.has_cuda_unit or bool(self.with_cuda)
 
     @property
     def cflags(self) -> list[str]:
@@ -104,6 +112,25 @@ class Extension:
             units[file] = Code(re.sub(r"\r\n?", "\n", text))
         return units
 
+    @cached_property
+    def paths(self) -> dict[str, Path]:
+        """The file of each unit that has one."""
+        return {}
+
+    @cached_property
+    def header_paths(self) -> dict[str, Path]:
+        """Numbered, since errors are cached by content and so must hold no path."""
+        return {f"header {number}": path for number, path in enumerate(self.headers)}
+
+    def code(self, file: str) -> Code:
+        """Of a unit, or of one of `header_paths`."""
+        return self.units.get(file) or self.headers[self.header_paths[file]]
+
+    def label(self, file: str) -> str:
+        """What its author calls a unit or a header."""
+        path = self.paths.get(file) or self.header_paths.get(file)
+        return path.name if path else _ARGUMENT[file]
+
     def text(self, file: str) -> str:
         """What the compiler reads."""
         if file != CPP or self.functions is None:
@@ -116,14 +143,16 @@ class Extension:
 
     def is_compiled(self, file: str, line: int) -> bool:
         """Whether a line is sure to count: not under an #if, nor in a macro that nothing uses."""
-        code = self.units[file]
+        code = self.code(file)
         macro = code.macro_at(line)
         return line not in code.conditional and not (macro and self.everything.words[macro] == 1)
 
     def export_at(self, file: str | None, line: int) -> str | None:
         """The function that a line of the generated bindings binds."""
+        if file != CPP or not self.exports:
+            return None
         index = line - self.units[CPP].text.count("\n") - 3
-        return list(self.exports)[index] if file == CPP and 0 <= index < len(self.exports) else None
+        return list(self.exports)[index] if 0 <= index < len(self.exports) else None
 
     @cached_property
     def include_folders(self) -> list[Path]:
@@ -137,8 +166,10 @@ class Extension:
         named = re.findall(r"\0(?:-I|-isystem|-iquote|--include-path)[=\0]?([^\0]+)", flags)
         folders = [*self.include_folders, *map(Path, named)]
         forced = re.findall(r"\0(?:-include|--pre-include)[=\0]([^\0]+)", flags)
-        names = [*forced, *(name for code in self.units.values() for name in code.includes)]
-        wanted = [(name, Path("/nonexistent")) for name in names]
+        nowhere = Path("/nonexistent/file")
+        wanted = [(name, nowhere.parent) for name in forced]
+        for file, code in self.units.items():
+            wanted += [(name, self.paths.get(file, nowhere).parent) for name in code.includes]
         found: dict[Path, Code] = {}
         while wanted:
             name, beside = wanted.pop()
@@ -162,11 +193,15 @@ class Extension:
         linked += filter(_is_file, (folder / name for folder in folders for name in archives))
         return [
             [self.name, self.needs_cuda, self.is_python_module],
-            [self.text(file) for file in self.units],
+            {file: self.text(file) for file in self.units},
             [self.cflags, self.cuda_cflags, self.ldflags, self.extra_include_paths or []],
             [code.text for code in self.headers.values()],
             [(file.stat().st_mtime_ns, file.stat().st_size) for file in linked],
         ]
+
+
+def is_cuda(file: str) -> bool:
+    return file.endswith(".cu")
 
 
 def _listed(value: Sources) -> Sequence[str]:

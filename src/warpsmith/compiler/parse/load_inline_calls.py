@@ -1,4 +1,4 @@
-"""Reads a file's `load_inline` calls from its syntax tree, without running any of it."""
+"""Reads a file's `load_inline` and `load` calls from its syntax tree, without running any of it."""
 
 import ast
 import operator
@@ -12,6 +12,7 @@ from typing import Any
 from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.common.source import MAX_BYTES, Source
 from warpsmith.compiler.parse.extension import Extension
+from warpsmith.compiler.parse.files import from_solution
 
 _OPERATORS: dict[type[ast.AST], Callable[[Any, Any], Any]] = {
     ast.Add: operator.add,
@@ -47,7 +48,23 @@ class _Unknown(Exception):
 def find_calls(source: Source) -> list[Call]:
     """Raises `CompileError` if the file does not parse."""
     tree = source.parse()
+    if source.is_cpp:
+        extension, line = from_solution(source)
+        return [Call(line or 0, extension, certain=True)]
     return sorted(_Reader(source, tree).scope(tree.body, {}, True), key=lambda call: call.line)
+
+
+def load_names(tree: ast.Module) -> set[str]:
+    """The names under which the file imports the `load` that builds extensions."""
+    imports = (node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom))
+    ours = (i for i in imports if i.module in ("torch.utils.cpp_extension", "warpsmith.compiler"))
+    return {alias.asname or "load" for i in ours for alias in i.names if alias.name == "load"}
+
+
+def is_load(function: ast.expr, names: set[str]) -> bool:
+    if isinstance(function, ast.Attribute) and function.attr == "load":
+        return ast.unparse(function.value).endswith("cpp_extension")
+    return isinstance(function, ast.Name) and function.id in names
 
 
 def is_main_block(node: ast.AST) -> bool:
@@ -76,6 +93,7 @@ class _Reader:
     def __init__(self, source: Source, tree: ast.Module) -> None:
         self.source = source
         self.loaders = {"load_inline"}
+        self.file_loaders = load_names(tree)
         self.rebound: set[str] = set()  # By a function, at a time that we can't know.
         self.mutable: set[str] = set()  # A list or dict of this name may be changed in place.
         for node in ast.walk(tree):
@@ -122,6 +140,8 @@ class _Reader:
                 if isinstance(node, ast.Call) and self._is_loader(node.func):
                     direct = node is getattr(statement, "value", None)
                     yield self._call(node, values if direct else {}, certain and direct)
+                elif isinstance(node, ast.Call) and is_load(node.func, self.file_loaders):
+                    yield Call(node.lineno, None, False)  # Only running it shows its files.
             self._assign(statement, values)
 
     def _is_loader(self, function: ast.expr) -> bool:

@@ -57,21 +57,22 @@ def _is_own(fault: Fault, extension: Extension, names: Callable[[str], Symbols |
     if re.search(r"DeprecatedTypeProperties.{1,3} to .{1,8}c10::ScalarType", fault.message):
         # Some versions of PyTorch dispatch on `x.type()`, and others refuse to.
         return "Deprecated" not in (find_torch().include / "ATen/Dispatch.h").read_text("utf-8")
-    code = extension.units[fault.file]
+    code, unit = extension.code(fault.file), fault.unit or fault.file
     opens_namespace = re.search(rf"\bnamespace\s+{_NAMESPACES}\b", extension.everything.bare)
     if missing := missing_name(fault.message):
         name, qualified = missing
-        if header_for(name, extension, fault.file):
+        if header_for(name, extension, unit):
             return True
         if extension.export_at(fault.file, fault.line) == name and not opens_namespace:
             # The usual case, which should not wait for the symbols.
             defined = any(f.name == name for f in extension.everything.functions)
             if defined and name not in extension.units[CPP].words:
                 return True
-        brings_libraries = any(include.startswith("ATen/cuda/") for include in code.includes)
+        includes = extension.everything.includes
+        brings_libraries = any(include.startswith("ATen/cuda/") for include in includes)
         if brings_libraries and re.match(CUDA_LIBRARIES, name.lower()):
             return False
-        if not (real := names(fault.file)):
+        if not (real := names(unit)):
             return False
         function = code.function_at(fault.line)
         on_host = not (function and function.on_device)

@@ -4,13 +4,12 @@ A name that the shim headers lack may be one of these, or a typing error. Prepro
 headers tells which in a few seconds, once, where compiling them would take a minute each time.
 """
 
-import dataclasses
 import json
 import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from warpsmith.compiler.parse.extension import CUDA, Extension
+from warpsmith.compiler.parse.extension import CPP, CUDA, Extension, is_cuda
 from warpsmith.compiler.shim.headers import SHIMMED
 from warpsmith.compiler.toolchain import cache
 from warpsmith.compiler.toolchain.commands import Commands
@@ -41,7 +40,7 @@ def declared_symbols(
     codes = [extension.units[file], *extension.headers.values()]
     includes = {name for code in codes for name in code.includes if name in SHIMMED}
     text = "".join(f"#include <{name}>\n" for name in sorted(includes))
-    plain = dataclasses.replace(extension, name="names", extra_cflags=None, extra_cuda_cflags=None)
+    plain, file = Extension("names", ""), CUDA if is_cuda(file) else CPP
     host_flags = ["-dD", "-P", "-idirafter", "."]
     flags = [f"-Xcompiler={','.join(host_flags)}"] if file == CUDA else host_flags
 

@@ -4,12 +4,13 @@ import os
 from dataclasses import dataclass
 from pathlib import Path
 
-from warpsmith.compiler.parse.extension import CUDA, Extension
+from warpsmith.compiler.parse.extension import Extension, is_cuda
 from warpsmith.compiler.toolchain import discovery
 from warpsmith.compiler.toolchain.discovery import Cuda, Torch
 
 LIBRARY = "module.so"
 HEADERS = "headers"
+BESIDE = ".folder"
 
 NVCC_FLAGS = [
     "-D__CUDA_NO_HALF_OPERATORS__",
@@ -36,7 +37,7 @@ class Commands:
         # PyTorch takes any flag with "arch" in it for a choice, even the host's -march=native.
         by_accident = not arch and any("arch" in flag for flag in extension.cuda_cflags)
         chooses_arch = extension.arch_flag or by_accident
-        flags = discovery.arch_flags(arch) if extension.cuda_sources and not chooses_arch else []
+        flags = discovery.arch_flags(arch) if extension.has_cuda_unit and not chooses_arch else []
         settings = ("CC", "CPATH", "CPLUS_INCLUDE_PATH", "NVCC_APPEND_FLAGS", "NVCC_PREPEND_FLAGS")
         identity = [torch.identity, discovery.PYTHON_ABI, cxx_version, cuda and cuda.identity]
         return cls(
@@ -52,7 +53,9 @@ class Commands:
         flags += [word for folder in folders for word in ("-isystem", str(folder))]
         if not self.torch.has_cuda:  # A CPU build lacks this one generated header.
             flags.append("-DC10_CUDA_NO_CMAKE_CONFIGURE_FILE")
-        if file != CUDA:
+        if file in extension.paths:  # It is compiled as a copy, but includes what lay beside it.
+            flags.append(f"{'-Xcompiler=' * is_cuda(file)}-iquote{file}{BESIDE}")
+        if not is_cuda(file):
             # An error within a macro is then given at the solution's line, not the macro's.
             is_gcc = "Free Software Foundation" in discovery.find_cxx()[1]
             flags += ["-ftrack-macro-expansion=0"] if is_gcc else []
@@ -62,6 +65,8 @@ class Commands:
             flags += ["-ccbin", host]
         if not any(flag.lstrip("-").startswith("std") for flag in extension.cuda_cflags):
             flags.append(self.torch.standard)
+        if not {"-G", "--device-debug"} & set(extension.cuda_cflags):
+            flags.append("-lineinfo")  # For compute-sanitizer. The machine code is the same.
         flags += [*NVCC_FLAGS, *self.arch_flags, "-Xcompiler=-fPIC", "-Xptxas=-v"]
         return [self.cuda.nvcc, *flags, *extension.cuda_cflags]
 

@@ -1,11 +1,12 @@
 """Reads the errors, and the kernels' resources, out of the compilers' output."""
 
 import re
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from warpsmith.common.diagnostics import ToolchainError
 from warpsmith.compiler.parse.cpp import closing
-from warpsmith.compiler.parse.extension import ARGUMENT, Extension
+from warpsmith.compiler.parse.extension import CPP, CUDA, Extension
 from warpsmith.compiler.toolchain.discovery import demangle
 
 # The libraries that a toolkit may lack, by the start of their files' names.
@@ -20,7 +21,7 @@ _UNPLACED = re.compile(
     r"|(?:\S*(?:\+\+|cc1plus|gcc|clang)\S*|<command-line>): (?:fatal )?error: (?P<driver>.*)"
     r"|.*?(?P<linker>(?:multiple definition of|required symbol|cannot find) [^;]*)"
 )
-_CONTEXT = re.compile(r"(main\.cpp|cuda\.cu):(\d+)|at line (\d+)(?: of (cuda\.cu))?$")
+_CONTEXT = re.compile(r"([^\s:]+):(\d+)|at line (\d+) of (.+)$")
 _MACHINE = re.compile(
     r"No space left|Disk quota|Killed signal|[Cc]annot allocate|out of memory|memory exhausted"
     r"|File size limit|unsupported GNU version|died due to signal|cannot execute|Cannot fork"
@@ -32,17 +33,22 @@ _KERNEL = re.compile(
     re.DOTALL,
 )
 
+OwnFile = Callable[[str], str | None]
+"""From a path as a compiler prints it to the solution's unit or header, if it is one."""
+
 
 @dataclass(frozen=True)
 class Fault:
-    """An error as a compiler gave it, at a line of main.cpp or cuda.cu if it has one."""
+    """An error as a compiler gave it, at a line of a unit or of the solution's own header."""
 
     message: str
     file: str | None = None
     line: int = 0
     notes: str = ""
     in_header: bool = False
-    """The error is in an included file, and `line` is what led there."""
+    """The error is in somebody else's header, and `line` is what led there."""
+    unit: str = ""
+    """What was being compiled."""
 
 
 @dataclass(frozen=True)
@@ -76,7 +82,7 @@ def kernels(log: str) -> list[KernelResources]:
     return sorted(result, key=lambda kernel: (kernel.name, kernel.arch))
 
 
-def errors(log: str) -> list[Fault]:
+def errors(log: str, own_file: OwnFile = {CPP: CPP, CUDA: CUDA}.get) -> list[Fault]:
     """The errors of a command that failed. Raises `ToolchainError` if the machine is at fault."""
     rows = log.splitlines()
     faults = []
@@ -85,7 +91,7 @@ def errors(log: str) -> list[Fault]:
             continue
         _raise_if_machine_fault(row)
         if match := _ERROR.match(row):
-            faults.append(_placed(match, rows[:index], rows[index + 1 :]))
+            faults.append(_placed(match, rows[:index], rows[index + 1 :], own_file))
         elif match := _UNPLACED.match(row):
             message = match["message"] or match["driver"] or match["linker"]
             if not re.search(r"ld returned|assembly aborted", message):
@@ -118,7 +124,7 @@ def symbol_name(symbol: str) -> str:
     return "".join(re.findall(r"\w+", re.split(r"[(<\[]", symbol)[0])[-1:])
 
 
-def _placed(match: re.Match[str], before: list[str], after: list[str]) -> Fault:
+def _placed(match: re.Match[str], before: list[str], after: list[str], own_file: OwnFile) -> Fault:
     notes = []
     for row in after[:40]:
         if not (row.startswith(" ") or ": note" in row):
@@ -126,13 +132,13 @@ def _placed(match: re.Match[str], before: list[str], after: list[str]) -> Fault:
         notes.append(row.strip())
     carets = [i for i, note in enumerate(notes) if re.fullmatch(r"[|\s]*[~^]+", note)]
     notes = [note for i, note in enumerate(notes) if i not in carets and i + 1 not in carets]
-    if match["file"] in ARGUMENT:
+    if file := own_file(match["file"]):
         line = int(match["gnu"] or match["edg"])
-        return Fault(match["message"], match["file"], line, "\n".join(notes))
+        return Fault(match["message"], file, line, "\n".join(notes))
     # nvcc says after the error what led to it, and g++ before.
     for row in notes if match["edg"] else reversed(before[-200:]):
-        if (place := _CONTEXT.search(row)) and (place[1] or place[4]):
-            file, line = place[1] or place[4], int(place[2] or place[3])
+        if (place := _CONTEXT.search(row)) and (file := own_file(place[1] or place[4])):
+            line = int(place[2] or place[3])
             return Fault(match["message"], file, line, "\n".join(notes), in_header=True)
     where = f"{match['file'].rpartition('/')[2]}:{match['gnu'] or match['edg']}"
     return Fault(f"{where}: {match['message']}", notes="\n".join(notes), in_header=True)

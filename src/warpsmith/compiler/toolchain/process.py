@@ -64,7 +64,7 @@ def run_all(
     """The exit status and output of each command. Their temporary files stay in `folder`.
 
     Once one has failed, the others get as long again to find errors of their own, which compilers
-    do early. Any that are still running then are killed and left out.
+    do early. Any that are still running then are killed, and count as silent successes.
     """
     start, patience = time.monotonic(), math.inf
     environment = {**os.environ, "LC_ALL": "C", "TMPDIR": "."}
@@ -85,10 +85,9 @@ def run_all(
                 raise TimeoutError("The build ran out of time.")
             time.sleep(0.005)
         for status, log in zip(statuses, logs, strict=True):
-            if status is not None:
-                log.seek(0)
-                text = log.read(_MAX_OUTPUT).decode(errors="replace")
-                results.append((status, _COLOUR.sub("", text)))
+            log.seek(0)
+            text = "" if status is None else log.read(_MAX_OUTPUT).decode(errors="replace")
+            results.append((status or 0, _COLOUR.sub("", text)))
     return results
 
 

@@ -5,6 +5,7 @@ A worker exports nothing. It reads its inputs here, and copies its outputs here 
 
 import copy
 import ctypes
+import functools
 import math
 import mmap
 import os
@@ -40,10 +41,16 @@ class Handle:
 class Region:
     """Shared bytes. Those on a GPU live until their owner exits, as a worker may still map them."""
 
-    def __init__(self, size: int, device: torch.device) -> None:
+    def __init__(self, size: int, device: torch.device, *, private: bool = False) -> None:
+        """A `private` one is ordinary memory, for a worker in the same process."""
         size = _aligned(size, _IPC_BLOCK_BYTES)
         self.fds: list[int] = []
-        if device.type == "cuda":
+        if private:
+            self.handle, self.storage = (
+                Handle(size, None),
+                torch.UntypedStorage(size, device=device),
+            )
+        elif device.type == "cuda":
             pointer, ipc = _cuda_allocate(size)
             self.handle, self.storage = Handle(size, ipc), _cuda_storage(pointer, size)
         else:
@@ -111,11 +118,11 @@ def is_dense(leaf: object) -> bool:
 class SharedTensors:
     """Holds one nest of tensors at a time, with their strides and their aliasing."""
 
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    def __init__(self, device: torch.device, *, private: bool = False) -> None:
+        self.allocate = functools.partial(Region, device=device, private=private)
         self._nans = torch.full((GUARD_BYTES + _ALIGNMENT,), NAN_BYTE, dtype=torch.uint8)
         self._zones: dict[int, list[slice]] = {}
-        self.region = Region(1, device)
+        self.region = self.allocate(1)
         self.layout: Any = None
         self._weights: dict[tuple[torch.device, int], torch.Tensor] = {}
 
@@ -132,7 +139,7 @@ class SharedTensors:
                 slots[storage.data_ptr()], size = (start, stop, storage), stop + margin
         if size > self.region.handle.size:
             # Shapes that change with the seed must not take a new region for every call.
-            self.region = Region(size if self.layout is None else 2 * size, self._device)
+            self.region = self.allocate(size if self.layout is None else 2 * size)
         memory, self._zones = self._bytes(), {}
         for start, stop, storage in slots.values():
             end = start + storage.nbytes()

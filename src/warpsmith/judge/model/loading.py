@@ -14,8 +14,10 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_map_only
 
+from warpsmith.common import checkout
 from warpsmith.common.source import Source
 from warpsmith.judge.job import Options, Precision
+from warpsmith.judge.model import cpp_model
 from warpsmith.judge.verdict import Failure, Status
 
 DTYPES = {
@@ -36,6 +38,9 @@ def execute(source: Source, name: str, inherited: Mapping[str, object] = {}) -> 
         _look_beside(source.path.parent)
         if source.path.is_symlink():
             _look_beside(source.path.resolve().parent)
+    vars(module).update(checkout.supply_helpers(source))
+    if helpers := checkout.find_helpers(source.path):
+        _folders.add(str(helpers.parent))
     # Triton and TorchScript read a function's source. An entry with no time never goes stale.
     lines = [f"{line}\n" for line in source.lines]
     linecache.cache[source.filename] = (len(source.text), None, lines, source.filename)
@@ -49,7 +54,7 @@ def _look_beside(folder: Path) -> None:
     earlier = [entry for entry in sys.path if entry in _folders]
     sys.path.insert(sys.path.index(earlier[0]) if earlier else len(sys.path), str(folder))
     # The problem's `helper` must not stand in for the solution's.
-    theirs = {_package(name) for name in _modules_from(earlier)}
+    theirs = {_package(name) for name in _modules_from(earlier)} - {checkout.PACKAGE}
     rivals = {top for top in theirs if (folder / f"{top}.py").is_file() or (folder / top).is_dir()}
     for name in [name for name in sys.modules if _package(name) in rivals]:
         del sys.modules[name]
@@ -88,7 +93,7 @@ def _package(module: str) -> str:
 def seed_everything(seed: int) -> None:
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
-        torch.cuda.default_generators[0].manual_seed(seed)
+        torch.cuda.default_generators[torch.cuda.current_device()].manual_seed(seed)
     else:
         torch.cuda.manual_seed(seed)
     random.seed(seed)
@@ -134,6 +139,8 @@ def import_problem(source: Source, seed: int) -> tuple[types.ModuleType, list[An
 
 def import_solution(source: Source, problem: types.ModuleType) -> Any:
     """The solution's `ModelNew`. Its file starts with the problem's names."""
+    if source.is_cpp:
+        return cpp_model.model_class(source, problem.Model)
     names = {k: v for k, v in vars(problem).items() if k != "ModelNew" and k[:2] != "__"}
     solution = execute(source, "warpsmith_solution", names)
     if not callable(getattr(solution, "ModelNew", None)):

@@ -88,8 +88,12 @@ class ConstantWeights(TorchFunctionMode):
             stack.enter_context(hooks.register_module_buffer_registration_hook(self._register))
             with self:
                 model = construct()
+        return self.vary(model, scalars=False)  # By now a random scalar would pass for a constant.
+
+    def vary(self, model: Any, *, scalars: bool = True) -> Any:
+        """Those of a model that has been made."""
         for name, tensor in weights(model).items():
-            if _is_learned(name, tensor) and tensor.numel() > 1:
+            if _is_learned(name, tensor) and (scalars or tensor.numel() > 1):
                 self._watch(tensor)
         return model
 

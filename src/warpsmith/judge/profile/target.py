@@ -46,10 +46,8 @@ def under_sanitizer(order: tuple[str, Job, list[str], Cut, int]) -> list[str]:
     options = ["--report-api-errors=no", "--show-backtrace=device", "--print-limit=8"]
     options += ["--target-processes=application-only"]  # Not the compilers that it starts.
     options += [f"--launch-count={_MOST_SANITIZED}", *(f"--kernel-name=kns={k}" for k in kernels)]
-    environment = os.environ | {
-        "NVCC_APPEND_FLAGS": f"{os.environ.get('NVCC_APPEND_FLAGS', '')} -lineinfo",
-        "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",  # Or a tensor's end would lie inside a larger block.
-    }
+    # With the cache, a tensor's end would lie inside a larger block.
+    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     program, runs = _program(_call_once, job, cut, seed), {}
     for check in ("memcheck", "racecheck"):
         log = Path(f"{check}.log").absolute()

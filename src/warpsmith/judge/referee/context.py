@@ -4,12 +4,13 @@ import hashlib
 import platform
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn
 
 import torch
 
 from warpsmith.judge.job import Job
 from warpsmith.judge.referee.proxies import Caller, WorkerProxy
+from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.verdict import Failure, Status
 from warpsmith.measure.device import DeviceError, choose_device, software_versions, why_no_gpu
 
@@ -51,6 +52,7 @@ class Context:
     attempt: Attempt
     findings: Findings = field(default_factory=Findings)
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    in_process: ClassVar[bool] = False
 
     def choose_device(self) -> None:
         wanted = self.job.options.device
@@ -65,6 +67,9 @@ class Context:
             name, label = gpu.name, wanted or "cuda"
             self.caller.gpu = str(gpu.uuid)
         self.findings.fields |= {"device": label, "device_name": name}
+
+    def start_reference(self, seed: int) -> Reference:
+        return Reference(self.job, self.device, seed)
 
     def start_worker(self, contestant: str, seconds: float) -> WorkerProxy:
         return WorkerProxy(self.caller, self.job, contestant, self.device, seconds)

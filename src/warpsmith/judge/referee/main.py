@@ -80,7 +80,7 @@ class Referee:
             if name not in os.environ
         )
         weight_seed = context.seed_for("weights") if options.strict else self._seed
-        reference = Reference(context.job, context.device, weight_seed)
+        reference = context.start_reference(weight_seed)
         if options.strict and not options.tf32:
             reference.forgo_tf32()
         torch.set_grad_enabled(False)

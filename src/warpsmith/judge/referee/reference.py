@@ -14,13 +14,20 @@ from typing import Any
 import torch
 from torch.utils._pytree import tree_map_only
 
+from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.job import FurtherCheck, Job
 from warpsmith.judge.model import exceptions, loading
 from warpsmith.judge.model.calls import Call, Watch
 from warpsmith.judge.model.ipc import is_dense
 from warpsmith.judge.model.outputs import Leaf, tensors
 from warpsmith.judge.model.weights import Constant, ConstantWeights, weights
-from warpsmith.judge.referee.inputs.nests import Inputs, bytes_of, form_of, whole_numbers
+from warpsmith.judge.referee.inputs.nests import (
+    Inputs,
+    bytes_of,
+    dense_leaves,
+    form_of,
+    whole_numbers,
+)
 from warpsmith.judge.referee.inputs.values import JITTER
 from warpsmith.judge.verdict import Failure, Status
 from warpsmith.measure.timing import synchronize
@@ -100,7 +107,10 @@ class Reference:
         """The constant that each had."""
         self.has_inexact_default = False
         with self.problem_code("does not import"):
-            self._problem, self.arguments = loading.import_problem(job.problem, seed)
+            self._problem, self.arguments = self._import_problem()
+
+    def _import_problem(self) -> tuple[Any, list[Any]]:
+        return loading.import_problem(self._job.problem, self.seed)
 
     def forgo_tf32(self) -> None:
         """Makes the expected values exact, where PyTorch by default lets cuDNN use TF32."""
@@ -207,7 +217,10 @@ class Reference:
     def call(
         self, model: Any, inputs: Inputs, seed: int, watch: Watch | None = None
     ) -> dict[str, Leaf]:
-        with self.problem_code("fails in forward"):
+        shapes = shorten(", ".join(str(tuple(t.shape)) for t in dense_leaves(inputs).values()), 200)
+        with self.problem_code(
+            "fails in forward", f" Its inputs have shapes {shapes}." * bool(shapes)
+        ):
             call = Call(model, inputs, watch or Watch(), seed)
             loading.seed_everything(seed)
             leaves = call.leaves(call.run())
@@ -226,9 +239,8 @@ class Reference:
         return model
 
     @contextlib.contextmanager
-    def problem_code(self, what: str) -> Iterator[None]:
-        """The alarm's default action ends this process, even inside a kernel that never returns."""
-        signal.setitimer(signal.ITIMER_REAL, min(self._job.options.timeout, 1e6))
+    def problem_code(self, what: str, detail: str = "") -> Iterator[None]:
+        self._set_alarm(min(self._job.options.timeout, 1e6))
         try:
             yield
         except Failure:
@@ -243,9 +255,14 @@ class Reference:
                 ) from None
             where = f" (line {fault.line})" if fault.line else ""
             message = f"The problem {what}{where}: {exceptions.headline(fault)}"
+            message = message.rstrip(".") + "." + detail if detail else message
             raise Failure(Status.BAD_PROBLEM, message) from None
         finally:
-            signal.setitimer(signal.ITIMER_REAL, 0)
+            self._set_alarm(0)
+
+    def _set_alarm(self, seconds: float) -> None:
+        """Its default action ends this process, even inside a kernel that never returns."""
+        signal.setitimer(signal.ITIMER_REAL, seconds)
 
     def _apart_from(self, model: Any) -> Any:
         """A twin, if a call changes anything that a later check looks at."""

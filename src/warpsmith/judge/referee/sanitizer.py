@@ -161,7 +161,7 @@ def read_log(log: str, solution: Source) -> list[Fault]:
 def _line(place: re.Match[str], solution: Source) -> int | None:
     """In the solution's file, where the kernel is written in Python or in a `load_inline` call."""
     name = Path(place["file"] or "").name
-    if name == Path(solution.filename).name:
+    if name == Path(solution.filename).name and not solution.is_cpp:
         return int(place["line"])
     for call in find_calls(solution):
         unit = call.extension.units.get(name) if call.extension else None

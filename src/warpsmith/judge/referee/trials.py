@@ -13,7 +13,7 @@ from torch.utils._pytree import keystr, tree_leaves, tree_leaves_with_path
 from warpsmith.common.diagnostics import Diagnostic, shorten
 from warpsmith.judge.model import ipc
 from warpsmith.judge.model.calls import Watch
-from warpsmith.judge.model.ipc import SLICE_ELEMENTS, Placed, Region, SharedTensors
+from warpsmith.judge.model.ipc import SLICE_ELEMENTS, Placed, SharedTensors
 from warpsmith.judge.model.outputs import Leaf, tensors
 from warpsmith.judge.referee.accuracy.assessor import Assessor
 from warpsmith.judge.referee.accuracy.compare import Comparison
@@ -45,11 +45,11 @@ class Trials:
         self._traits = reference.traits
         self._options = context.job.options
         self._device = device = context.device
-        self._window = Region(1, device)
         self._fingerprints: dict[int, list[int]] = {}
         self._passed_shapes: set[object] = set()
         self.assessor = Assessor(context, reference)
-        self.shared = SharedTensors(device)
+        self.shared = SharedTensors(device, private=context.in_process)
+        self._window = self.shared.allocate(1)
         self.max_error: float | None = None
 
     @property
@@ -182,7 +182,7 @@ class Trials:
         for path, output in values.items():
             size = min(output.numel(), SLICE_ELEMENTS) * output.element_size()
             if size > self._window.handle.size:
-                self._window = Region(1 << (size - 1).bit_length(), self._device)
+                self._window = self.shared.allocate(1 << (size - 1).bit_length())
             worker.attach("window", self._window)
             near = ipc.at_hand(output)
             read = functools.partial(worker.read, call, path, like=near)

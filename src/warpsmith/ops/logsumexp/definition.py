@@ -19,4 +19,4 @@ def logsumexp(x: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> T
     # Lines of -inf alone take a detour through ones, so that their gradient is 0 and not NaN.
     void = total == 0
     out = (total.masked_fill(void, 1).log() + top).masked_fill(void, -math.inf)
-    return out if keepdim else out.squeeze(dim)
+    return out if keepdim else out.sum(dim)  # A DTensor has no squeeze of several dimensions.

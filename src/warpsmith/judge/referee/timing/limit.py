@@ -1,7 +1,7 @@
 """The least time that a problem can take, by the hardware's nominal peaks."""
 
+import functools
 import os
-from collections import Counter
 from typing import Any
 
 import torch
@@ -37,37 +37,47 @@ def roofline_us(reference: Reference) -> float:
     """The longer of moving the inputs, weights and outputs once, and of the matrix arithmetic."""
     traits, device = reference.traits, reference.device
     size = traits.input_bytes + traits.weight_bytes + traits.output_bytes
-    twin, inputs, counter = reference.twin(), reference.draw(SHAPE_SEED), _FlopCounter()
+    twin, inputs, counter = reference.twin(), reference.draw(SHAPE_SEED), _FlopCounter(device)
     try:
         with counter:
             reference.call(twin, inputs, SHAPE_SEED)
     except Failure:  # Not every model runs under a dispatch mode.
-        counter.flops.clear()
-    arithmetic = sum(flops / _rate(device, *kind) for kind, flops in counter.flops.items())
-    return max(least_time_us(size, device, cached=False), arithmetic)
+        counter.time_us = 0.0
+    return max(least_time_us(size, device, cached=False), counter.time_us)
 
 
-class _FlopCounter(TorchDispatchMode):
-    """Counts by PyTorch's formulas. Its own counter keeps no dtypes, and takes seconds to load."""
+def arithmetic_us(func: Any, args: Any, kwargs: Any, result: Any, device: torch.device) -> float:
+    """An operator's matrix arithmetic at the peak rate, by PyTorch's formulas."""
+    if not (formula := flop_registry.get(func.overloadpacket)):
+        return 0.0
+    element_size = min(tensor.element_size() for tensor in dense_leaves(args[:2]).values())
+    flops = float(formula(*args, **kwargs, out_val=result))
+    return flops / _rate(device, element_size, "conv" in func.__name__)
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.flops: Counter[tuple[int, bool]] = Counter()
-        """By the size of an element, and by whether it is a convolution."""
+
+class Observer(TorchDispatchMode):
+    """A dispatch mode that does not load Dynamo, which takes seconds."""
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
 
+
+class _FlopCounter(Observer):
+    """PyTorch's own counter keeps no dtypes."""
+
+    def __init__(self, device: torch.device) -> None:
+        super().__init__()
+        self._device = device
+        self.time_us = 0.0
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
-        if formula := flop_registry.get(func.overloadpacket):
-            element_size = min(tensor.element_size() for tensor in dense_leaves(args[:2]).values())
-            flops = formula(*args, **(kwargs or {}), out_val=result)
-            self.flops[element_size, "conv" in func.__name__] += flops
+        self.time_us += arithmetic_us(func, args, kwargs or {}, result, self._device)
         return result
 
 
+@functools.cache
 def _rate(device: torch.device, element_size: int, convolution: bool) -> float:
     """FLOPs in a µs. By default PyTorch gives float32 to the tensor cores only in convolutions."""
     if device.type == "cpu":

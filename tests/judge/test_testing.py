@@ -1,0 +1,100 @@
+"""`assert_matches`, which runs the judge's checks in the caller's process."""
+
+import doctest
+import random
+import runpy
+import tomllib
+import warnings
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from torch import nn
+
+from warpsmith import testing
+from warpsmith.testing import assert_matches
+
+FOLDER = Path(__file__).with_name("cases")
+# These show only in timed calls, in a build, or in a process that may die.
+NEED_THE_JUDGE = ("failing/", "own_inputs", "stops_working", "cuda", "needs_", "invented_", "cpp")
+
+
+def _cases():
+    for folder in (FOLDER, FOLDER / "gaps"):
+        for case in tomllib.loads((folder / "cases.toml").read_text())["cases"]:
+            if not (case.get("gpu") or any(word in case["solution"] for word in NEED_THE_JUDGE)):
+                name = "-".join(filter(None, (case["problem"], case["solution"], case.get("also"))))
+                yield pytest.param(folder, case, id=name)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("folder", "case"), list(_cases()))
+def test_it_agrees_with_the_judge(folder, case):
+    problem = runpy.run_path(folder / f"problems/{case['problem']}.py")
+    solution = runpy.run_path(folder / f"solutions/{case['solution']}.py", problem)
+    models = []
+    for make in (solution["ModelNew"], problem["Model"]):
+        torch.manual_seed(0)
+        models.append(make(*problem["get_init_inputs"]()))
+    status = "pass"
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            assert_matches(*models, *problem["get_inputs"](), also=case.get("also", ()), seed=0)
+    except AssertionError as error:
+        status = str(error).partition(":")[0]
+    assert status in case["status"]
+
+
+def test_a_failure_has_the_judges_message_and_the_seed(device):
+    x = torch.randn(8, 9, device=device)
+    with pytest.raises(AssertionError, match=r"(?s)fragile: .* larger values.*seed=7"):
+        assert_matches(lambda x: x.exp().sum(1).log(), lambda x: x.logsumexp(1), x, seed=7)
+    with pytest.raises(AssertionError, match="all NaN"):
+        assert_matches(torch.empty_like, torch.zeros_like, x)
+
+
+def test_the_candidates_error_keeps_its_traceback():
+    with pytest.raises(AssertionError, match="runtime_error") as caught:
+        assert_matches(lambda x: x.mull(2), torch.neg, torch.randn(3))
+    assert isinstance(caught.value.__cause__, AttributeError)
+
+
+def test_a_tolerance_lets_an_approximation_pass():
+    pair = (nn.GELU("tanh"), nn.GELU(), torch.linspace(-4, 4, 999))
+    with pytest.raises(AssertionError):
+        assert_matches(*pair)
+    assert_matches(*pair, tolerance=1e-2)
+
+
+def test_a_function_may_use_the_references_own_weights(device):
+    norm = nn.LayerNorm(9, device=device)
+    x = torch.randn(8, 9, device=device)
+    assert_matches(lambda x: torch.layer_norm(x, [9], norm.weight, norm.bias), norm, x)
+
+
+def test_the_callers_things_stay_as_they_were(device):
+    def model():
+        return nn.Sequential(nn.ReLU(True), nn.Linear(9, 9), nn.BatchNorm1d(9), nn.Dropout())
+
+    def snapshot():
+        tensors = [x, torch.get_rng_state(), *(t for m in models for t in m.state_dict().values())]
+        flags = torch.is_grad_enabled(), torch.backends.cudnn.allow_tf32
+        return [t.tolist() for t in tensors], random.getstate(), np.random.get_state()[2], flags
+
+    models, x = [model().to(device), model().to(device)], torch.randn(8, 9, device=device)
+    before = snapshot()
+    assert_matches(*models, x, also="buffers,gradients")
+    assert snapshot() == before
+    assert all(parameter.grad is None for m in models for parameter in m.parameters())
+
+
+def test_what_it_cannot_do_is_refused():
+    with pytest.raises(ValueError, match="warpsmith check"):
+        assert_matches(torch.neg, torch.neg, torch.ones(2), also="sanitizer")
+    with pytest.raises(TypeError, match="candidate must be a function"):
+        assert_matches(torch.ones(2), torch.ones(2))
+
+
+def test_its_example_runs():
+    assert doctest.testmod(testing) == (0, 1)
