@@ -166,7 +166,7 @@ class ScriptedServer(ThreadingHTTPServer):
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
-        self.script, self.requests, self.keys = [], [], []
+        self.script, self.requests, self.keys, self.paths = [], [], [], []
         self.otherwise = (400, {"error": {"message": "the script has ended"}}, {})
 
     def play(self, *steps):
@@ -194,6 +194,11 @@ class ScriptedServer(ThreadingHTTPServer):
     def fails(status, message, **headers):
         return status, {"error": {"message": message}}, {"Retry-After": "0", **headers}
 
+    @staticmethod
+    def streams(*events):
+        text = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+        return 200, f": keep-alive\n\n{text}data: [DONE]\n\n", {"Content-Type": "text/event-stream"}
+
     def heard(self, number):
         """The last message of a request."""
         return self.requests[number]["messages"][-1]["content"]
@@ -201,7 +206,7 @@ class ScriptedServer(ThreadingHTTPServer):
     def answer(self, request):
         self.requests.append(request)
         try:
-            _check_history(request["messages"])
+            _check_items(request) if "input" in request else _check_history(request["messages"])
         except (AssertionError, ValueError) as error:
             return self.fails(400, f"bad history: {error!r}")
         step = self.script.pop(0) if self.script else self.otherwise
@@ -229,8 +234,24 @@ def _check_history(messages):
     assert messages[-1]["role"] in ("user", "tool")
 
 
+def _check_items(request):
+    """With nothing stored, reasoning comes back with its content, and before what it led to."""
+    assert request["store"] is False and "previous_response_id" not in request
+    unanswered, items = [], request["input"]
+    for item, following in zip(items, [*items[1:], {}], strict=True):
+        if item.get("type") == "reasoning":
+            assert item["encrypted_content"]
+            assert following.get("type") in ("function_call", "message", "reasoning")
+        elif item.get("type") == "function_call":
+            unanswered.append(item["call_id"])
+        elif item.get("type") == "function_call_output":
+            unanswered.remove(item["call_id"])
+    assert not unanswered
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
+        self.server.paths.append(self.path)
         self.server.keys.append(self.headers["Authorization"])
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         status, body, headers = self.server.answer(request)

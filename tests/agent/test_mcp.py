@@ -1,8 +1,10 @@
+import functools
 import json
 import os
 import subprocess
 import sys
 
+import psutil
 import pytest
 
 from warpsmith.agent import TOOLS
@@ -113,3 +115,26 @@ def test_the_sanitizer_is_a_tool_only_when_it_is_named(problem, code):
 
     assert "sanitize_kernel" not in TOOLS
     talk(conversation, "--problem", problem, "--tools", "sanitize_kernel")
+
+
+def test_a_call_reports_progress_and_stops_when_it_is_cancelled(problem, code, tmp_path):
+    started = tmp_path / "pid"
+    forward = f"open({str(started)!r}, 'w').write(str(os.getpid())); time.sleep(600)"
+    heard = []
+
+    async def conversation(session):
+        async def on_progress(_progress, _total, message):
+            heard.append(message)
+
+        call = functools.partial(session.call_tool, progress_callback=on_progress)
+        with anyio.fail_after(100):
+            async with anyio.create_task_group() as tasks:
+                tasks.start_soon(call, "run_correctness", {"kernel_code": code.pytorch(forward)})
+                while not (started.exists() and any("checking" in stage for stage in heard)):
+                    await anyio.sleep(0.1)
+                tasks.cancel_scope.cancel()
+            while psutil.pid_exists(int(started.read_text())):
+                await anyio.sleep(0.1)
+        assert not (await session.call_tool("static_check", {"kernel_code": code.right})).is_error
+
+    talk(conversation, "--problem", problem)

@@ -12,7 +12,7 @@ from warpsmith.common.source import Source
 pytest.importorskip("openai", reason="needs the agent extra")
 
 from warpsmith.agent.chat.calls import fenced_code, find_calls, read_arguments
-from warpsmith.agent.chat.client import Completion, ToolCall
+from warpsmith.agent.chat.completion import Completion, ToolCall
 
 CODE = 'a = "b"\nModelNew = Model\n'
 CALL = json.dumps({"name": "static_check", "arguments": {"kernel_code": CODE}})
@@ -24,9 +24,7 @@ PROBLEM = Source(
 
 def reply(content, finish_reason="stop"):
     counts = {"tokens_in": 0, "tokens_out": 0, "calls": ()}
-    return Completion(
-        content=content, reasoning="", reasoning_field=None, finish_reason=finish_reason, **counts
-    )
+    return Completion(content=content, reasoning="", finish_reason=finish_reason, **counts)
 
 
 @pytest.mark.parametrize(

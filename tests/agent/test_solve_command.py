@@ -55,7 +55,7 @@ def test_from_a_build_error_through_a_wrong_answer_to_a_timed_pass(
     assert server.heard(3).startswith("run_correctness PASSED:")
 
     start, _, *turns, _, end = records(tmp_path, "level1_38_Affine_sample_0")
-    assert (start["format"], start["level"], start["problem_id"]) == (1, 1, 38)
+    assert (start["format"], start["level"], start["problem_id"]) == (2, 1, 38)
     assert [t["calls"][0]["status"] for t in turns] == ["compile_error", "wrong", "pass", "pass"]
     assert turns[0]["reasoning"] == "Double it."
     assert all(turn["model_seconds"] > 0 and turn["tool_seconds"] > 0 for turn in turns)

@@ -205,6 +205,106 @@ def test_an_episode_shows_its_turns(episodes, visit):
     page.wait_for_selector("#detail-body >> text=unfinished")
 
 
+def test_a_doubtful_pass_is_marked_and_can_be_found(work, scripted, visit):
+    for number, wish in enumerate(["pass 2737 degenerate", "pass 2", "pass 3"], 1):
+        work.problem(number), work.solution(number, top=f"# {wish}")
+    last = work.run().records[-1]
+    facts = {
+        "warnings": (Diagnostic(None, "too short"),),
+        "untested": ("shapes",),
+        "limit_share": 0.5,
+    }
+    verdict = dataclasses.replace(last.verdict, **facts)
+    Folder(work.out).add_record(dataclasses.replace(last, verdict=verdict))
+    page = visit(work.out)
+    assert column(page, 3) == ["pass degenerate", "pass", "pass warning"]
+    photograph(page, "marks")
+    page.click("button[data-mark=degenerate]")
+    assert column(page, 4) == ["2,737×"]
+    page.click("button[data-mark=degenerate]")
+    page.fill("#search", "too short")
+    assert column(page, 7) == ["50.0%"]
+    page.click("text=3_Name3")
+    assert "not tested\nshapes" in page.inner_text(".facts")
+
+
+def test_a_rows_link_holds_as_the_run_grows(work, scripted, visit):
+    work.problem(5), work.solution(5), work.run()
+    link = visit(work.out).get_attribute("#results a", "href")
+    work.problem(1), work.solution(1), work.run()
+    page = visit(work.out)
+    page.goto(page.url + link)
+    page.wait_for_selector("#detail-title >> text=5_Name5")
+
+
+def test_the_filters_and_the_table_agree_after_back(batch, visit):
+    page = visit(batch)
+    page.fill("#search", "Name10")
+    page.goto("about:blank")
+    page.go_back()
+    assert len(column(page, 1)) == (1 if page.input_value("#search") else 5)
+
+
+def test_an_open_row_keeps_the_keys_and_survives_a_selection(work, scripted, visit):
+    for number in (1, 2):
+        work.problem(number), work.solution(number, top="# pass\n" + "x = 1\n" * 300)
+    work.run()
+    page = visit(work.out)
+    page.click("text=1_Name1")
+    page.click("text=The problem")  # What has the focus is replaced with the row.
+    page.keyboard.press("j")
+    page.wait_for_selector("#detail-title >> text=2_Name2")
+    page.keyboard.press("PageDown")
+    page.wait_for_function("() => document.getElementById('detail-body').scrollTop > 0")
+    page.mouse.move(700, 400), page.mouse.down(), page.mouse.move(100, 450), page.mouse.up()
+    assert page.is_visible("dialog")
+    page.mouse.click(100, 450)
+    page.wait_for_selector("dialog", state="hidden")
+
+
+def test_a_narrow_window_shows_what_matters(episodes, visit):
+    page = visit(episodes)
+    page.set_viewport_size({"width": 1000, "height": 800})
+    assert page.locator("#results tbody td:last-child").first.bounding_box()["width"] > 150
+    page.set_viewport_size({"width": 420, "height": 1400})
+    photograph(page, "narrow")
+    for index in (1, 4):
+        box = page.locator(f"#results tbody td:nth-child({index})").first.bounding_box()
+        assert box["width"] > 70 and 0 <= box["x"] <= 420 - box["width"]
+
+
+def test_long_episodes_make_a_small_page(episodes, visit, monkeypatch):
+    monkeypatch.setattr("warpsmith.batch.report.episodes._MOST_BYTES", 100_000)
+    path, noise = (
+        episodes / "episodes/norm_sample_0.jsonl",
+        random.Random(0).randbytes(400_000).hex(),
+    )
+    path.write_text(path.read_text().replace("think ", noise))
+    assert write_report(episodes).stat().st_size < 150_000
+    page = visit(episodes)
+    page.click("text=norm")
+    assert "more characters are in the transcript" in page.inner_text(".reasoning")
+
+
+def test_runs_are_compared(batch, episodes, browser, tmp_path):
+    other = shutil.copytree(batch, tmp_path / "other")
+    log = other / "results.jsonl"
+    log.write_text(
+        log.read_text().replace('"strict"', '"kernelbench"').replace('"speedup": 9', '"speedup": 2')
+    )
+    command = ["report", *map(str, (batch, other, episodes))]
+    assert "give --out FILE" in CliRunner().invoke(app, command).output
+    assert CliRunner().invoke(app, [*command, "--out", str(tmp_path / "all.html")]).exit_code == 0
+    page = browser.new_page(viewport={"width": 1280, "height": 1100})
+    page.goto((tmp_path / "all.html").as_uri())
+    photograph(page, "comparison")
+    assert page.locator("#curve path").count() == 3 and page.locator("img").count() == 0
+    assert "The protocols differ" in page.inner_text(".notice")
+    cells = page.locator("#comparison tbody tr").first.locator("td").all_inner_texts()
+    assert [cell.strip() for cell in cells] == ["level1/1_Name1", "pass 9.00×", "pass 2.00×", "–"]
+    assert "1,280 tokens, 3 s" in page.inner_text("#comparison tr:has-text('sum')")
+
+
 def test_an_unfinished_run_shows_none_of_the_run_before_it(work, scripted, monkeypatch):
     work.problem(1), work.solution(1), work.problem(2)
     work.run()

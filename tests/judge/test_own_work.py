@@ -194,3 +194,13 @@ def test_eval_takes_several_solutions(files):
     result = CliRunner().invoke(app, ["eval", *map(str, programs), "--device", "cpu", "--json"])
     assert result.exit_code == 1
     assert [each["status"] for each in json.loads(result.stdout)["solutions"]] == ["pass", "wrong"]
+
+
+def test_lint_names_every_reason_for_a_slow_build(tmp_path):
+    slow_code = "#include <torch/script.h>\n#include <ATen/Parallel.h>\nusing torch::nn::Linear;\n"
+    report = lint(read_source(write(tmp_path, "kernel.cpp", FORWARD + slow_code)))
+    assert [(w.line, w.message.rpartition(": ")[2]) for w in report.warnings] == [
+        (5, "it includes <torch/script.h>"),
+        (6, "it includes <ATen/Parallel.h>"),
+        (7, "it uses torch::nn"),
+    ]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 import threading
 import time
 from collections.abc import Callable, Sequence
@@ -11,11 +12,14 @@ from pathlib import Path
 from warpsmith.agent import prompt
 from warpsmith.agent.chat import conversation
 from warpsmith.agent.chat.calls import fenced_code, find_calls, read_arguments
-from warpsmith.agent.chat.client import UNREADABLE, Chat, Completion, ContextFullError, ToolCall
+from warpsmith.agent.chat.client import Chat
+from warpsmith.agent.chat.completion import UNREADABLE, Completion, ToolCall
+from warpsmith.agent.chat.errors import ContextFullError
 from warpsmith.agent.folder import Problem
+from warpsmith.agent.placement import EpisodeTools
 from warpsmith.agent.settings import Settings
 from warpsmith.agent.standalone import save_standalone
-from warpsmith.agent.tools import CHECK, CODE, KNOWN_TOOLS, PROFILE, SUBMIT, Reply, Toolbox
+from warpsmith.agent.tools import CHECK, CODE, PROFILE, SUBMIT, Reply
 from warpsmith.agent.transcript import (
     Call,
     End,
@@ -32,6 +36,7 @@ from warpsmith.judge.summary import summarize
 
 _SHORTEST_REPLY = 256  # Tokens; no kernel fits in fewer.
 _LIMIT_THAT_ALL_ACCEPT = 8192  # Servers refuse a max_tokens above what their model can give.
+_SECONDS_BETWEEN_REPORTS = 0.5
 _ENDINGS = {
     Ending.SUBMITTED: "The submission failed",
     Ending.OUT_OF_TURNS: "The turns ran out with no submission",
@@ -48,7 +53,16 @@ class Retrying:
     message: str
 
 
-Event = str | Retrying | Turn | Outcome
+@dataclasses.dataclass(frozen=True)
+class Receiving:
+    """The model's reply is still arriving."""
+
+    turn: int
+    chunks: int
+    seconds: float
+
+
+Event = str | Retrying | Receiving | Turn | Outcome
 """What an episode reports to its watcher. A string says what it is doing now."""
 
 
@@ -69,8 +83,7 @@ class Episode:
     settings: Settings
     options: Options
     chat: Chat
-    toolbox: Toolbox
-    check_reference: Callable[[], Verdict]
+    tools: EpisodeTools
     notify: Callable[[Event], None]
     stop: threading.Event
 
@@ -114,7 +127,7 @@ class Episode:
             opening = begun[0]
         else:
             self.notify("checking the reference")
-            reference = self.check_reference()
+            reference = self.tools.check_reference()
             if reference.status.exit_code == 2:
                 raise CannotJudgeError(reference)
             opening = self._opening(number, reference)
@@ -162,7 +175,6 @@ class Episode:
             round=opening.round,
             turn=number,
             reasoning=completion.reasoning,
-            reasoning_field=completion.reasoning_field,
             content=completion.content,
             finish_reason=completion.finish_reason,
             calls=calls,
@@ -172,19 +184,21 @@ class Episode:
             tool_seconds=round(sum(call.seconds for call in calls), 3),
             tokens_in=completion.tokens_in,
             tokens_out=completion.tokens_out,
+            message=completion.message,
+            items=completion.items,
         )
 
     def _ask(self, opening: Round, turns: Sequence[Turn]) -> tuple[Completion, int]:
         """A full context costs the older half of the turns, and in the end the reply's room."""
-        tools = [KNOWN_TOOLS[name].for_openai() for name in self.settings.tools]
         forgotten = turns[-1].forgotten if turns else 0
         limit, room = self.settings.max_tokens, self._room_for_reply()
         if room is not None and room < (limit or _LIMIT_THAT_ALL_ACCEPT):
             limit = room
+        on_chunk = self._chunk_counter(len(turns) + 1)
         while True:
-            messages = conversation.messages(opening, turns, forgotten)
+            history = conversation.recall(opening, turns, forgotten)
             try:
-                completion = self.chat.complete(messages, tools, limit, self._warn)
+                completion = self.chat.complete(history, limit, self._warn, on_chunk)
                 return completion, min(forgotten, len(turns))
             except ContextFullError:
                 if turns and forgotten <= len(turns):
@@ -194,6 +208,17 @@ class Episode:
                 else:
                     raise
                 self._warn("the context is full: shortening the request")
+
+    def _chunk_counter(self, turn: int) -> Callable[[int], None]:
+        started, reported = time.monotonic(), -math.inf
+
+        def on_chunk(chunks: int) -> None:
+            nonlocal reported
+            if (seconds := time.monotonic() - started) - reported >= _SECONDS_BETWEEN_REPORTS:
+                reported = seconds
+                self.notify(Receiving(turn, chunks, seconds))
+
+        return on_chunk
 
     def _warn(self, message: str) -> None:
         self.notify(Retrying(message))
@@ -241,7 +266,7 @@ class Episode:
 
     def _use(self, tool: str, code: str | None, when: str = "") -> Reply:
         self.notify(f"{when}{tool}")
-        return self.toolbox.call(tool, {CODE: code}, self.problem.source)
+        return self.tools.call(tool, code)
 
     def _notice(
         self, completion: Completion, calls: Sequence[Call], earlier: Sequence[Call], turn: int

@@ -12,7 +12,6 @@ from typing import Any
 
 from warpsmith import problems
 from warpsmith.agent.settings import Settings
-from warpsmith.agent.transcript import FORMAT
 from warpsmith.common import kernelbench_names as names
 from warpsmith.common.selection import EVERYTHING, Selection, list_problems, select
 from warpsmith.common.source import Source
@@ -22,10 +21,21 @@ from warpsmith.judge import Options, UsageError
 from warpsmith.judge.job import SourceLike, load_problem
 from warpsmith.judge.verdict import Failure
 
+FORMAT = 1
+PLAN = "run.json"
+
 # With one of these changed, the episodes that a folder holds would be of another experiment.
 _RULES_OF_JUDGING = ("protocol", "precision", "tolerance", "tf32", "require_kernel")
-_LATER_RULES = {"also": [], "thorough": False, "backward": False}  # As in a run that lacks them.
-_FIXED = ("model", "backend", "tools", *_RULES_OF_JUDGING, *_LATER_RULES)
+_FIXED = (
+    "model",
+    "backend",
+    "tools",
+    "instructions",
+    *_RULES_OF_JUDGING,
+    "also",
+    "thorough",
+    "backward",
+)
 
 
 @dataclass(frozen=True)
@@ -69,6 +79,21 @@ def find_problems(
     return list(found.values())
 
 
+def run_folders(out: Path, models: Sequence[str]) -> dict[str, Path]:
+    """One model's run is `out` itself. Several get a folder each in it. Raises `UsageError`."""
+    folders = {model: out / _safe(model) for model in models}
+    if len(folders) == 1:
+        [(model, inner)] = folders.items()
+        resumes_part_of_a_sweep = (inner / PLAN).exists() and not _has_turns(out)
+        return {model: inner if resumes_part_of_a_sweep else out}
+    if _has_turns(out) or (out / "results.jsonl").exists():
+        raise UsageError(f"{out} holds a single run: give several models another --out")
+    for folder, uses in Counter(folders.values()).items():
+        if uses > 1:
+            raise UsageError(f"two models would share {folder}: run one with another --out")
+    return folders
+
+
 @contextlib.contextmanager
 def claim(
     folder: Path, settings: Settings, options: Options, wanted: Sequence[Problem]
@@ -76,15 +101,20 @@ def claim(
     """Makes the folder or takes it over, for this process alone. Raises `UsageError`."""
     with locked(folder):
         episodes = [str(p.transcript(n)) for p in wanted for n in range(settings.samples)]
-        _describe(folder, dataclasses.asdict(settings) | dataclasses.asdict(options), episodes)
+        _describe(folder, _as_stored(settings, options), episodes)
         for name in ("episodes", "solutions"):
             (folder / name).mkdir(exist_ok=True)
         yield
 
 
+def _as_stored(settings: Settings, options: Options) -> dict[str, Any]:
+    fields = dataclasses.asdict(settings) | dataclasses.asdict(options)
+    del fields["extra_body"]  # Some gateways take their credentials there.
+    return dict(json.loads(json.dumps(fields)))
+
+
 def _describe(folder: Path, settings: dict[str, Any], episodes: Sequence[str]) -> None:
-    path = folder / "run.json"
-    settings.pop("extra_body")  # Some gateways take their credentials there.
+    path = folder / PLAN
     now = {"format": FORMAT, "kind": "solve", "settings": settings, "episodes": episodes}
     if (folder / "results.jsonl").exists():
         raise UsageError(f"{folder} holds a batch's results: change --out")
@@ -92,18 +122,18 @@ def _describe(folder: Path, settings: dict[str, Any], episodes: Sequence[str]) -
         try:
             before = json.loads(path.read_bytes())
             ours = (before["format"], before["kind"]) == (FORMAT, "solve")
-            earlier = {name: (_LATER_RULES | before["settings"])[name] for name in _FIXED}
+            stored = _as_stored(Settings(model=before["settings"]["model"]), Options())
+            stored |= before["settings"]  # A setting that is newer than the run had its default.
         except (OSError, *DAMAGE):
             ours = False
         if not ours:
             raise UsageError(f"{path} is not from this version's solve: change --out")
-        for name, value in earlier.items():
+        for name in _FIXED:
             # A run that never got an answer, as with a mistyped model, has nothing to keep.
-            if value != json.loads(json.dumps(settings[name])) and _has_turns(folder):
-                flag = f"--{name.replace('_', '-')}"
-                raise UsageError(
-                    f"{folder} holds a run with {flag} {value}: keep to that, or change --out"
-                )
+            if stored[name] != settings[name] and _has_turns(folder):
+                was = f"--{name.replace('_', '-')} {stored[name]}"
+                was = "another --prompt-file" if name == "instructions" else was
+                raise UsageError(f"{folder} holds a run with {was}: keep to that, or change --out")
     write_json(path, now)
 
 

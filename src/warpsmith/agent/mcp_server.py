@@ -2,20 +2,24 @@
 
 import functools
 import json
-from collections.abc import Collection
+import time
+from collections.abc import Callable, Collection
 from typing import Any
 
 import anyio
 from mcp import types
+from mcp.server.context import ServerRequestContext
 from mcp.server.lowlevel import Server
 from mcp.server.stdio import stdio_server
 
 from warpsmith import __version__
 from warpsmith.agent.tools import KNOWN_TOOLS, SUBMIT, TOOLS, Reply, Tool, Toolbox
+from warpsmith.common.cancellation import Cancellation
 from warpsmith.judge import Judge, Options
-from warpsmith.judge.api import DEFAULTS
+from warpsmith.judge.api import DEFAULTS, Progress
 from warpsmith.problems import NAMES
 
+_SECONDS_BETWEEN_REPORTS = 2.0
 _INSTRUCTIONS = (
     "Builds, checks, times and profiles PyTorch kernels. A problem is a Python file with Model, "
     "get_inputs() and get_init_inputs(), as in KernelBench. A solution is a Python file that "
@@ -42,14 +46,16 @@ def make_server(
     async def list_tools(*_: object) -> types.ListToolsResult:
         return types.ListToolsResult(tools=[_offer(KNOWN_TOOLS[t], default_problem) for t in tools])
 
-    async def call_tool(_: object, call: types.CallToolRequestParams) -> types.CallToolResult:
+    async def call_tool(
+        context: ServerRequestContext[Any], call: types.CallToolRequestParams
+    ) -> types.CallToolResult:
         arguments = call.arguments or {}
         problem = arguments.get("problem")
         if call.name in KNOWN_TOOLS and call.name not in tools:
             reply = Reply.refusal(call.name, "It is off. Start the server with it in --tools.")
         elif isinstance(problem, str | None):
             run = functools.partial(toolbox.call, call.name, arguments, problem)
-            reply = await anyio.to_thread.run_sync(run, abandon_on_cancel=True)
+            reply = await _in_a_thread(run, context)
         else:
             reply = Reply.refusal(call.name, "problem must be a path or a name, as a string.")
         return types.CallToolResult(
@@ -67,6 +73,28 @@ def make_server(
         on_list_tools=list_tools,
         on_call_tool=call_tool,
     )
+
+
+async def _in_a_thread(
+    run: Callable[[Progress], Reply], context: ServerRequestContext[Any]
+) -> Reply:
+    """Reports progress meanwhile, since clients give up on silence. Cancelling it ends the job."""
+    stages, started, cancellation = ["working"], time.monotonic(), Cancellation()
+
+    async def report() -> None:
+        while True:  # The total is not known, so the progress is the time in seconds.
+            await context.session.report_progress(time.monotonic() - started, message=stages[-1])
+            await anyio.sleep(_SECONDS_BETWEEN_REPORTS)
+
+    job = functools.partial(run, stages.append)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(report)
+        try:
+            reply = await anyio.to_thread.run_sync(cancellation.run, job, abandon_on_cancel=True)
+        finally:
+            cancellation.cancel()
+            tasks.cancel_scope.cancel()
+    return reply
 
 
 def _offer(tool: Tool, default_problem: str | None) -> types.Tool:

@@ -43,6 +43,7 @@ def system(settings: Settings, options: Options, reference: Verdict) -> str:
         _tolerance(options, reference),
         "Do all the work in every call of forward. Keep no results, and write only to the inputs "
         "that Model writes to.",
+        _timing(options, reference),
         "It must launch a kernel of its own."
         if options.require_kernel
         else "It may leave some operators to PyTorch.",
@@ -61,8 +62,9 @@ def system(settings: Settings, options: Options, reference: Verdict) -> str:
             f"Finish with {SUBMIT}, which ends the episode.",
             f"For example, this solves a problem whose forward returns a + b:\n"
             f"{fence(example(language))}",
+            settings.instructions,
         ]
-    )
+    ).strip()
 
 
 def task(problem: Source, best: Outcome | None = None, feedback: str = "") -> str:
@@ -88,6 +90,17 @@ def budget_warning(turns: int, calls: int, tokens: int | None, next_turn_tokens:
     return f"Budget warning: {left} left. Call {SUBMIT} {when} with your best solution."
 
 
+def _timing(options: Options, reference: Verdict) -> str:
+    if not options.strict:
+        return (
+            "The time is the mean of 100 calls of forward between CUDA events, on the same inputs."
+        )
+    longer = "the longer of its time on the host and on the GPU, from an empty L2 cache"
+    cost = "its wall time" if reference.device == "cpu" else longer
+    backward = " Forward and backward are also timed together." * options.backward
+    return f"A call of forward on new inputs is timed, by {cost}; __init__ is not.{backward}"
+
+
 def _tolerance(options: Options, reference: Verdict) -> str:
     tolerance = f"{reference.tolerance:.2g}" if reference.tolerance else "the dtype's tolerance"
     if not options.strict:
@@ -101,8 +114,7 @@ def _tolerance(options: Options, reference: Verdict) -> str:
     further = [kind for kind in FurtherCheck if options.asks_for(kind)]
     return (
         f"The tolerance for each element is {tolerance} × max(|expected|, the output's root mean "
-        "square). Inputs are also tried with other signs and scales, outliers, trends and a large "
-        "offset, so assume no range. Weights that start as ones or zeros get other values. "
+        f"square). Assume no range of values. It is tried with: {'; '.join(reference.checked)}. "
         + (f"These are checked too: {', '.join(further)}. " if further else "")
         + tf32
     )

@@ -4,26 +4,29 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from multiprocessing.pool import ThreadPool
 from pathlib import Path
 from typing import Any
 
-from warpsmith.agent.chat.client import Chat, Endpoint, ServerError
-from warpsmith.agent.episode import CannotJudgeError, Episode, Event
+from warpsmith.agent import placement
+from warpsmith.agent.chat import Endpoint
+from warpsmith.agent.chat.client import Chat
+from warpsmith.agent.chat.errors import ServerError
+from warpsmith.agent.episode import CannotJudgeError, Episode, Event, Retrying
 from warpsmith.agent.folder import Problem, claim, find_problems
 from warpsmith.agent.settings import Settings
-from warpsmith.agent.tools import Toolbox
-from warpsmith.agent.transcript import FORMAT, End, Start, Transcript
+from warpsmith.agent.transcript import End, Start, Transcript
+from warpsmith.common.report import FORMAT
 from warpsmith.common.selection import EVERYTHING, Selection
-from warpsmith.common.source import Source
 from warpsmith.common.storage import FolderError
-from warpsmith.judge import Judge, Options, Status, UsageError, Verdict
+from warpsmith.executors.schedule import Lost
+from warpsmith.judge import Judge, Options, Status, UsageError
 from warpsmith.judge.api import DEFAULTS
 from warpsmith.judge.job import SourceLike
 
-PARALLEL = 8
+EPISODES_PER_DEVICE = 8
 
 
 @dataclass(frozen=True)
@@ -37,6 +40,11 @@ class Result:
     error: str | None = None
     fault: Status = Status.UNAVAILABLE
     """The status, if there is no `end`."""
+    model: str = ""
+    folder: Path = Path()
+    """The run's. `transcript` and the solution's path are relative to it."""
+    label: str = ""
+    """Tells it from the other episodes of the command."""
 
     @property
     def status(self) -> Status:
@@ -52,6 +60,8 @@ class Result:
     def to_json(self) -> dict[str, Any]:
         end = dataclasses.asdict(self.end) if self.end else {}
         return end | {
+            "model": self.model,
+            "folder": str(self.folder),
             "problem": self.problem,
             "sample": self.sample,
             "transcript": str(self.transcript),
@@ -72,56 +82,99 @@ def solve(
     endpoint: Endpoint,
     settings: Settings,
     options: Options = DEFAULTS,
-    parallel: int = PARALLEL,
+    parallel: int | None = None,
     watch: Watcher = lambda label, event: None,
     judge: Judge | None = None,
+    *,
     selection: Selection = EVERYTHING,
+    ray: str | None = None,
 ) -> list[Result]:
-    """Plays the episodes that `folder` lacks, and gives the results of all. Raises `UsageError`."""
-    if parallel < 1:
+    """Plays the episodes that `folder` lacks, and gives the results of all. Raises `UsageError`.
+
+    They spread over every GPU here, or at the address `ray`, unless a `judge` is given for them.
+    """
+    return sweep(
+        problems,
+        {folder: settings},
+        endpoint,
+        options,
+        parallel,
+        watch,
+        judge,
+        selection=selection,
+        ray=ray,
+    )
+
+
+def sweep(
+    problems: Sequence[SourceLike],
+    runs: Mapping[Path, Settings],
+    endpoint: Endpoint,
+    options: Options = DEFAULTS,
+    parallel: int | None = None,
+    watch: Watcher = lambda label, event: None,
+    judge: Judge | None = None,
+    *,
+    selection: Selection = EVERYTHING,
+    ray: str | None = None,
+) -> list[Result]:
+    """`solve` for several runs at once, by their folders. They advance problem by problem."""
+    if parallel is not None and parallel < 1:
         raise UsageError(f"--parallel must be at least 1, not {parallel}")
     found = [
         dataclasses.replace(problem, source=options.applied_to(problem.source))
         for problem in find_problems(problems, selection)
     ]
+    if not runs:
+        raise UsageError("name the model")
     stop = threading.Event()
     with contextlib.ExitStack() as stack:
-        stack.enter_context(claim(folder, settings, options, found))
+        chats = {}
+        for folder, settings in runs.items():
+            stack.enter_context(claim(folder, settings, options, found))
+            chats[folder] = stack.enter_context(contextlib.closing(Chat(endpoint, settings, stop)))
         plans = [
-            (problem, sample, _transcript(folder, problem, sample, endpoint))
-            for sample in range(settings.samples)
+            (folder, problem, sample, _transcript(folder, problem, sample, endpoint))
+            for sample in range(max(settings.samples for settings in runs.values()))
             for problem in found
+            for folder, settings in runs.items()
+            if sample < settings.samples
         ]
-        judge = judge or stack.enter_context(Judge())
-        chat = stack.enter_context(contextlib.closing(Chat(endpoint, settings, stop)))
-        toolbox = Toolbox(judge, options=options)
-        references = {problem.name: _once(judge, problem, options) for problem in found}
+        judges = stack.enter_context(
+            placement.start(judge, ray, options, stop, lambda t: watch("Ray", Retrying(t)))
+        )
 
-        def play(problem: Problem, sample: int, transcript: Transcript) -> Result:
-            label = f"{problem.name} #{sample}" if settings.samples > 1 else problem.name
-            episode = Episode(
-                problem=problem,
-                sample=sample,
-                folder=folder,
-                transcript=transcript,
-                settings=settings,
-                options=options,
-                chat=chat,
-                toolbox=toolbox,
-                check_reference=references[problem.name],
-                notify=functools.partial(watch, label),
-                stop=stop,
+        def play(folder: Path, problem: Problem, sample: int, transcript: Transcript) -> Result:
+            settings = runs[folder]
+            label = problem.name + f" #{sample}" * (settings.samples > 1)
+            label += f" by {settings.model}" * (len(runs) > 1)
+            path = problem.transcript(sample)
+            result = Result(
+                problem.name, sample, path, model=settings.model, folder=folder, label=label
             )
-            result = Result(problem.name, sample, problem.transcript(sample))
             try:
-                result = dataclasses.replace(result, end=episode.run())
+                with contextlib.closing(placement.EpisodeTools(judges, problem.source)) as tools:
+                    episode = Episode(
+                        problem=problem,
+                        sample=sample,
+                        folder=folder,
+                        transcript=transcript,
+                        settings=settings,
+                        options=options,
+                        chat=chats[folder],
+                        tools=tools,
+                        notify=functools.partial(watch, label),
+                        stop=stop,
+                    )
+                    result = dataclasses.replace(result, end=episode.run())
             except CannotJudgeError as error:
                 result = dataclasses.replace(result, error=str(error), fault=error.status)
-            except (ServerError, FolderError, OSError) as error:
+            except (ServerError, FolderError, OSError, Lost) as error:
                 result = dataclasses.replace(result, error=endpoint.redact(str(error)))
             watch(label, result)
             return result
 
+        parallel = parallel or EPISODES_PER_DEVICE * max(1, judges.devices())
         # Its threads are daemons, so Ctrl-C does not wait for a model to finish its thought.
         pool = stack.enter_context(ThreadPool(min(parallel, len(plans))))
         stack.callback(stop.set)
@@ -143,21 +196,6 @@ def summary(results: Sequence[Result], options: Options) -> dict[str, Any]:
         "diagnostics": [],
         "episodes": [result.to_json() for result in results],
     }
-
-
-def _once(judge: Judge, problem: Problem, options: Options) -> Callable[[], Verdict]:
-    """The problem judged against itself, once, before any token is spent on it."""
-    options = dataclasses.replace(
-        options, require_kernel=False, also=(), thorough=False, backward=False
-    )
-    mutex = threading.Lock()
-    check = functools.cache(judge.check)
-
-    def verdict() -> Verdict:
-        with mutex:
-            return check(problem.source, Source("ModelNew = Model"), options)
-
-    return verdict
 
 
 def _transcript(folder: Path, problem: Problem, sample: int, endpoint: Endpoint) -> Transcript:

@@ -37,6 +37,8 @@ class Settings:
     reasoning_effort: str | None = None
     extra_body: Mapping[str, Any] = field(default_factory=dict)
     """More fields for each request, such as `top_k`."""
+    instructions: str = ""
+    """The user's own text, for the end of the system prompt."""
 
     def __post_init__(self) -> None:
         if not self.model.strip():

@@ -13,10 +13,10 @@ from warpsmith.compiler import sass
 from warpsmith.compiler.lint import lint
 from warpsmith.compiler.solution import compile_solution
 from warpsmith.judge import FurtherCheck, Judge, Options, Protocol, UsageError, Verdict
-from warpsmith.judge.api import DEFAULTS
+from warpsmith.judge.api import DEFAULTS, Progress
 from warpsmith.judge.job import SourceLike, load_problem
 from warpsmith.judge.process.task import TaskError
-from warpsmith.judge.profile import profile
+from warpsmith.judge.profile import Profile, profile
 from warpsmith.judge.profile.specs import Specs, find_roofline, find_specs
 from warpsmith.judge.summary import summarize
 from warpsmith.judge.verdict import Failure
@@ -144,10 +144,11 @@ class Toolbox:
         name: str,
         arguments: Mapping[str, Any] | None = None,
         problem: SourceLike | None = None,
+        progress: Progress | None = None,
     ) -> Reply:
-        """Gives a reply whatever the call, and raises only `CancelledError`, if the judge closes.
+        """Gives a reply whatever the call, and raises only `CancelledError`, if it is stopped.
 
-        `problem` takes the place of the toolbox's own.
+        `problem` takes the place of the toolbox's own. `progress` hears of each stage of a job.
         """
         tool, code = KNOWN_TOOLS.get(name), (arguments or {}).get(CODE)
         if tool is None:
@@ -161,7 +162,8 @@ class Toolbox:
         try:
             if not tool.takes_code:
                 return run(name)
-            return run(name, Source.from_text(str(code)), problem and load_problem(problem))
+            solution = Source.from_text(str(code))
+            return run(name, solution, problem and load_problem(problem), progress)
         except UsageError as error:
             return Reply.refusal(name, str(error))
         except CompileError as error:
@@ -199,36 +201,50 @@ class Toolbox:
         text = "\n".join(lines)
         return Reply(name, f"{name} PASSED: {text}", Status.PASS, _data(text, ceilings=roofline))
 
-    def _static_check(self, name: str, solution: Source, problem: Source | None) -> Reply:
+    def _static_check(
+        self, name: str, solution: Source, problem: Source | None, progress: Progress | None
+    ) -> Reply:
         return _reply(name, lint(solution, problem))
 
-    def _compile_kernel(self, name: str, solution: Source, problem: Source | None) -> Reply:
+    def _compile_kernel(
+        self, name: str, solution: Source, problem: Source | None, progress: Progress | None
+    ) -> Reply:
         """The compiler only reads the file. Importing it is left to the judge's sandbox."""
         built = compile_solution(solution, problem=problem, **self._build_settings())
         if not built.passed or problem is None:
             return _reply(name, built)
-        imported = self._judge.build(problem, solution, self._options)
+        imported = self._judge.build(problem, solution, self._options, progress)
         if built.builds and (imported.passed or imported.status is Status.UNAVAILABLE):
             return _reply(name, built)  # CUDA builds with no GPU, though it can't be loaded.
         return _reply(name, imported)
 
-    def _run_correctness(self, name: str, solution: Source, problem: Source) -> Reply:
-        return _reply(name, self._judge.check(problem, solution, self._options))
+    def _run_correctness(
+        self, name: str, solution: Source, problem: Source, progress: Progress | None
+    ) -> Reply:
+        return _reply(name, self._judge.check(problem, solution, self._options, progress))
 
-    def _sanitize_kernel(self, name: str, solution: Source, problem: Source) -> Reply:
+    def _sanitize_kernel(
+        self, name: str, solution: Source, problem: Source, progress: Progress | None
+    ) -> Reply:
         also = (*self._options.also, FurtherCheck.SANITIZER)
         options = dataclasses.replace(self._options, protocol=Protocol.STRICT, also=also)
-        return _reply(name, self._judge.check(problem, solution, options))
+        return _reply(name, self._judge.check(problem, solution, options, progress))
 
-    def _profile_kernel(self, name: str, solution: Source, problem: Source) -> Reply:
-        report = profile(self._judge, problem, solution, self._options)
+    def _profile_kernel(
+        self, name: str, solution: Source, problem: Source, progress: Progress | None
+    ) -> Reply:
+        report = profile(self._judge, problem, solution, self._options, progress=progress)
         return _reply(name, report, report.summary(_MOST_KERNELS))
 
-    def _disassemble_kernel(self, name: str, solution: Source, problem: Source | None) -> Reply:
+    def _disassemble_kernel(
+        self, name: str, solution: Source, problem: Source | None, progress: Progress | None
+    ) -> Reply:
         return _reply(name, sass.disassemble(solution, problem=problem, **self._build_settings()))
 
-    def _submit_kernel(self, name: str, solution: Source, problem: Source) -> Reply:
-        return _reply(name, self._judge.evaluate(problem, solution, self._options))
+    def _submit_kernel(
+        self, name: str, solution: Source, problem: Source, progress: Progress | None
+    ) -> Reply:
+        return _reply(name, self._judge.evaluate(problem, solution, self._options, progress))
 
     def _build_settings(self) -> dict[str, Any]:
         options = self._options
@@ -239,6 +255,12 @@ def _reply(name: str, report: Report, text: str | None = None) -> Reply:
     if isinstance(report, Verdict):
         text = summarize(report).removeprefix(f"{report.status}: ")
     text = text or report.summary()
+    if report.passed and isinstance(report, Verdict | Profile) and report.largest_error:
+        first, _, rest = text.partition("\n")  # A long reply is cut at its end.
+        error = report.largest_error
+        text = (
+            f"{first}\nThe largest error is {error.size:.2g}, with {error.inputs}.\n{rest}".strip()
+        )
     if report.status.exit_code == 2:
         culprit = "machine" if report.status is Status.UNAVAILABLE else "problem's file"
         text = f"The {culprit} is at fault, not you, and this call does not count. {text}"

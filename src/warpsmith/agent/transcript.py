@@ -12,7 +12,8 @@ from warpsmith.common.decoding import decode
 from warpsmith.common.storage import Log
 from warpsmith.judge import Verdict
 
-FORMAT = 1
+FORMAT = 2
+"""Format 1, which is still read, has no `message` or `items` in a turn."""
 
 
 class Ending(StrEnum):
@@ -67,6 +68,7 @@ class Turn:
     turn: int
     reasoning: str
     reasoning_field: str | None = None
+    """Format 1 alone: the field of the message that held the reasoning."""
     content: str
     finish_reason: str
     calls: list[Call] = field(default_factory=list)
@@ -78,6 +80,9 @@ class Turn:
     tool_seconds: float
     tokens_in: int
     tokens_out: int
+    message: dict[str, Any] | None = None
+    items: list[dict[str, Any]] | None = None
+    """The reply as chat completions or the Responses API gave it. Later requests need parts."""
 
     @property
     def tokens(self) -> int:

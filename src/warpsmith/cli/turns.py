@@ -7,10 +7,12 @@ from rich.console import Console
 from rich.progress import Progress, SpinnerColumn, TaskID, TextColumn, TimeElapsedColumn
 from rich.text import Text
 
-from warpsmith.agent.episode import Event, Retrying, describe
+from warpsmith.agent.episode import Event, Receiving, Retrying, describe
 from warpsmith.agent.run import Result
 from warpsmith.agent.transcript import Outcome, Turn
 from warpsmith.common.diagnostics import printable, shorten
+
+_FIRST_SIGN_OF_LIFE, _LONGEST_SILENCE = 10.0, 60.0  # Seconds, in a log.
 
 
 class LiveTurns:
@@ -27,6 +29,7 @@ class LiveTurns:
             disable=not self._console.is_terminal,
         )
         self._tasks: dict[str, TaskID] = {}
+        self._next_sign: dict[str, float] = {}
         self._mutex = threading.Lock()
 
     def __enter__(self) -> Self:
@@ -39,11 +42,13 @@ class LiveTurns:
 
     def __call__(self, label: str, event: Event | Result) -> None:
         with self._mutex:
-            if label not in self._tasks:
+            if label not in self._tasks and not isinstance(event, Retrying):
                 self._tasks[label] = self._rows.add_task(label)
             match event:
                 case Retrying():
                     self._print(label, (event.message, "yellow"))
+                case Receiving():
+                    self._show_life(label, event)
                 case Turn():
                     self._print(label, (_heading(event), ""), *_details(event))
                 case Outcome():
@@ -52,7 +57,15 @@ class LiveTurns:
                     self._rows.remove_task(self._tasks.pop(label))
                     self._print(label, (event.message, "bold"))
                 case _:
+                    self._next_sign[label] = _FIRST_SIGN_OF_LIFE
                     self._rows.reset(self._tasks[label], description=_line(f"{label}  {event}"))
+
+    def _show_life(self, label: str, reply: Receiving) -> None:
+        text = f"turn {reply.turn}: receiving the reply, {reply.chunks:,} chunks so far"
+        self._rows.update(self._tasks[label], description=_line(f"{label}  {text}"))
+        if self._rows.disable and reply.seconds >= self._next_sign[label]:
+            self._next_sign[label] = reply.seconds + min(reply.seconds, _LONGEST_SILENCE)
+            self._print(label, (f"{text}, after {reply.seconds:.0f} s", "dim"))
 
     def _print(self, label: str, *lines: tuple[str, str]) -> None:
         body = Text("\n  ").join(Text(_line(text), style) for text, style in lines)

@@ -94,17 +94,17 @@ class Source:
         return self.at(line, f"{magic[1]} works only in a notebook's cell, under IPython", hint)
 
 
-def read_source(path: str | Path, cpp: bool = False) -> Source:
+def read_source(path: str | Path, verbatim: bool = False) -> Source:
     """Raises `OSError` if the file can't be read, and `CompileError` if it is over 2 MB.
 
-    With `cpp`, no Python is looked for in the file, whatever its suffix.
+    If `verbatim`, no Python is looked for in the file, whatever its suffix.
     """
     path = Path(path).absolute()
     with path.open("rb") as file:
         data = file.read(MAX_BYTES + 1)
     _check_size(len(data))
     text = _decode(data)
-    return Source(_plain_lines(text), path) if cpp else Source.from_text(text, path)
+    return Source(_plain_lines(text), path) if verbatim else Source.from_text(text, path)
 
 
 def _plain_lines(text: str) -> str:

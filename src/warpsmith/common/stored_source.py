@@ -57,6 +57,13 @@ class StoredSource:
             return cls(name, fault=error.diagnostics[0].message)
         return cls(name, source, sha256, neighbours=find_neighbours(source, shared))
 
+    @classmethod
+    def of(cls, source: Source) -> "StoredSource":
+        """Code in hand, with the neighbours of the file that it came from."""
+        if source.path is None:
+            return cls("problem.py", source)
+        return cls(source.path.name, source, neighbours=find_neighbours(source))
+
     @property
     def digest(self) -> str:
         """Changes with anything that the judge would read."""
@@ -96,7 +103,7 @@ def _read(file: Path, name: str) -> Neighbour:
     data, mentions = file.read_bytes(), (frozenset[str](), frozenset[str]())
     if file.suffix == ".py" or file.suffix in _CPP_FILES:
         with contextlib.suppress(CompileError):
-            source = read_source(file, cpp=file.suffix != ".py")
+            source = read_source(file, verbatim=file.suffix != ".py")
             mentions = _mentions(source, os.path.dirname(name))  # noqa: PTH120
     return Neighbour(data, hashlib.sha256(data).hexdigest(), *mentions)
 

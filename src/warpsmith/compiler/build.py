@@ -102,14 +102,14 @@ def _choose_route(
     reason: str | None,
     deadline: float | None,
 ) -> dict[str, Any]:
-    reason = reason or headers.obstacle(extension, commands.torch)
+    reason = reason or "; ".join(headers.obstacles(extension, commands.torch)) or None
     if reason is None:
         errors, log = _compile(extension, commands, entry, True, deadline)
         own = fallback.own_faults(
             errors, extension, lambda file: declared_symbols(extension, file, commands, deadline)
         )
         if errors and not own:
-            reason = shorten(f"the shim headers do not cover it ({errors[0].message})", 200)
+            reason = shorten(f"the shim headers do not cover it ({_causes(errors)})", 300)
         errors = own
     if reason is not None:
         errors, log = _compile(extension, commands, entry, False, deadline)
@@ -119,6 +119,12 @@ def _choose_route(
         "kernels": [dataclasses.asdict(kernel) for kernel in log_parser.kernels(log)],
         "log": log,
     }
+
+
+def _causes(errors: list[Fault]) -> str:
+    """The first error of each line, since the rest mostly follow from it."""
+    firsts = {(fault.file, fault.line): fault.message for fault in reversed(errors)}
+    return "; ".join(dict.fromkeys(firsts[fault.file, fault.line] for fault in errors))
 
 
 def _compile(

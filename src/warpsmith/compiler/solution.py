@@ -7,6 +7,7 @@ import re
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any
 
@@ -191,9 +192,9 @@ def _build_all(
 
     if len(calls) < 2:
         return list(map(one, calls))
-    pool = ThreadPoolExecutor(4)
+    pool, context = ThreadPoolExecutor(4), copy_context()  # It holds the caller's cancellation.
     try:
-        return list(pool.map(one, calls))
+        return list(pool.map(lambda call: context.copy().run(one, call), calls))
     finally:
         pool.shutdown(cancel_futures=True)
 

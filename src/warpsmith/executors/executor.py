@@ -4,14 +4,22 @@ import contextlib
 import dataclasses
 import os
 import threading
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from typing import TypeVar
 
+from warpsmith.common.cancellation import Cancellation
+from warpsmith.common.source import Source
 from warpsmith.executors.devices import Device
 from warpsmith.judge import Job, Judge, Measurement, Verdict
 
 Baselines = dict[str, Measurement]
 """The references' timings on one device."""
+
+T = TypeVar("T")
+Work = Callable[[Judge, str | None, Source], T]
+"""Any use of a judge, given its device and a problem. On a cluster it is pickled."""
 
 
 @dataclass(frozen=True)
@@ -26,6 +34,7 @@ class Executor:
 
     def __init__(self) -> None:
         self._judge = Judge()
+        self._calls = Cancellation()
         self._mutex = threading.Lock()
         self._reported: set[str] = set()
 
@@ -42,7 +51,11 @@ class Executor:
             self._reported.update(fresh)
         return Outcome(verdict, fresh)
 
+    def call(self, work: Work[T], problem: Source, device: Device) -> T:
+        return self._calls.run(lambda: work(self._judge, device.torch_name, problem))
+
     def close(self) -> None:
+        self._calls.cancel()
         self._judge.close()
 
 

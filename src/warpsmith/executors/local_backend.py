@@ -4,8 +4,9 @@ import contextlib
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 
+from warpsmith.common.stored_source import StoredSource
 from warpsmith.executors.devices import find_devices
-from warpsmith.executors.executor import Baselines, Executor, Outcome, builder_pool, cores
+from warpsmith.executors.executor import Baselines, Executor, Outcome, T, Work, builder_pool, cores
 from warpsmith.executors.schedule import Built, Seat, Task
 from warpsmith.judge.api import build_ahead
 from warpsmith.judge.process.memory import available_memory
@@ -35,6 +36,10 @@ class Local:
 
     def judge(self, task: Task, seat: Seat) -> Future[Outcome]:
         return self._judging.submit(self._executors[seat].run, task.job, seat.device)
+
+    def call(self, seat: Seat, work: Work[T], problem: StoredSource) -> Future[T]:
+        assert problem.source
+        return self._judging.submit(self._executors[seat].call, work, problem.source, seat.device)
 
 
 @contextlib.contextmanager

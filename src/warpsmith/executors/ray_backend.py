@@ -16,9 +16,10 @@ from ray.exceptions import RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from warpsmith.common.diagnostics import shorten
+from warpsmith.common.stored_source import StoredSource
 from warpsmith.compiler.toolchain import cache
 from warpsmith.executors.devices import Device, find_devices
-from warpsmith.executors.executor import Baselines, Executor, Outcome, builder_pool
+from warpsmith.executors.executor import Baselines, Executor, Outcome, T, Work, builder_pool
 from warpsmith.executors.ray_session import session
 from warpsmith.executors.schedule import Built, Lost, Seat, Task
 from warpsmith.judge import JUDGE_VERSION, Job, UsageError
@@ -128,8 +129,14 @@ class Cluster:
         return _future(build.remote(task, self._arch))
 
     def judge(self, task: Task, seat: Seat) -> Future[Outcome]:
+        return self._ask(seat, "run", task)
+
+    def call(self, seat: Seat, work: Work[T], problem: StoredSource) -> Future[T]:
+        return self._ask(seat, "call", work, problem)
+
+    def _ask(self, seat: Seat, method: str, *arguments: object) -> Future[Any]:
         judge = next(judge for judge in self._judges if judge.seat is seat)
-        answer = judge.actor.run.remote(task)
+        answer = getattr(judge.actor, method).remote(*arguments)
         return _future(answer, lambda: self._suspects.append(judge.node))
 
     def close(self) -> None:
@@ -208,6 +215,10 @@ class _Actor:
         cache.unpack(task.built.parcel)
         with _on_this_node(task) as job:
             return self._executor.run(job, self.greet())
+
+    def call(self, work: Work[T], problem: StoredSource) -> T:
+        with tempfile.TemporaryDirectory(prefix="warpsmith-files-") as folder:
+            return self._executor.call(work, problem.copied_to(Path(folder)), self.greet())
 
 
 @contextlib.contextmanager

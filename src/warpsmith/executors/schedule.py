@@ -9,7 +9,7 @@ from typing import Any, Protocol
 
 from warpsmith.common.stored_source import StoredSource
 from warpsmith.executors.devices import Device
-from warpsmith.executors.executor import Outcome
+from warpsmith.executors.executor import Outcome, T, Work
 from warpsmith.judge import Job, Status, Verdict
 
 MOST_LOSSES = 3
@@ -58,6 +58,9 @@ class Workers(Protocol):
     def build(self, task: Task) -> Future[Built]: ...
 
     def judge(self, task: Task, seat: Seat) -> Future[Outcome]: ...
+
+    def call(self, seat: Seat, work: Work[T], problem: StoredSource) -> Future[T]:
+        """For work that is no single job. Whatever it builds, it builds beside the judge."""
 
 
 def schedule(

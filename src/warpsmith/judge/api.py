@@ -15,6 +15,7 @@ from collections.abc import Callable, MutableMapping
 from concurrent.futures import CancelledError
 from typing import IO, Any, Self
 
+from warpsmith.common.cancellation import on_cancel, raise_if_cancelled
 from warpsmith.common.diagnostics import CompileError, ToolchainError, shorten
 from warpsmith.compiler.solution import prebuild
 from warpsmith.judge.gpu_lock import Lease
@@ -111,7 +112,8 @@ class Judge:
         """
         child = self._start_child("task", options.memory_limit, options)
         try:
-            return task.run(child, function, argument, timeout)
+            with on_cancel(child.kill):
+                return task.run(child, function, argument, timeout)
         except task.TaskError:
             self._raise_if_closed()
             raise
@@ -156,7 +158,9 @@ class Judge:
         try:
             referee.channel.order((job, attempt))
             while True:
-                match referee.channel.next_report():
+                with on_cancel(referee.kill):
+                    report = referee.channel.next_report()
+                match report:
                     case {"progress": text}:
                         progress(text)
                     case {"gpu": gpu, "use": use}:
@@ -202,6 +206,7 @@ class Judge:
         return waiting
 
     def _raise_if_closed(self) -> None:
+        raise_if_cancelled()
         if self._closed:
             raise CancelledError("the judge is closed")
 

@@ -16,7 +16,7 @@ def summarize(verdict: Verdict) -> str:
     if news := [d for d in verdict.diagnostics if d.line or d.hint]:
         lines.append(render(news))
     lines += _times(verdict)
-    lines += _kernels(verdict.kernels)
+    lines += _kernels(verdict.kernels, timed=verdict.time_us is not None)
     lines += _untested(verdict.untested)
     lines += (f"warning: {warning}" for warning in verdict.warnings)
     lines += (f"note: {note}" for note in verdict.notes)
@@ -67,14 +67,15 @@ def _times(verdict: Verdict) -> Iterator[str]:
         yield f"speedup with the backward pass: {verdict.backward_speedup:.3g}×"
 
 
-def _kernels(kernels: tuple[Kernel, ...]) -> Iterator[str]:
+def _kernels(kernels: tuple[Kernel, ...], *, timed: bool) -> Iterator[str]:
+    """Unless the job was timed, their times are from a cold call beside other jobs."""
     for own, title in ((True, "its own kernels"), (False, "PyTorch's kernels")):
         group = [kernel for kernel in kernels if kernel.own is own]
         if group:
             yield f"{title}:"
         for kernel in group[:_MOST_KERNELS]:
             name = shorten(kernel.name.removeprefix("void "), 70)
-            yield f"{kernel.time_us:12,.1f} µs {kernel.launches:4}× {name}"
+            yield f"{kernel.time_us:12,.1f} µs " * timed + f"{kernel.launches:4}× {name}"
         if len(group) > _MOST_KERNELS:
             yield f"  and {len(group) - _MOST_KERNELS} more"
 

@@ -71,6 +71,13 @@ class Mismatch:
     input_shapes: tuple[tuple[int, ...], ...] = ()
 
 
+@dataclass(frozen=True)
+class LargestError:
+    size: float
+    """In the units of the tolerance, over the elements that count."""
+    inputs: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Verdict(Report):
     """Fields that the job did not get as far as are None or empty."""
@@ -95,6 +102,8 @@ class Verdict(Report):
     tolerance: float | None = None
     max_error: float | None = None
     """The largest error on the problem's own inputs, in the units of `tolerance`."""
+    largest_error: LargestError | None = None
+    """That on any input that passed."""
     mismatch: Mismatch | None = None
     notes: tuple[str, ...] = ()
     """How the check was made, where that differs from the usual."""

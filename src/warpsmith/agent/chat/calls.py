@@ -7,7 +7,7 @@ import warnings
 from dataclasses import dataclass
 from typing import Any
 
-from warpsmith.agent.chat.client import Completion, ToolCall
+from warpsmith.agent.chat.completion import Completion, ToolCall
 from warpsmith.agent.tools import CODE, KNOWN_TOOLS
 from warpsmith.common.diagnostics import CompileError
 from warpsmith.common.source import Source

@@ -1,108 +1,54 @@
-"""An OpenAI-compatible server, with the quirks of the many that only nearly are."""
+"""Sends a model its requests, and retries those that the server fails."""
 
+import dataclasses
 import json
 import random
-import re
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from dataclasses import dataclass, field
-from typing import Any
-from urllib.parse import urlsplit
+from typing import Any, Protocol
+from urllib.parse import parse_qsl
 
+import httpx2
 import openai
 
+from warpsmith.agent.chat import chat_api, responses_api, workarounds
+from warpsmith.agent.chat.completion import UNREADABLE, Completion, Json
+from warpsmith.agent.chat.conversation import Conversation
+from warpsmith.agent.chat.endpoint import RETRIES, RETRIES_IF_NEVER_REACHED, Api, Endpoint
+from warpsmith.agent.chat.errors import ErrorReply, ServerError, TransientError
 from warpsmith.agent.settings import Settings
-from warpsmith.common.diagnostics import shorten
-from warpsmith.judge import UsageError
 
-Message = dict[str, Any]
-
-UNREADABLE = "unreadable_call"
-"""The finish reason where the server gave an error because the model's call was malformed."""
-
-_UNREADABLE = re.compile(r"tool_use_failed|(failed to parse|error parsing) (tool call|input)", re.I)
-_CONTEXT_FULL = re.compile(
-    r"context[ _-](length|size|window|limit)|exceed_context|maximum (model length|context)"
-    r"|(prompt|input)[\w ]* too long|too many (input )?tokens|max_model_len"
-    r"|input token count|tokens` \+ `max_new_tokens",
-    re.IGNORECASE,
-)
-_THOUGHT = re.compile(r"\s*(?:<think>)?(.*?)</think>|\s*<think>(.*)", re.DOTALL)
 _LONGEST_PAUSE = 60.0
-_RETRIES_IF_NEVER_REACHED = 2
+_CHARACTERS_PER_TOKEN = 4
+_MISSHAPEN = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
-class ServerError(RuntimeError):
-    """The server gives no answer, and asking again now would not help."""
+class _Format(Protocol):
+    """An API's module. `join` and `read` raise `ErrorReply` and `TransientError`."""
 
+    PATH: str
 
-class ContextFullError(ServerError):
-    """The request is too long for the model."""
+    def request(self, history: Conversation, settings: Settings, limit: int | None) -> Json: ...
 
+    def join(self, events: Sequence[Json], /) -> Json: ...
 
-class _TransientError(Exception):
-    def __init__(self, message: str, pause: float | None = None) -> None:
-        super().__init__(message)
-        self.pause = pause
-
-
-@dataclass(frozen=True, kw_only=True)
-class Endpoint:
-    base_url: str | None = None
-    """OpenAI's own, if None."""
-    key: str | None = field(default=None, repr=False)
-    retries: int = 8
-    timeout: float = 1200.0
-
-    def __post_init__(self) -> None:
-        if self.base_url is None:
-            if not self.key:
-                raise UsageError("set OPENAI_API_KEY, or name a server with --base-url")
-        elif not _is_web_address(self.base_url):
-            raise UsageError("--base-url must be like http://127.0.0.1:8000/v1")
-        if self.key and not re.fullmatch(r"[!-~]+", self.key):
-            raise UsageError("the API key has a space or a character that is not ASCII")
-
-    def redact(self, text: str) -> str:
-        """A placeholder such as `EMPTY` or `ollama` is no secret, and may well occur in code."""
-        if not self.key or len(self.key) < 8 or (self.key.isalpha() and len(self.key) < 16):
-            return text
-        return text.replace(self.key, "[key]").replace(json.dumps(self.key)[1:-1], "[key]")
-
-
-@dataclass(frozen=True)
-class ToolCall:
-    """A tool call, as the model wrote it."""
-
-    id: str
-    name: str
-    arguments: str
-
-
-@dataclass(frozen=True, kw_only=True)
-class Completion:
-    content: str
-    reasoning: str
-    reasoning_field: str | None
-    """Where the server put the reasoning. Some want it back there, and others refuse the field."""
-    calls: tuple[ToolCall, ...]
-    finish_reason: str
-    tokens_in: int
-    tokens_out: int
+    def read(self, reply: Json) -> Completion: ...
 
 
 class Chat:
-    """Threads may share one."""
+    """One model on one server. Threads may share it."""
 
     def __init__(self, endpoint: Endpoint, settings: Settings, stop: threading.Event) -> None:
         self._endpoint = endpoint
         self._settings = settings
         self._stop = stop
-        self._limit_field = "max_tokens"
+        self._format: _Format = responses_api if endpoint.api == Api.RESPONSES else chat_api
+        self._workarounds: list[workarounds.Workaround] = []
         self._reached = False
         self._client = openai.OpenAI(
-            base_url=endpoint.base_url,
+            base_url=endpoint.url._replace(query="", fragment="").geturl(),
+            default_query=dict(parse_qsl(endpoint.url.query, keep_blank_values=True)),
             api_key=endpoint.key or "none",
             timeout=endpoint.timeout,
             max_retries=0,  # Its retries are silent, and miss errors that come with status 200.
@@ -113,138 +59,128 @@ class Chat:
 
     def complete(
         self,
-        messages: Sequence[Message],
-        tools: Sequence[Mapping[str, Any]],
+        history: Conversation,
         max_tokens: int | None,
-        say: Callable[[str], None],
+        on_retry: Callable[[str], None],
+        on_chunk: Callable[[int], None],
     ) -> Completion:
-        """Raises `ServerError` once the retries are spent, and `CancelledError` if stopped."""
+        """`on_chunk` gets the number of chunks of the reply so far.
+
+        Raises `ServerError` once the retries are spent, and `CancelledError` if stopped.
+        """
         failures = 0
-        while not self._stop.is_set():
+        while True:
+            self._raise_if_stopped()
             try:
-                return self._ask(messages, tools, max_tokens)
-            except _TransientError as error:
-                allowed = self._endpoint.retries
-                if failures >= (
-                    allowed if self._reached else min(allowed, _RETRIES_IF_NEVER_REACHED)
-                ):
+                return self._ask(history, max_tokens, on_chunk)
+            except TransientError as error:
+                if failures >= self._retries():
                     raise ServerError(str(error)) from None
                 backoff = random.uniform(0.4, 0.6) * 2 ** min(failures, 10)
                 pause = min(backoff if error.pause is None else error.pause, _LONGEST_PAUSE)
                 failures += 1
-                say(f"{error}; trying again in {pause:.1f} s")
+                on_retry(f"{error}; trying again in {pause:.1f} s")
                 self._stop.wait(pause)
-        raise CancelledError("the run was stopped")
+
+    def _retries(self) -> int:
+        if self._endpoint.retries is not None:
+            return self._endpoint.retries
+        return RETRIES if self._reached else RETRIES_IF_NEVER_REACHED
 
     def _ask(
-        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]], limit: int | None
+        self, history: Conversation, limit: int | None, on_chunk: Callable[[int], None]
     ) -> Completion:
-        settings, limit_field = self._settings, self._limit_field
-        wanted = {
-            "messages": messages,
-            "tools": tools,
-            "temperature": settings.temperature,
-            "top_p": settings.top_p,
-            "reasoning_effort": settings.reasoning_effort,
-            limit_field: limit,
-        }
-        given: dict[str, Any] = {name: value for name, value in wanted.items() if value is not None}
+        applied = list(self._workarounds)
+        body = self._body(history, limit)
+        for change in applied:
+            change(body)
         try:
-            response = self._client.chat.completions.with_raw_response.create(
-                model=settings.model, extra_body=dict(settings.extra_body), **given
-            )
+            completion = self._send(body, on_chunk)
+        except ErrorReply as reply:
+            reply.body = self._endpoint.redact(reply.body)
+            if reply.blames_the_call:  # At temperature 0, a retry would fail in the same way.
+                return _with_token_counts(Completion(finish_reason=UNREADABLE), body)
+            asked = [c for c in workarounds.asked_for(reply.body) if c not in applied]
+            if not asked:
+                raise reply.interpret() from None
+            self._workarounds += asked
+            return self._ask(history, limit, on_chunk)
+        return _with_token_counts(completion, body)
+
+    def _body(self, history: Conversation, limit: int | None) -> Json:
+        settings = self._settings
+        sampling = {"temperature": settings.temperature, "top_p": settings.top_p}
+        body = {"model": settings.model, "stream": True, **sampling}
+        fields: Json = body | self._format.request(history, settings, limit)
+        for name, value in settings.extra_body.items():
+            both_objects = isinstance(value, dict) and isinstance(fields.get(name), dict)
+            fields[name] = fields[name] | value if both_objects else value
+        if not fields["stream"]:
+            fields["stream_options"] = None
+        return {name: value for name, value in fields.items() if value is not None}
+
+    def _send(self, body: Json, on_chunk: Callable[[int], None]) -> Completion:
+        """Replies are read as plain JSON, since few servers keep to the SDK's types."""
+        try:
+            with self._client.post(
+                self._format.PATH,
+                # Escaped, since UTF-8 lacks the half of a surrogate pair that a model may write.
+                content=json.dumps(body).encode(),
+                cast_to=object,
+                stream=True,
+                stream_cls=openai.Stream[object],
+            ) as stream:
+                self._reached = True
+                return self._receive(stream, on_chunk)
         except openai.APIStatusError as error:
             self._reached = True
-            text = error.response.text
-            if limit_field == "max_tokens" and re.search(r"[Uu]se .?max_completion_tokens", text):
-                self._limit_field = "max_completion_tokens"
-                return self._ask(messages, tools, limit)
-            if _UNREADABLE.search(text):  # At temperature 0, a retry would fail in the same way.
-                return _read({"choices": [{"message": {}, "finish_reason": UNREADABLE}]}, messages)
-            pause = _seconds(error.response.headers.get("retry-after"))
-            raise self._failure(error.status_code, text, pause) from None
-        except openai.APITimeoutError:
-            message = f"the server gave no answer within {self._endpoint.timeout:g} s"
-            raise _TransientError(message) from None
-        except openai.APIConnectionError as error:
+            retry_after = error.response.headers.get("retry-after")
+            raise ErrorReply(error.status_code, error.response.text, retry_after) from None
+        except (openai.APITimeoutError, httpx2.TimeoutException):
+            raise TransientError(
+                f"the server was silent for {self._endpoint.timeout:g} s"
+            ) from None
+        except (openai.APIConnectionError, httpx2.RequestError) as error:
             host, cause = self._client.base_url.host, error.__cause__ or error
-            message = f"can't reach the server at {host}: {cause}. Check --base-url"
-            raise _TransientError(self._endpoint.redact(message)) from None
-        self._reached = True
+            message = f"lost the connection to {host}: {cause}"
+            if not self._reached:
+                message = f"can't reach the server at {host}: {cause}. Check --base-url"
+            raise TransientError(self._endpoint.redact(message)) from None
+        except openai.APIError as error:
+            raise ErrorReply.inside_success(error.body) from None
+
+    def _receive(self, stream: openai.Stream[Any], on_chunk: Callable[[int], None]) -> Completion:
+        text = "its stream can't be read"
         try:
-            return _read(json.loads(self._endpoint.redact(response.text)), messages)
-        except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-            raise self._failure(200, response.text, None) from None
+            if "event-stream" in stream.response.headers.get("content-type", ""):
+                events = []
+                for event in stream:
+                    self._raise_if_stopped()
+                    events.append(event or {})
+                    on_chunk(len(events))
+                text = json.dumps(self._format.join(events))
+            else:
+                text = stream.response.read().decode(errors="replace")
+            reply = json.loads(self._endpoint.redact(text))
+            if reply.get("error"):
+                raise ErrorReply.inside_success(reply["error"])
+            return self._format.read(reply)
+        except _MISSHAPEN:
+            raise ErrorReply(200, text) from None
 
-    def _failure(self, status: int, body: str, pause: float | None) -> Exception:
-        said = shorten(" ".join(self._endpoint.redact(_complaint(body)).split()), 300).rstrip(".")
-        code = "no completion" if status == 200 else status
-        message = f"the server answered {code}: {said}".removesuffix(": ")
-        if status == 413 or (status != 429 and _CONTEXT_FULL.search(body)):
-            return ContextFullError(message)
-        if (status in (200, 408, 409, 429) or status >= 500) and "insufficient_quota" not in body:
-            return _TransientError(message, pause)
-        hints = {401: "Check the API key", 404: "Check --model, and that --base-url ends in /v1"}
-        return ServerError(f"{message}. {hints[status]}" if status in hints else message)
+    def _raise_if_stopped(self) -> None:
+        if self._stop.is_set():
+            raise CancelledError("the run was stopped")
 
 
-def _read(body: Mapping[str, Any], sent: Sequence[Message]) -> Completion:
-    choice = body["choices"][0]
-    message, usage = choice["message"], body.get("usage") or {}
-    content = _text(message.get("content") or message.get("refusal"))
-    where = next((name for name in ("reasoning_content", "reasoning") if message.get(name)), None)
-    reasoning = _text(message.get(where))
-    if not reasoning and (thought := _THOUGHT.match(content)):
-        reasoning, content = thought[1] or thought[2] or "", content[thought.end() :]
-    calls = tuple(
-        ToolCall(
-            _text(call.get("id")),
-            _text((call.get("function") or {}).get("name")),
-            _arguments((call.get("function") or {}).get("arguments")),
-        )
-        for call in message.get("tool_calls") or ()
+def _with_token_counts(completion: Completion, body: Json) -> Completion:
+    """A budget of tokens must also hold where the server does not count them."""
+
+    def estimate(sent: object) -> int:
+        return len(json.dumps(sent)) // _CHARACTERS_PER_TOKEN
+
+    return dataclasses.replace(
+        completion,
+        tokens_in=completion.tokens_in or estimate(body.get("messages") or body.get("input")),
+        tokens_out=completion.tokens_out or estimate(completion.message or completion.items),
     )
-    return Completion(
-        content=content.strip("\n"),
-        reasoning=reasoning.strip(),
-        reasoning_field=where,
-        calls=calls,
-        finish_reason=_text(choice.get("finish_reason")),
-        # A cap on tokens must also hold where the server does not count them.
-        tokens_in=max(0, int(usage.get("prompt_tokens") or len(json.dumps(sent)) // 4)),
-        tokens_out=max(0, int(usage.get("completion_tokens") or len(json.dumps(message)) // 4)),
-    )
-
-
-def _text(value: object) -> str:
-    """Content may come in parts, and JSON may hold half of a surrogate pair."""
-    if isinstance(value, list):
-        return "".join(
-            _text(part.get("text") if isinstance(part, dict) else part) for part in value
-        )
-    return "" if value is None else str(value).encode(errors="replace").decode()
-
-
-def _arguments(value: object) -> str:
-    return json.dumps(value) if isinstance(value, dict | list) else _text(value)
-
-
-def _complaint(body: str) -> str:
-    try:
-        error = json.loads(body)
-        error = error.get("error") or error
-        return str(error if isinstance(error, str) else error["message"])
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
-        return body
-
-
-def _seconds(header: str | None) -> float | None:
-    return float(header) if header and re.fullmatch(r"[0-9]+(\.[0-9]+)?", header) else None
-
-
-def _is_web_address(url: str) -> bool:
-    try:
-        parts = urlsplit(url)
-        return parts.scheme in ("http", "https") and bool(parts.hostname) and parts.port != 0
-    except ValueError:
-        return False

@@ -1,20 +1,31 @@
-"""A round's records as the messages of the next request."""
+"""What a request tells the model of its round so far, whichever the API."""
 
 import json
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
-from warpsmith.agent.chat.client import Message
+from warpsmith.agent.chat.completion import Json
 from warpsmith.agent.prompt import fence
 from warpsmith.agent.tools import CODE
 from warpsmith.agent.transcript import Call, Round, Turn
 from warpsmith.common.diagnostics import shorten
 
+NO_ANSWER = "(no answer)"
+"""Stands for an empty reply, which some servers refuse in a request."""
+
 _MOST_RECALLED_CALLS = 8
 _CALL_IN_TEXT = re.compile(r'(<tool_call>|\A\s*(```json)?\s*\{\s*"(name|arguments)").*', re.DOTALL)
 
 
-def messages(opening: Round, turns: Sequence[Turn], forgotten: int) -> list[Message]:
+@dataclass(frozen=True)
+class Conversation:
+    opening: list[Json]
+    """The system's message and the user's."""
+    turns: Sequence[Turn]
+
+
+def recall(opening: Round, turns: Sequence[Turn], forgotten: int) -> Conversation:
     """The first `forgotten` turns shrink to a digest, which has the latest code among them.
 
     Past the number of turns, the digest loses its code too.
@@ -25,31 +36,37 @@ def messages(opening: Round, turns: Sequence[Turn], forgotten: int) -> list[Mess
         if forgotten >= len(turns):
             prompt += f"\n\n{turns[-1].notice}".rstrip()
     start = [{"role": "system", "content": opening.system}, {"role": "user", "content": prompt}]
-    return [*start, *(message for turn in turns[forgotten:] for message in _replay(turn))]
+    return Conversation(start, turns[forgotten:])
 
 
-def _replay(turn: Turn) -> Iterator[Message]:
-    said: Message = {"role": "assistant", "content": turn.content}
-    if turn.reasoning_field:
-        said[turn.reasoning_field] = turn.reasoning
-    if not turn.calls or turn.calls[0].from_fence:
-        yield said | {"content": turn.content or "(no answer)"}  # Some servers refuse an empty one.
-        parts = [*(call.reply for call in turn.calls), turn.notice]
-        yield {"role": "user", "content": "\n\n".join(filter(None, parts))}
-        return
-    content = _CALL_IN_TEXT.sub("", turn.content)  # Or the request would hold its code twice.
-    yield said | {"content": content, "tool_calls": [_request(call) for call in turn.calls]}
-    for call in turn.calls:
-        # Some chat templates allow no user message straight after a tool's.
-        notice = f"\n\n{turn.notice}" if turn.notice and call is turn.calls[-1] else ""
-        yield {"role": "tool", "tool_call_id": call.id, "content": call.reply + notice}
+def called_tools(turn: Turn) -> bool:
+    return bool(turn.calls) and not turn.calls[0].from_fence
 
 
-def _request(call: Call) -> Message:
+def without_calls(content: str) -> str:
+    """A call that the server left in the text is replayed as a call, and so is not needed twice."""
+    return _CALL_IN_TEXT.sub("", content)
+
+
+def function_of(call: Call) -> Json:
     """Servers refuse a history with broken JSON or an odd name in it, though they wrote it."""
-    arguments = json.dumps({} if call.code is None else {CODE: call.code})
-    name = re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed"
-    return {"id": call.id, "type": "function", "function": {"name": name, "arguments": arguments}}
+    return {
+        "name": re.sub(r"[^A-Za-z0-9_-]", "_", call.name)[:64] or "unnamed",
+        "arguments": json.dumps({} if call.code is None else {CODE: call.code}, ensure_ascii=False),
+    }
+
+
+def tool_results(turn: Turn) -> list[tuple[str, str]]:
+    """By call id. The last has the notice: some chat templates allow no user message there."""
+    *others, last = turn.calls
+    ending = f"{last.reply}\n\n{turn.notice}" if turn.notice else last.reply
+    return [*((call.id, call.reply) for call in others), (last.id, ending)]
+
+
+def user_message(turn: Turn) -> Json:
+    """The answer to a turn that called no tool."""
+    parts = [*(call.reply for call in turn.calls), turn.notice]
+    return {"role": "user", "content": "\n\n".join(filter(None, parts))}
 
 
 def _digest(turns: Sequence[Turn], with_code: bool) -> str:

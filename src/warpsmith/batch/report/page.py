@@ -9,35 +9,41 @@ import base64
 import hashlib
 import math
 import re
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 from typing import Any
+from urllib.parse import quote
 
 import jinja2
 
-from warpsmith.batch.report import curve
-from warpsmith.batch.report.runs import Row, Run, read_run
+from warpsmith.batch.report import curve, episodes
+from warpsmith.batch.report.runs import Row, Run, by_problem, read_run
 from warpsmith.batch.scores import Scores, first_and_best
 from warpsmith.common.diagnostics import printable, shorten
 from warpsmith.common.storage import write_atomically
-from warpsmith.judge import Status, Verdict
+from warpsmith.judge import Status
 
 NAME = "report.html"
 
 _NOT_SHOWN = ("format", "judge_version", "measurements", "versions")
 
 
-def write_report(folder: str | Path, note: Callable[[str], None] = lambda _: None) -> Path:
-    """Writes `report.html` in a run's folder. `note` hears of damage. Raises `FolderError`."""
+def write_report(
+    folder: str | Path, note: Callable[[str], None] = lambda _: None, out: Path | None = None
+) -> Path:
+    """Writes `out`, or the folder's `report.html`. `note` hears of damage. Raises `FolderError`."""
     folder = Path(folder)
-    write_atomically(folder / NAME, render(read_run(folder, note), folder.resolve().name))
-    return folder / NAME
+    write_atomically(
+        out := out or folder / NAME, render(read_run(folder, note), folder.resolve().name)
+    )
+    return out
 
 
-def render(run: Run, title: str) -> str:
+def fill(template: str, **values: Any) -> str:
     environment = jinja2.Environment(
+        loader=jinja2.FunctionLoader(_asset),
         autoescape=True,
         undefined=jinja2.StrictUndefined,
         trim_blocks=True,
@@ -45,40 +51,46 @@ def render(run: Run, title: str) -> str:
         finalize=lambda value: _visible(value) if type(value) is str else value,
     )
     environment.filters |= {"share": "{:.1%}".format, "number": _number, "shorten": shorten}
+    size = (curve.WIDTH, curve.HEIGHT)
+    return environment.get_template(template).render(
+        **values, size=size, style=_asset("report.css")
+    )
+
+
+def render(run: Run, title: str) -> str:
     rows, script = run.rows, _asset("report.js")
-    scores = {"all": Scores.of(_by_problem(rows))}
+    scores = {"all": Scores.of(by_problem(rows))}
     levels = sorted({row.level for row in rows if row.level is not None})
     for level in levels if len(levels) > 1 else ():
-        scores[f"level {level}"] = Scores.of(_by_problem(r for r in rows if r.level == level))
-    first, best = first_and_best(_by_problem(rows))
+        scores[f"level {level}"] = Scores.of(by_problem(r for r in rows if r.level == level))
+    first, best = first_and_best(by_problem(rows))
     lines = {"first": first} | ({"best": best} if len(rows) > len(first) else {})
     chart = curve.Curve(lines)
     counts = Counter(row.status for row in rows)
-    return environment.from_string(_asset("report.html")).render(
+    return fill(
+        "report.html",
         title=title,
         run=run,
-        facts=_facts(rows),
+        facts=facts_of(rows),
         has_episodes=any(row.episode for row in rows),
         scores=scores,
         levels=levels,
         counts={str(s): counts[s] for s in (*Status, "unfinished") if counts[s]},
         chart=chart,
-        size=(curve.WIDTH, curve.HEIGHT),
+        marks=Counter(mark for row in rows for mark in row.marks),
+        link=_link,
         data=_visible({**_details(rows), "curve": {"range": chart.range, "lines": lines}}),
-        style=_asset("report.css"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _by_problem(rows: Iterable[Row]) -> list[list[Verdict]]:
-    groups = defaultdict(list)
-    for row in sorted(rows, key=lambda row: row.sample):
-        groups[row.problem].append(row.verdict)
-    return list(groups.values())
+def _link(row: Row) -> str:
+    """It holds as the run grows, which a row's number would not."""
+    return f"#{quote(row.problem, errors='replace')}/{row.sample}"
 
 
-def _facts(rows: Sequence[Row]) -> list[str]:
+def facts_of(rows: Sequence[Row]) -> list[str]:
     judged = [row.verdict for row in rows if row.verdict.device_name]
     facts = [row.episode.model for row in rows if row.episode]
     facts += (verdict.device_name or "" for verdict in judged)
@@ -95,6 +107,7 @@ def _details(rows: Sequence[Row]) -> dict[str, Any]:
     def stored(text: object) -> int | None:
         return sources.setdefault(text, len(sources)) if isinstance(text, str) else None
 
+    packed = iter(episodes.pack([row.episode.events for row in rows if row.episode], _visible))
     details = [
         {
             "problem": row.problem,
@@ -104,7 +117,8 @@ def _details(rows: Sequence[Row]) -> dict[str, Any]:
             "source": stored(row.source),
             "problem_source": stored(row.problem_source),
             "verdict": {k: v for k, v in row.verdict.to_json().items() if k not in _NOT_SHOWN},
-            "episode": row.episode and vars(row.episode),
+            "marks": row.marks,
+            "episode": row.episode and vars(row.episode) | {"events": next(packed)},
         }
         for row in rows
     ]

@@ -40,23 +40,25 @@ pointAt(1);
 
 const body = byId("results").tBodies[0];
 const headings = [...byId("results").tHead.rows[0].cells];
-const chips = [...document.querySelectorAll(".filters [data-status]")];
+const chips = [...document.querySelectorAll(".filters button")];
 const rows = [...body.rows].map((node, index) => {
   const row = data.rows[index];
-  const notes = row.verdict.diagnostics.map((note) => note.message);
-  const words = [row.problem, row.file, row.status, row.verdict.message, ...notes].join("\n").toLowerCase();
-  return { ...row, node, words, hash: `#row-${index + 1}` };
+  const notes = [...row.verdict.diagnostics, ...row.verdict.warnings].map((note) => note.message);
+  const texts = [row.problem, row.file, row.status, ...row.marks, row.verdict.message, ...notes];
+  return { ...row, node, words: texts.join("\n").toLowerCase(), hash: node.querySelector("a").hash };
 });
 let order = rows;
 
 function filter() {
   const words = byId("search").value.toLowerCase().split(/\s+/);
-  const statuses = chips.filter((chip) => chip.ariaPressed === "true").map((chip) => chip.dataset.status);
+  const pressed = (kind) => chips.filter((chip) => chip.ariaPressed === "true").flatMap((chip) => chip.dataset[kind] ?? []);
+  const [statuses, marks] = [pressed("status"), pressed("mark")];
   const level = byId("level")?.value;
   for (const row of rows) {
     row.node.hidden = !(
       words.every((word) => row.words.includes(word)) &&
       (!statuses.length || statuses.includes(row.status)) &&
+      (!marks.length || marks.some((mark) => row.marks.includes(mark))) &&
       (!level || row.node.dataset.level === level)
     );
   }
@@ -186,11 +188,13 @@ function verdictView(row) {
   const placed = notes.filter((note) => note.line);
   const source = data.sources[row.source];
   return [
-    make("p", "prose", badge(row.status), " ", verdict.message),
+    make("p", "prose", badge(row.status), " ", row.marks.map((mark) => [make("span", "status warning", mark), " "]), verdict.message),
     facts({
       speedup: amount(verdict.speedup, "×"),
       time: amount(verdict.time_us, " µs"),
       eager: amount(verdict.reference_time_us, " µs"),
+      "share of the roofline": amount(verdict.limit_share && 100 * verdict.limit_share, "%"),
+      "not tested": list(verdict.untested).join(", "),
       "torch.compile": amount(verdict.compile_time_us, " µs"),
       "wall time": amount(verdict.wall_time_us, " µs"),
       "peak memory": verdict.peak_memory_bytes ? amount(verdict.peak_memory_bytes / 2 ** 20, " MiB") : "",
@@ -267,7 +271,14 @@ const EVENT_VIEWS = {
     ),
 };
 
-function episodeView({ model, message, totals, events }) {
+// The turns of a large run are compressed.
+async function unpack(text) {
+  if (typeof text !== "string") return text;
+  const bytes = new Blob([Uint8Array.from(atob(text), (character) => character.charCodeAt(0))]);
+  return new Response(bytes.stream().pipeThrough(new DecompressionStream("gzip"))).json();
+}
+
+async function episodeView({ model, message, totals, events }) {
   return [
     section("Episode", joined(model, message)),
     facts({
@@ -278,13 +289,14 @@ function episodeView({ model, message, totals, events }) {
       "in the model": amount(totals.model_seconds, " s"),
       "in tools": amount(totals.tool_seconds, " s"),
     }),
-    events.map((event) => EVENT_VIEWS[event.type](event)),
+    (await unpack(events)).map((event) => EVENT_VIEWS[event.type](event)),
   ];
 }
 
 // The open row is in the address, so that it can be linked to.
 
 const dialog = byId("detail");
+let pressedOutside = false;
 const openRow = () => rows.find((row) => row.hash === location.hash);
 
 function neighbour(step) {
@@ -297,16 +309,18 @@ function move(step) {
   if (row) location.replace(row.hash);
 }
 
-function show() {
+async function show() {
   const row = openRow();
   if (!row) return dialog.close();
-  const content = make("div", "", verdictView(row), row.episode && episodeView(row.episode));
+  const content = make("div", "", verdictView(row), row.episode && (await episodeView(row.episode)));
+  if (row !== openRow()) return;
   byId("detail-title").replaceChildren(row.problem, make("span", "muted", `sample ${row.sample}`));
   byId("detail-body").replaceChildren(...content.childNodes);
   byId("previous").disabled = !neighbour(-1);
   byId("next").disabled = !neighbour(1);
   if (!dialog.open) dialog.showModal();
   byId("detail-body").scrollTop = 0;
+  byId("detail-body").focus(); // The keys that scroll go to what has the focus.
 }
 
 body.addEventListener("click", (event) => {
@@ -315,7 +329,9 @@ body.addEventListener("click", (event) => {
 byId("previous").addEventListener("click", () => move(-1));
 byId("next").addEventListener("click", () => move(1));
 byId("close").addEventListener("click", () => dialog.close());
-dialog.addEventListener("click", (event) => event.target === dialog && dialog.close());
+// A selection that is dragged out of the row also ends with a click outside it.
+dialog.addEventListener("pointerdown", (event) => (pressedOutside = event.target === dialog));
+dialog.addEventListener("click", (event) => pressedOutside && event.target === dialog && dialog.close());
 dialog.addEventListener("close", () => !dialog.open && openRow() && location.replace("#rows"));
 document.addEventListener("keydown", (event) => {
   const step = { j: 1, k: -1 }[event.key];

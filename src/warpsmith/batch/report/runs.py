@@ -3,7 +3,8 @@
 import dataclasses
 import json
 import re
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -38,6 +39,12 @@ class Row:
     source: str | None
     problem_source: str | None
     episode: Episode | None = None
+
+    @property
+    def marks(self) -> list[str]:
+        """Why a pass is not to be taken at its face value."""
+        flags = {"degenerate": self.verdict.degenerate, "warning": self.verdict.warnings}
+        return [mark for mark in flags if flags[mark] and self.verdict.passed]
 
 
 @dataclass(frozen=True)
@@ -82,6 +89,13 @@ def read_run(path: Path, note: Callable[[str], None] = lambda _: None) -> Run:
     return dataclasses.replace(run, damaged=damaged)
 
 
+def by_problem(rows: Iterable[Row]) -> list[list[Verdict]]:
+    groups = defaultdict(list)
+    for row in sorted(rows, key=lambda row: row.sample):
+        groups[row.problem].append(row.verdict)
+    return list(groups.values())
+
+
 def _read_batch(folder: Folder) -> Run:
     plan, log = folder.plan(), folder.records()
     if plan:
@@ -105,7 +119,7 @@ def _read_batch(folder: Folder) -> Run:
 
 
 def _read_episodes(path: Path, on_damage: Callable[[str], None]) -> Run:
-    files = sorted(path.glob("episodes/*.jsonl"), key=_in_natural_order)
+    files = sorted(path.glob("episodes/*.jsonl"), key=lambda file: in_natural_order(file.name))
     return Run([row for f in files if (row := _read_episode(f, on_damage))], _not_begun(path))
 
 
@@ -153,5 +167,5 @@ def _read_episode(file: Path, on_damage: Callable[[str], None]) -> Row | None:
     )
 
 
-def _in_natural_order(file: Path) -> list[str]:
-    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", file.name)]
+def in_natural_order(name: str) -> list[str]:
+    return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", name)]

@@ -4,19 +4,34 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument
+from typer import Argument, Option
 
 from warpsmith.batch.folder import FORMAT
 from warpsmith.cli.options import JsonOption
 from warpsmith.cli.printing import echo
+from warpsmith.judge import UsageError
 
 
 def report(
-    folder: Annotated[Path, Argument(metavar="DIR", help="The --out of a batch, or of solve.")],
+    folders: Annotated[
+        list[Path], Argument(metavar="DIR...", help="The --out of a batch, or of solve.")
+    ],
+    out: Annotated[Path | None, Option(metavar="FILE", help="By default DIR/report.html.")] = None,
     as_json: JsonOption = False,
 ) -> None:
-    """Write DIR/report.html, a page that works offline."""
-    from warpsmith.batch.report import write_report
+    """Write a page that works offline. Several runs are compared."""
+    from warpsmith.batch.report import comparison, write_report
+    from warpsmith.batch.report.page import NAME
 
-    page = write_report(folder, lambda fault: echo(f"warning: {fault}", err=True))
+    def warn(fault: str) -> None:
+        echo(f"warning: {fault}", err=True)
+
+    if out is None and len(folders) > 1:
+        raise UsageError("give --out FILE, for the page that compares the runs")
+    runs = list(dict.fromkeys(run for folder in folders for run in comparison.runs_in(folder)))
+    page = out or folders[0] / NAME
+    if len(runs) > 1:
+        comparison.write_comparison(runs, page, warn)
+    else:
+        write_report(runs[0], warn, page)
     echo(json.dumps({"format": FORMAT, "report": str(page)}) if as_json else str(page))

@@ -11,6 +11,8 @@ import typer
 from typer import Argument, Option
 
 from warpsmith.agent import Backend, Settings
+from warpsmith.agent.chat.endpoint import RETRIES, RETRIES_IF_NEVER_REACHED, Api, Endpoint
+from warpsmith.agent.folder import find_problems, run_folders
 from warpsmith.cli.options import (
     JsonOption,
     LevelOption,
@@ -22,7 +24,9 @@ from warpsmith.cli.options import (
     takes_judge_options,
 )
 from warpsmith.cli.printing import echo, require
+from warpsmith.common.diagnostics import CompileError
 from warpsmith.common.report import FORMAT
+from warpsmith.common.source import read_source
 from warpsmith.judge import Options, Status, UsageError
 from warpsmith.problems import NAMES
 
@@ -43,7 +47,9 @@ def solve(
     out: Annotated[
         Path | None, Option(metavar="DIR", help="The same command resumes a run there.")
     ] = None,
-    model: Annotated[str | None, _option(_SERVER, "As the server knows it.", "NAME")] = None,
+    model: Annotated[
+        list[str] | None, _option(_SERVER, "As the server knows it. Repeat it for several.", "NAME")
+    ] = None,
     level: LevelOption = None,
     only: ProblemsOption = None,
     variant: VariantOption = None,
@@ -51,14 +57,38 @@ def solve(
     base_url: Annotated[
         str | None, _option(_SERVER, "By default $OPENAI_BASE_URL, else OpenAI's.", "URL")
     ] = None,
+    api: Annotated[
+        Api | None, _option(_SERVER, "By default responses on OpenAI's address, else chat.")
+    ] = None,
     api_key_env: Annotated[
         str, _option(_SERVER, "The variable that holds the key.", "NAME")
     ] = _USUAL_KEY,
-    retries: Annotated[int, _option(_SERVER, "After 429, 5xx or a lost connection.", min=0)] = 8,
+    retries: Annotated[
+        int | None,
+        _option(
+            _SERVER,
+            f"After 429, 5xx, an outage or a lost connection. By default {RETRIES}, "
+            f"but {RETRIES_IF_NEVER_REACHED} until the server has answered once.",
+            min=0,
+        ),
+    ] = None,
     request_timeout: Annotated[
-        float, _option(_SERVER, "For one reply.", "SECONDS", min=0.001, max=1e6)
+        float,
+        _option(
+            _SERVER, "The longest silence before or within a reply.", "SECONDS", min=0.001, max=1e6
+        ),
     ] = 1200,
-    parallel: Annotated[int, _option(_SERVER, "Episodes at a time.")] = 8,
+    parallel: Annotated[
+        int | None, _option(_SERVER, "Episodes at a time. By default 8 for each GPU.")
+    ] = None,
+    ray: Annotated[
+        str | None,
+        Option(metavar="ADDRESS", help="Run the tools on a Ray cluster: HOST:PORT, auto or local."),
+    ] = None,
+    prompt_file: Annotated[
+        list[Path] | None,
+        Option(metavar="FILE", help="Your own text, for the end of the system prompt."),
+    ] = None,
     backend: Annotated[Backend, Option(help="The language of the kernels.")] = Backend.CUDA,
     tools: ToolsOption = "all",
     max_turns: Annotated[int, _option(_BUDGET, "In each round.")] = Settings.max_turns,
@@ -78,33 +108,35 @@ def solve(
     """Let a language model write the solution, through any OpenAI-compatible server."""
     selection = read_selection(level, only, variant)
     if list_only:
-        from warpsmith.agent.folder import find_problems
-
         paths = [str(problem.source.path) for problem in find_problems(problems, selection)]
         return echo(
             json.dumps({"format": FORMAT, "problems": paths}) if as_json else "\n".join(paths)
         )
-    if out is None or model is None:
+    if out is None or not model:
         raise UsageError("give --model NAME, and --out DIR for the run")
     require("openai", "agent")
     from warpsmith.agent import run
-    from warpsmith.agent.chat import Endpoint
     from warpsmith.cli.turns import LiveTurns
 
     endpoint = Endpoint(
-        base_url=os.environ.get("OPENAI_BASE_URL") or None if base_url is None else base_url,
+        base_url=base_url,
+        api=api,
         key=_take_key(api_key_env),
         retries=retries,
         timeout=request_timeout,
     )
-    offered = tools.replace(",", " ").split()
-    flags: dict[str, Any] = locals() | {"tools": offered, "extra_body": _json_object(extra_body)}
-    settings = Settings(**{field.name: flags[field.name] for field in fields(Settings)})
+    flags: dict[str, Any] = locals() | {
+        "tools": tools.replace(",", " ").split(),
+        "extra_body": _json_object(extra_body),
+        "instructions": "\n\n".join(map(_read_prompt, prompt_file or ())),
+    }
+    shared = {field.name: flags[field.name] for field in fields(Settings) if field.name != "model"}
+    runs = {path: Settings(model=name, **shared) for name, path in run_folders(out, model).items()}
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with LiveTurns() as watch:
-            results = run.solve(
-                problems, out, endpoint, settings, options, parallel, watch, selection=selection
+            results = run.sweep(
+                problems, runs, endpoint, options, parallel, watch, selection=selection, ray=ray
             )
     except KeyboardInterrupt:
         echo("Stopped. The same command resumes the run.", err=True)
@@ -114,10 +146,9 @@ def solve(
         echo(json.dumps(summary))
     else:
         for result in results:
-            label = result.problem + f" #{result.sample}" * (samples > 1)
-            echo(f"{label}: {result.message}")
+            echo(f"{result.label}: {result.message}")
             if result.end and result.end.solution:
-                echo(f"  {out / result.end.solution}")
+                echo(f"  {result.folder / result.end.solution}")
         echo(summary["message"])
     raise typer.Exit(Status(summary["status"]).exit_code)
 
@@ -128,6 +159,15 @@ def _take_key(variable: str) -> str:
     if not key and variable != _USUAL_KEY:  # It is not repeated: it may be the key itself.
         raise UsageError("--api-key-env takes the name of a variable that is set: export it first")
     return key
+
+
+def _read_prompt(path: Path) -> str:
+    try:
+        return read_source(path, verbatim=True).text.strip()
+    except OSError as error:
+        raise UsageError(f"can't read the --prompt-file {path}: {error.strerror}") from None
+    except CompileError as error:
+        raise UsageError(f"the --prompt-file {path} is refused. {error}") from None
 
 
 def _json_object(text: str) -> dict[str, Any]:

@@ -101,7 +101,7 @@ class SourceMap:
         found = []
         for path in itertools.islice(self._neighbours(), _MOST_NEIGHBOURS):
             with contextlib.suppress(OSError, CompileError):
-                found += [read_source(path, cpp=True)] if path.is_file() else []
+                found += [read_source(path, verbatim=True)] if path.is_file() else []
         named = [s for s in found if s.path and s.path.stem in self.source.text]
         return [source for source in named or found if source.text.strip()]
 

@@ -16,6 +16,8 @@ from warpsmith.compiler.explain.source_map import SourceMap
 from warpsmith.compiler.lint import rules
 from warpsmith.compiler.parse.extension import Extension
 from warpsmith.compiler.parse.load_inline_calls import bound_names, find_calls, is_main_block
+from warpsmith.compiler.shim import headers
+from warpsmith.compiler.toolchain.discovery import find_torch
 
 _MOST = 20  # Errors, and warnings, for each call.
 _DECLARES = r"#\s*define|using|struct|float|double|int|long|short|unsigned|auto|\w+_t"
@@ -45,7 +47,11 @@ def lint(source: Source, problem: Source | None = None) -> LintReport:
             source_map = SourceMap(source, extension, call.line)
             faults = [*hints.module_faults(extension), *hints.export_faults(extension)]
             errors += _placed(source_map, [*faults, *_missing_headers(extension)])
-            suspect = [*hints.result_mismatches(extension), *_borrowed_limits(extension)]
+            suspect = [
+                *hints.result_mismatches(extension),
+                *_borrowed_limits(extension),
+                *_slow_route(extension),
+            ]
             warnings += _placed(source_map, [*suspect, *rules.in_cuda(extension, tree)])
         elif not call.refusal:
             message = "This call's arguments are computed, so its C++ was not read"
@@ -153,6 +159,15 @@ def _borrowed_limits(extension: Extension) -> Iterator[Finding]:
         if entry.header == "cfloat" and not hints.header_for(name, extension, file):
             message = f"{name} is used without its header, and builds only if another brings it"
             yield Finding(message, hints.add_header(entry.header, extension, file), file, line)
+
+
+def _slow_route(extension: Extension) -> Iterator[Finding]:
+    hint = "Do without it, and the build takes seconds."
+    for reason, text in headers.obstacles(extension, find_torch()).items():
+        message = f"The build will take a minute or more, with PyTorch's own headers: {reason}"
+        places = ((file, code.text.find(text)) for file, code in extension.units.items() if text)
+        file, at = next(((file, at) for file, at in places if at >= 0), (None, 0))
+        yield Finding(message, hint, file, extension.units[file].line_at(at) if file else 0)
 
 
 def _last(scope: ast.AST, name: str) -> ast.stmt | None:

@@ -87,7 +87,7 @@ def from_load(
         verbose=verbose,
         with_cuda=with_cuda,
         is_python_module=is_python_module,
-        files={str(path): read_source(path, cpp=True).text for path in paths},
+        files={str(path): read_source(path, verbatim=True).text for path in paths},
     )
 
 

@@ -30,6 +30,10 @@ SHIMMED = {
 _LIGHT = {"c10/macros/Macros.h", "c10/util/BFloat16.h", "c10/util/Half.h", "torch/version.h"}
 
 _TORCH_MACRO = re.compile(r"\b(?:_?TORCH|_?AT|C10|CAFFE2?|PYBIND11|PY)_\w+")
+_UNCOVERED = re.compile(
+    r"\b(?:torch::(?:nn|autograd|indexing)|py::(?:object|list|dict|class_)|TORCH_LIBRARY\w*"
+    r"|getCurrentCUDABlas\w*Handle)\b"
+)
 _LINKED = re.compile(r"^-l|\.(a|o|so)\b")
 _KNOWN_LIBRARY = re.compile(r"-l(cu\w+|nv\w+|nccl|m|dl|rt|gomp|pthread)")
 _LEAN_STD = (
@@ -43,24 +47,24 @@ _FEATURES = {
 }
 
 
-def obstacle(extension: Extension, torch: Torch) -> str | None:
-    """Why the fast route is not worth trying, if it is not."""
-    code = extension.everything
+def obstacles(extension: Extension, torch: Torch) -> dict[str, str]:
+    """Each reason why the fast route is not worth trying, with the text that gives it."""
+    code, found = extension.everything, {}
     if not extension.is_python_module:
-        return "is_python_module=False"
+        found["is_python_module=False"] = ""
     for flag in extension.ldflags:  # It may have been compiled against the real at::Tensor.
         if _LINKED.search(flag) and not _KNOWN_LIBRARY.fullmatch(flag):
-            return f"it links {Path(flag).name}"
+            found[f"it links {Path(flag).name}"] = ""
     for name in code.includes:
         covered = name in SHIMMED or name in _LIGHT
         if not covered and any((folder / name[:250]).is_file() for folder in torch.include_folders):
-            return f"it includes <{name}>"
+            found[f"it includes <{name}>"] = name
     # Such a test would quietly come out otherwise under the shim headers.
     for condition in re.findall(r"^[ \t]*#[ \t]*(?:el)?if.*", code.bare, re.MULTILINE):
         for macro in _TORCH_MACRO.findall(condition):
             if macro not in code.macros and macro != "TORCH_EXTENSION_NAME":
-                return f"it tests the macro {macro}"
-    return None
+                found[f"it tests the macro {macro}"] = macro
+    return found | {f"it uses {name}": name for name in _UNCOVERED.findall(code.bare)}
 
 
 def write_headers(extension: Extension, torch: Torch, folder: Path) -> None:

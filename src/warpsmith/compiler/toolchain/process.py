@@ -13,6 +13,7 @@ from typing import IO
 
 import psutil
 
+from warpsmith.common.cancellation import on_cancel
 from warpsmith.common.diagnostics import ToolchainError
 
 _MAX_OUTPUT = 4_000_000
@@ -43,12 +44,17 @@ def started(
         )
     except OSError as error:
         raise ToolchainError(f"Can't run {Path(command[0]).name}: {error.strerror}.") from None
-    try:
-        yield child
-    finally:
+
+    def kill() -> None:
         if child.poll() is None:
             _kill_tree(child.pid)
-            child.wait()
+
+    try:
+        with on_cancel(kill):
+            yield child
+    finally:
+        kill()
+        child.wait()
 
 
 def wait(child: subprocess.Popen[bytes], deadline: float | None) -> int:

@@ -63,12 +63,13 @@ def with_launches(verdict: Verdict, launches: Sequence[Launch], gpu: Specs) -> P
     report = _from_verdict(verdict)
     longest = {_key(x.name): x for x in sorted(launches, key=lambda launch: launch.time_us)}
     busy_us = sum(kernel.time_us for kernel in verdict.kernels)
+    launches_in_all = sum(kernel.launches for kernel in verdict.kernels)
     kernels = []
     for kernel in verdict.kernels:
         # With no counters, only a kernel that does nearly all the work is known to move the data.
         alone = kernel.time_us > 0.9 * busy_us
         gbps = _gbps(verdict, kernel.time_us) if alone else None
-        kernels.append(_kernel(kernel, longest.get(_key(kernel.name)), gbps, gpu))
+        kernels.append(_kernel(kernel, longest.get(_key(kernel.name)), gbps, gpu, launches_in_all))
     return dataclasses.replace(
         report,
         kernels=tuple(kernels),
@@ -124,12 +125,16 @@ def _from_verdict(verdict: Verdict) -> Profile:
         time_us=verdict.time_us,
         reference_time_us=verdict.reference_time_us,
         speedup=verdict.speedup,
+        limit_us=verdict.limit_us,
+        largest_error=verdict.largest_error,
         bandwidth_gbps=_gbps(verdict, verdict.gpu_time_us or verdict.time_us),
         kernels=tuple(KernelProfile(**dataclasses.asdict(kernel)) for kernel in verdict.kernels),
     )
 
 
-def _kernel(kernel: Kernel, launch: Launch | None, gbps: float | None, gpu: Specs) -> KernelProfile:
+def _kernel(
+    kernel: Kernel, launch: Launch | None, gbps: float | None, gpu: Specs, launches_in_all: int
+) -> KernelProfile:
     known = KernelProfile(**dataclasses.asdict(kernel))
     if launch is None:
         return known
@@ -138,7 +143,7 @@ def _kernel(kernel: Kernel, launch: Launch | None, gbps: float | None, gpu: Spec
     else:
         launch = dataclasses.replace(launch, occupancy=gpu.occupancy(launch))
     share = _share(gbps, gpu)
-    bottleneck = diagnose(launch, gpu, kernel.time_us / kernel.launches, share)
+    bottleneck = diagnose(launch, gpu, kernel.time_us / kernel.launches, share, launches_in_all)
     return dataclasses.replace(
         known,
         bandwidth_gbps=gbps,

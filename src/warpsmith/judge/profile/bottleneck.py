@@ -10,6 +10,7 @@ from warpsmith.judge.profile.launch import Counters, Launch
 from warpsmith.judge.profile.specs import Specs
 
 _SHORT_US = 4.0  # Under this, starting and draining the grid is most of a kernel's time.
+_LONG_US = 20.0  # A shorter kernel mostly waits for its first loads, however many SMs it has.
 _SATURATED = 0.65
 _LOW_OCCUPANCY = 0.25
 
@@ -19,19 +20,22 @@ class Bottleneck(NamedTuple):
     explanation: str
 
 
-def diagnose(launch: Launch, gpu: Specs, time_us: float, share: float | None) -> Bottleneck:
-    """`share` is of the memory's bandwidth, if that is known."""
-    return next(_suspects(launch, gpu, time_us, share))
+def diagnose(
+    launch: Launch, gpu: Specs, time_us: float, share: float | None, launches: int = 1
+) -> Bottleneck:
+    """`share` is of the memory's bandwidth, if that is known. `launches` are the whole call's."""
+    return next(_suspects(launch, gpu, time_us, share, launches))
 
 
 def _suspects(
-    launch: Launch, gpu: Specs, time_us: float, share: float | None
+    launch: Launch, gpu: Specs, time_us: float, share: float | None, launches: int
 ) -> Iterator[Bottleneck]:
     counters = launch.counters
     if time_us < _SHORT_US:
+        fuse = f" Fusing some of the call's {launches} launches would save that." * (launches > 1)
         yield Bottleneck(
             "launch overhead",
-            "It is so short that the launch is most of its time. Only fewer launches would help.",
+            f"It is so short that its start and one wait for memory are much of its time.{fuse}",
         )
     if counters:
         yield from _waste(counters)
@@ -43,7 +47,7 @@ def _suspects(
         )
     if counters:
         yield from _saturation(counters)
-    if launch.blocks < gpu.multiprocessors:
+    if launch.blocks < gpu.multiprocessors and time_us >= _LONG_US:
         yield Bottleneck(
             "too few blocks",
             f"Its {launch.blocks} blocks leave some of the {gpu.multiprocessors} SMs idle. "

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from warpsmith.common.diagnostics import printable, shorten
 from warpsmith.common.report import Report
 from warpsmith.judge.profile.launch import Launch
+from warpsmith.judge.verdict import LargestError
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,6 +35,8 @@ class Profile(Report):
     time_us: float | None = None
     reference_time_us: float | None = None
     speedup: float | None = None
+    limit_us: float | None = None
+    largest_error: LargestError | None = None
     bandwidth_gbps: float | None = None
     """The bytes of the inputs and outputs, over the call's time."""
     peak_gbps: float | None = None
@@ -46,6 +49,8 @@ class Profile(Report):
         if self.bandwidth_gbps is not None:
             rate = _rate(self.bandwidth_gbps, self.share_of_limit)
             lines.append(f"Inputs and outputs move at {rate} on the {self.device_name}.")
+        if self.limit_us:
+            lines.append(f"The roofline allows {self.limit_us:,.3f} µs for the whole call.")
         total_us = sum(kernel.time_us for kernel in self.kernels) or 1.0
         for kernel in self.kernels[:most_kernels]:
             lines += _describe(kernel, total_us)
@@ -65,6 +70,10 @@ def _describe(kernel: KernelProfile, total_us: float) -> Iterator[str]:
     if launch := kernel.launch:
         facts.append(f"{launch.blocks:,} × {launch.threads} threads, {launch.registers} registers")
     yield f"  {'; '.join(facts)}"
+    if launch and launch.counters and (waiting := sum(launch.counters.stalls.values())):
+        main = sorted(launch.counters.stalls.items(), key=lambda stall: -stall[1])[:3]
+        shares = (f"{reason} ({warps / waiting:.0%})" for reason, warps in main if warps)
+        yield f"  warps wait for: {', '.join(shares)}"
     if kernel.bottleneck:
         yield f"  bottleneck: {kernel.bottleneck}. {kernel.explanation}"
 

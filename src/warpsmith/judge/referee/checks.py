@@ -51,6 +51,7 @@ class Checks:
         self._findings.fields |= {
             "checked": tuple(self.passed),
             "tolerance": self.trials.assessor.tolerance,
+            "largest_error": self.trials.largest_error,
             "max_error": self.trials.max_error,
         }
 

@@ -21,7 +21,7 @@ from warpsmith.judge.referee.context import Context
 from warpsmith.judge.referee.inputs.nests import Inputs
 from warpsmith.judge.referee.proxies import WorkerProxy, garbled
 from warpsmith.judge.referee.reference import LARGE_BYTES, Kind, Reference, Trial
-from warpsmith.judge.verdict import Failure, Mismatch, Status
+from warpsmith.judge.verdict import Failure, LargestError, Mismatch, Status
 from warpsmith.measure.timing import synchronize
 
 Report = dict[str, Any]
@@ -51,6 +51,7 @@ class Trials:
         self.shared = SharedTensors(device, private=context.in_process)
         self._window = self.shared.allocate(1)
         self.max_error: float | None = None
+        self.largest_error: LargestError | None = None
 
     @property
     def shapes(self) -> tuple[tuple[int, ...], ...]:
@@ -189,6 +190,9 @@ class Trials:
             result = self.assessor.compare(trial, path, near, read, trusted=trusted)
             if result.wrong and not trusted:
                 raise self._wrong_values(trial, path, result)
+            larger = not self.largest_error or self.largest_error.size < result.worst
+            if larger and not trusted and math.isfinite(result.worst):
+                self.largest_error = LargestError(result.worst, trial.name)
             if trial.kind is Kind.OWN:
                 self.max_error = max(self.max_error or 0.0, result.worst)
         self.assessor.accuracy.forget()

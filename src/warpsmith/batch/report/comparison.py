@@ -1,0 +1,79 @@
+"""One page for several runs, with no script: their curves, and each problem in each run."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from warpsmith.batch.folder import RESULTS, SOLVE_PLAN
+from warpsmith.batch.report.curve import Curve
+from warpsmith.batch.report.page import facts_of, fill
+from warpsmith.batch.report.runs import Row, Run, by_problem, in_natural_order, read_run
+from warpsmith.batch.scores import Scores, first_and_best, speedup_of
+from warpsmith.common.storage import write_atomically
+
+
+def runs_in(folder: Path) -> list[Path]:
+    """The runs of a sweep over several models, or else the folder itself."""
+    is_run = any((folder / name).exists() for name in (RESULTS, SOLVE_PLAN))
+    inner = [] if is_run else sorted(plan.parent for plan in folder.glob(f"*/{SOLVE_PLAN}"))
+    return inner or [folder]
+
+
+def write_comparison(
+    folders: Sequence[Path], out: Path, note: Callable[[str], None] = lambda _: None
+) -> Path:
+    """`note` hears of damage. Raises `FolderError`."""
+    names = [folder.resolve().name for folder in folders]
+    names = names if len(set(names)) == len(names) else list(map(str, folders))
+    runs = {name: read_run(folder, note) for name, folder in zip(names, folders, strict=True)}
+    cells: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
+    for name, run in runs.items():
+        for row in run.rows:
+            cells[_problem(row)][name].append(row)
+    page = fill(
+        "comparison.html",
+        runs=runs,
+        facts={name: facts_of(run.rows) for name, run in runs.items()},
+        scores={name: Scores.of(by_problem(run.rows)) for name, run in runs.items()},
+        chart=Curve({name: first_and_best(by_problem(run.rows))[0] for name, run in runs.items()}),
+        cells={problem: cells[problem] for problem in sorted(cells, key=in_natural_order)},
+        differences=_differences(runs),
+        best=lambda rows: max(rows, key=lambda row: speedup_of(row.verdict)),
+        cost=_cost,
+    )
+    write_atomically(out, page)
+    return out
+
+
+def _problem(row: Row) -> str:
+    """A batch names it `level1/38_Name`, and `solve` `level1_38_Name`."""
+    name = re.sub(r"^level\d+_", "", row.problem.rpartition("/")[2])
+    return name if row.level is None else f"level{row.level}/{name}"
+
+
+def _cost(rows: Sequence[Row]) -> str:
+    totals = [row.episode.totals for row in rows if row.episode]
+    tokens = sum(each["tokens_in"] + each["tokens_out"] for each in totals)
+    seconds = sum(each["model_seconds"] + each["tool_seconds"] for each in totals)
+    return f"{tokens:,.0f} tokens, {seconds:,.0f} s" if totals else ""
+
+
+def _differences(runs: dict[str, Run]) -> list[str]:
+    """What keeps the runs' figures from being compared."""
+    said = []
+    for label, field in (
+        ("protocols", "protocol"),
+        ("GPUs", "device_name"),
+        ("precisions", "precision"),
+    ):
+        values = {
+            name: sorted({getattr(r.verdict, field) for r in run.rows if r.verdict.device_name})
+            for name, run in runs.items()
+        }
+        if len({value for each in values.values() for value in each}) > 1:
+            listed = "; ".join(f"{name} has {', '.join(v)}" for name, v in values.items() if v)
+            said.append(f"The {label} differ, so the speedups don't compare: {listed}.")
+    if len({frozenset(map(_problem, run.rows)) for run in runs.values()}) > 1:
+        said.append("The runs have different problems, and each one's scores count only its own.")
+    return said
