@@ -113,7 +113,7 @@ class ImportanceSampling(nn.Module):
 
 class PairwiseReadout(nn.Module):
     """See `warpsmith.pairwise_readout`. `fuse` and `out_norm` hold the parameters under the plain
-    module's names, so its checkpoints load. If one of their layers is swapped or has a forward
+    module's names, so its checkpoints load. If one of their layers is swapped or has a
     hook, the layers are called as the plain module calls them, with a warning."""
 
     def __init__(
@@ -149,7 +149,7 @@ class PairwiseReadout(nn.Module):
                 return pairwise_readout(nodes, pair_feats, edge_mask, *rest)
             odd = "a layer with no bias"
         if not torch.compiler.is_compiling():
-            message = f"PairwiseReadout runs as plain PyTorch, since it can't fuse {odd}."
+            message = f"PairwiseReadout runs as plain PyTorch, because of {odd}."
             warnings.warn(message, stacklevel=1)
         return self._call_layers(nodes, pair_feats, edge_mask)
 
@@ -173,12 +173,13 @@ class PairwiseReadout(nn.Module):
 def _odd_layer(layers: Sequence[nn.Module]) -> str | None:
     """The first of the readout's layers that does something else than the kernels do."""
     if len(layers) != len(_READOUT_LAYERS):
-        return f"fuse, which has {len(layers) - 2} layers in place of 3"
+        return f"a Sequential of length {len(layers) - 2} in place of 3"
     for layer, (name, kind) in zip(layers, _READOUT_LAYERS, strict=True):
         if type(layer).forward is not kind.forward:
             return f"{name}, which is a {type(layer).__name__} in place of a {kind.__name__}"
-        if layer._forward_pre_hooks or layer._forward_hooks:
-            return f"{name}, which has a forward hook"
+        hooked = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_hooks
+        if hooked or layer._backward_pre_hooks or "forward" in layer.__dict__:
+            return f"{name}, which has a hook"
     return None
 
 

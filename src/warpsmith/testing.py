@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from warpsmith.judge import FurtherCheck, Options, in_process
+from warpsmith.judge.model.weights import weights
 from warpsmith.judge.verdict import Failure
 
 __all__ = ["assert_matches"]
@@ -27,7 +28,8 @@ def assert_matches(
 
     Both are functions or modules. They are compared as `warpsmith check` compares them: on these
     inputs and on varied ones, with new memory filled with NaN, and with the further checks that
-    `also` names. The inputs, the modules and the random generators stay as they were.
+    `also` names. A candidate module gets the reference's parameters and buffers of the same names.
+    That happens on copies: the inputs, the modules and the random generators stay as they were.
 
     >>> assert_matches(lambda x: x + x, lambda x: 2 * x, torch.randn(8, 8), also="shapes")
     """
@@ -45,8 +47,20 @@ def assert_matches(
         hints = "".join(f" {fault.hint}" for fault in verdict.diagnostics[:1] if fault.hint)
         message = f"{verdict.status}: {verdict.message}{hints}\nseed={options.seed} repeats this."
         raise AssertionError(message) from None if isinstance(case.error, Failure) else case.error
-    for warning in verdict.warnings:
-        warnings.warn(warning.message, stacklevel=2)
+    for message in (*(w.message for w in verdict.warnings), *_blind_spots(case, options)):
+        warnings.warn(message, stacklevel=2)
+
+
+def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
+    ours, theirs = weights(case.candidate), weights(case.reference)
+    for name, buffer in ours.items():
+        other = theirs.get(name, buffer)
+        is_buffer = not isinstance(buffer, torch.nn.Parameter) and buffer.shape == other.shape
+        if is_buffer and not torch.allclose(buffer, other.to(buffer), equal_nan=True):
+            yield f"The candidate's buffer {name} differs, and was replaced by the reference's."
+    trained = any(tensor.requires_grad for tensor in ours.values())
+    if trained and not theirs and options.requires(FurtherCheck.GRADIENTS):
+        yield "The gradients of the candidate's parameters are not checked: the reference has none."
 
 
 @contextlib.contextmanager

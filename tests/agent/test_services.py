@@ -183,9 +183,12 @@ def test_a_sweep_ends_in_one_report(warpsmith, server, code, problem, tmp_path):
     episodes = json.loads(warpsmith("solve", problem, *models, *where).out)["episodes"]
     assert {e["model"]: e["status"] for e in episodes} == {"org/good": "pass", "bad": "wrong"}
     assert server.requests[0]["messages"][0]["content"].endswith("Use float4 – always.")
+    server.otherwise = server.fails(404, "no such model")
+    assert warpsmith("solve", problem, "--model", "mistyped", *where).code == 2
     assert warpsmith("report", tmp_path / "sweep").code == 0
     page = (tmp_path / "sweep/report.html").read_text()
     assert "2 runs" in page and "org_good" in page and "1,100 tokens" in page
+    assert "mistyped has no turn yet" in page
 
 
 def test_episodes_spread_over_the_gpus_and_stay(problem):

@@ -292,6 +292,7 @@ def test_runs_are_compared(batch, episodes, browser, tmp_path):
     log.write_text(
         log.read_text().replace('"strict"', '"kernelbench"').replace('"speedup": 9', '"speedup": 2')
     )
+    log.write_text(log.read_text().replace('"overrides": []', '"overrides": ["n=5"]'))
     command = ["report", *map(str, (batch, other, episodes))]
     assert "give --out FILE" in CliRunner().invoke(app, command).output
     assert CliRunner().invoke(app, [*command, "--out", str(tmp_path / "all.html")]).exit_code == 0
@@ -300,6 +301,7 @@ def test_runs_are_compared(batch, episodes, browser, tmp_path):
     photograph(page, "comparison")
     assert page.locator("#curve path").count() == 3 and page.locator("img").count() == 0
     assert "The protocols differ" in page.inner_text(".notice")
+    assert "by --set: level1/1_Name1" in page.inner_text("main")
     cells = page.locator("#comparison tbody tr").first.locator("td").all_inner_texts()
     assert [cell.strip() for cell in cells] == ["level1/1_Name1", "pass 9.00×", "pass 2.00×", "–"]
     assert "1,280 tokens, 3 s" in page.inner_text("#comparison tr:has-text('sum')")

@@ -89,6 +89,22 @@ def test_the_callers_things_stay_as_they_were(device):
     assert all(parameter.grad is None for m in models for parameter in m.parameters())
 
 
+def test_a_module_may_hold_what_cannot_be_copied_and_a_method_is_of_a_copy():
+    norm = nn.BatchNorm1d(9)
+    norm.extension = torch.nn.functional
+    assert_matches(norm.forward, norm.forward, torch.randn(8, 9))
+    assert norm.num_batches_tracked == 0
+
+
+def test_what_goes_unchecked_is_warned_of():
+    x, ours = torch.randn(8, 9), nn.BatchNorm1d(9).eval()
+    ours.running_mean += 1
+    with pytest.warns(UserWarning, match="buffer running_mean differs"):
+        assert_matches(ours, nn.BatchNorm1d(9).eval(), x)
+    with pytest.warns(UserWarning, match="parameters are not checked"):
+        assert_matches(nn.LayerNorm(9), lambda x: torch.layer_norm(x, [9]), x, also="gradients")
+
+
 def test_what_it_cannot_do_is_refused():
     with pytest.raises(ValueError, match="warpsmith check"):
         assert_matches(torch.neg, torch.neg, torch.ones(2), also="sanitizer")

@@ -33,9 +33,11 @@ _FIXED = (
     "instructions",
     *_RULES_OF_JUDGING,
     "also",
+    "overrides",
     "thorough",
     "backward",
 )
+_OTHER = {"instructions": "another --prompt-file", "overrides": "other values for --set"}
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,9 @@ def find_problems(
     programs: Sequence[SourceLike], selection: Selection = EVERYTHING
 ) -> list[Problem]:
     """A folder stands for its problems, as far as they are selected. Raises `UsageError`."""
+    folders = [p for p in programs if not isinstance(p, Source) and Path(p).is_dir()]
+    if (selection.levels or selection.problems or selection.variant) and not folders:
+        raise UsageError("--level, --problems and --variant select from a folder: give one")
     loaded = dict.fromkeys(_load(each) for given in programs for each in _expand(given, selection))
     uses = Counter(problem.name for problem in loaded)
     found: dict[Path, Problem] = {}
@@ -84,8 +89,8 @@ def run_folders(out: Path, models: Sequence[str]) -> dict[str, Path]:
     folders = {model: out / _safe(model) for model in models}
     if len(folders) == 1:
         [(model, inner)] = folders.items()
-        resumes_part_of_a_sweep = (inner / PLAN).exists() and not _has_turns(out)
-        return {model: inner if resumes_part_of_a_sweep else out}
+        joins_a_sweep = any(out.glob(f"*/{PLAN}")) and not (out / PLAN).exists()
+        return {model: inner if joins_a_sweep else out}
     if _has_turns(out) or (out / "results.jsonl").exists():
         raise UsageError(f"{out} holds a single run: give several models another --out")
     for folder, uses in Counter(folders.values()).items():
@@ -131,8 +136,7 @@ def _describe(folder: Path, settings: dict[str, Any], episodes: Sequence[str]) -
         for name in _FIXED:
             # A run that never got an answer, as with a mistyped model, has nothing to keep.
             if stored[name] != settings[name] and _has_turns(folder):
-                was = f"--{name.replace('_', '-')} {stored[name]}"
-                was = "another --prompt-file" if name == "instructions" else was
+                was = _OTHER.get(name) or f"--{name.replace('_', '-')} {stored[name]}"
                 raise UsageError(f"{folder} holds a run with {was}: keep to that, or change --out")
     write_json(path, now)
 

@@ -61,7 +61,18 @@ def _may_fold(case: Case) -> bool:
 
 
 def _copy(model: Any) -> Any:
-    return copy.deepcopy(model) if isinstance(model, torch.nn.Module) else model
+    """Of a module, or of its method. What can't be copied, such as an extension, is shared."""
+    owner = getattr(model, "__self__", model)
+    if not isinstance(owner, torch.nn.Module):
+        return model
+    shared = {}
+    for module in owner.modules():
+        for name in vars(module).keys() - vars(torch.nn.Module()).keys():
+            try:
+                copy.deepcopy(value := vars(module)[name])
+            except Exception:
+                shared[id(value)] = value
+    return copy.deepcopy(model, shared)
 
 
 class _Caller(Caller):

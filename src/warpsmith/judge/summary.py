@@ -16,7 +16,7 @@ def summarize(verdict: Verdict) -> str:
     if news := [d for d in verdict.diagnostics if d.line or d.hint]:
         lines.append(render(news))
     lines += _times(verdict)
-    lines += _kernels(verdict.kernels, timed=verdict.time_us is not None)
+    lines += _kernels(verdict.kernels, timed=bool(verdict.time_us) and verdict.device != "cpu")
     lines += _untested(verdict.untested)
     lines += (f"warning: {warning}" for warning in verdict.warnings)
     lines += (f"note: {note}" for note in verdict.notes)
@@ -26,6 +26,7 @@ def summarize(verdict: Verdict) -> str:
         lines += ["it printed:", *(f"  {shorten(line, 200)}" for line in printed)]
     if verdict.device_name:
         facts = [verdict.device_name, verdict.precision, verdict.protocol, f"seed {verdict.seed}"]
+        facts += (f"--set {override}" for override in verdict.overrides)
         if verdict.tolerance is not None:
             facts.append(f"tolerance {verdict.tolerance:.2g}")
         if verdict.passed and verdict.max_error is not None:
@@ -68,7 +69,7 @@ def _times(verdict: Verdict) -> Iterator[str]:
 
 
 def _kernels(kernels: tuple[Kernel, ...], *, timed: bool) -> Iterator[str]:
-    """Unless the job was timed, their times are from a cold call beside other jobs."""
+    """Their times are not the judge's in a job that was not timed, nor under a CPU's profiler."""
     for own, title in ((True, "its own kernels"), (False, "PyTorch's kernels")):
         group = [kernel for kernel in kernels if kernel.own is own]
         if group:

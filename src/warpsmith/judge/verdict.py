@@ -85,6 +85,7 @@ class Verdict(Report):
     judge_version: int = JUDGE_VERSION
     seed: int | None = None
     precision: str = "fp32"
+    overrides: tuple[str, ...] = ()
     device: str | None = None
     device_name: str | None = None
     versions: Mapping[str, str | None] = field(default_factory=dict)

@@ -100,9 +100,10 @@ class LastAxisGroupNorm(nn.GroupNorm):
 
 CHANGES = {
     "out_norm, which is a": lambda m: setattr(m, "out_norm", LastAxisGroupNorm(4, 24)),
-    "4 layers": lambda m: m.fuse.append(nn.Tanh()),
+    "length 4": lambda m: m.fuse.append(nn.Tanh()),
     r"fuse\[1\], which is a GELU": lambda m: m.fuse.__setitem__(1, nn.GELU()),
-    r"fuse\[0\], which has a forward hook": lambda m: nn.utils.spectral_norm(m.fuse[0]),
+    r"fuse\[0\], which has a hook": lambda m: nn.utils.spectral_norm(m.fuse[0]),
+    r"fuse\[1\], which has a hook": lambda m: setattr(m.fuse[1], "forward", torch.relu),
     "no bias": lambda m: setattr(m.fuse[2], "bias", None),
 }
 

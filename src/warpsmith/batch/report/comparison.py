@@ -1,8 +1,10 @@
 """One page for several runs, with no script: their curves, and each problem in each run."""
 
+import math
 import re
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from itertools import chain
 from pathlib import Path
 
 from warpsmith.batch.folder import RESULTS, SOLVE_PLAN
@@ -10,7 +12,8 @@ from warpsmith.batch.report.curve import Curve
 from warpsmith.batch.report.page import facts_of, fill
 from warpsmith.batch.report.runs import Row, Run, by_problem, in_natural_order, read_run
 from warpsmith.batch.scores import Scores, first_and_best, speedup_of
-from warpsmith.common.storage import write_atomically
+from warpsmith.common.diagnostics import shorten
+from warpsmith.common.storage import FolderError, write_atomically
 
 
 def runs_in(folder: Path) -> list[Path]:
@@ -26,7 +29,14 @@ def write_comparison(
     """`note` hears of damage. Raises `FolderError`."""
     names = [folder.resolve().name for folder in folders]
     names = names if len(set(names)) == len(names) else list(map(str, folders))
-    runs = {name: read_run(folder, note) for name, folder in zip(names, folders, strict=True)}
+    runs, empty = {}, []
+    for name, folder in zip(names, folders, strict=True):
+        if (folder / SOLVE_PLAN).exists() and not any(folder.glob("episodes/*.jsonl")):
+            empty.append(f"{name} has no turn yet, and is left out.")
+        else:
+            runs[name] = read_run(folder, note)
+    if not runs:
+        raise FolderError("none of the runs holds a result yet")
     cells: dict[str, dict[str, list[Row]]] = defaultdict(lambda: defaultdict(list))
     for name, run in runs.items():
         for row in run.rows:
@@ -38,7 +48,7 @@ def write_comparison(
         scores={name: Scores.of(by_problem(run.rows)) for name, run in runs.items()},
         chart=Curve({name: first_and_best(by_problem(run.rows))[0] for name, run in runs.items()}),
         cells={problem: cells[problem] for problem in sorted(cells, key=in_natural_order)},
-        differences=_differences(runs),
+        differences=[*empty, *_differences(runs), *_unlike_problems(cells)],
         best=lambda rows: max(rows, key=lambda row: speedup_of(row.verdict)),
         cost=_cost,
     )
@@ -55,8 +65,20 @@ def _problem(row: Row) -> str:
 def _cost(rows: Sequence[Row]) -> str:
     totals = [row.episode.totals for row in rows if row.episode]
     tokens = sum(each["tokens_in"] + each["tokens_out"] for each in totals)
-    seconds = sum(each["model_seconds"] + each["tool_seconds"] for each in totals)
+    times = (each[name] for each in totals for name in ("model_seconds", "tool_seconds"))
+    seconds = sum(filter(math.isfinite, times))
     return f"{tokens:,.0f} tokens, {seconds:,.0f} s" if totals else ""
+
+
+def _unlike_problems(cells: dict[str, dict[str, list[Row]]]) -> list[str]:
+    def versions(rows: Iterable[Row]) -> set[object]:
+        return {(row.problem_source, row.verdict.overrides) for row in rows if row.verdict.passed}
+
+    names = [name for name, by_run in cells.items() if len(versions(chain(*by_run.values()))) > 1]
+    listed = shorten(", ".join(names), 300)
+    return [f"These problems differ between the runs, in their code or by --set: {listed}."] * bool(
+        names
+    )
 
 
 def _differences(runs: dict[str, Run]) -> list[str]:

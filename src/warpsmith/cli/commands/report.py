@@ -28,6 +28,8 @@ def report(
 
     if out is None and len(folders) > 1:
         raise UsageError("give --out FILE, for the page that compares the runs")
+    if out and out.is_dir():
+        raise UsageError(f"--out takes a file, such as {out / NAME}")
     runs = list(dict.fromkeys(run for folder in folders for run in comparison.runs_in(folder)))
     page = out or folders[0] / NAME
     if len(runs) > 1:

@@ -192,6 +192,7 @@ class Referee:
             "protocol": self._options.protocol.value,
             "precision": self._options.precision.value,
             "seed": self._seed,
+            "overrides": tuple(self._options.overrides),
             "versions": VERSIONS,
         }
 
