@@ -16,6 +16,8 @@ bench: .venv/.installed
 	$(BIN)/python -m warpsmith bench $(ARGS)
 
 test: lint
+	@# The tests start hundreds of processes, and the judge's write no bytecode of their own.
+	$(BIN)/python -m compileall -q src
 	$(BIN)/python -m pytest -n $(WORKERS) --maxprocesses 12 $(ARGS)
 
 quick: setup

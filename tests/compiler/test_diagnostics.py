@@ -120,8 +120,8 @@ def test_a_limit_of_the_shim_headers_is_never_the_users_error(cxx, tmp_path, cod
     ],
 )
 def test_what_goes_straight_to_the_stock_route(code, reason):
-    obstacle = headers.obstacle(Extension("name", code), discovery.find_torch())
-    assert obstacle is None if reason is None else reason in obstacle
+    obstacles = headers.obstacles(Extension("name", code), discovery.find_torch())
+    assert [reason in obstacle for obstacle in obstacles] == [True] * bool(reason)
 
 
 @pytest.mark.parametrize("file", [CPP, CUDA])

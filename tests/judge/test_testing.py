@@ -16,8 +16,17 @@ from warpsmith import testing
 from warpsmith.testing import assert_matches
 
 FOLDER = Path(__file__).with_name("cases")
-# These show only in timed calls, in a build, or in a process that may die.
-NEED_THE_JUDGE = ("failing/", "own_inputs", "stops_working", "cuda", "needs_", "invented_", "cpp")
+# These show only in timed calls, in a build, or in a process that may die or be patched.
+NEED_THE_JUDGE = (
+    "failing/",
+    "patches_",
+    "own_inputs",
+    "stops_working",
+    "cuda",
+    "needs_",
+    "invented_",
+    "cpp",
+)
 
 
 def _cases():
