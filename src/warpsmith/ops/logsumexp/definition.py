@@ -1,7 +1,5 @@
 """logsumexp in plain PyTorch."""
 
-import math
-
 from torch import Tensor
 
 from warpsmith.ops.core.checks import accumulator
@@ -10,13 +8,13 @@ from warpsmith.ops.core.routes import is_differentiated
 
 def logsumexp(x: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> Tensor:
     """The result is float32 for 16-bit inputs."""
-    wide = x.to(accumulator(x.dtype))
-    if not (wide.numel() and wide.is_floating_point() and is_differentiated(x)):
-        return wide.logsumexp(dim, keepdim)
+    if not (x.numel() and x.is_floating_point() and (x.itemsize < 4 or is_differentiated(x))):
+        return x.to(accumulator(x.dtype)).logsumexp(dim, keepdim)
     # PyTorch's gradient is exp(x - out), in which a large maximum has rounded the sum's log away.
-    top = wide.detach().amax(dim, keepdim=True).nan_to_num(0, 0, 0)
-    total = (wide - top).exp_().sum(dim, keepdim=True)
-    # Lines of -inf alone take a detour through ones, so that their gradient is 0 and not NaN.
-    void = total == 0
-    out = (total.masked_fill(void, 1).log() + top).masked_fill(void, -math.inf)
-    return out if keepdim else out.sum(dim)  # A DTensor has no squeeze of several dimensions.
+    wide = x.to(accumulator(x.dtype))
+    top = wide.detach().amax(dim, keepdim=True)
+    shift = top.nan_to_num(0, 0, 0)
+    shifted = wide.sub_(shift) if x.itemsize < 4 else wide - shift  # Our copy may be overwritten.
+    # Only a line of -inf alone sums to under 1. Clamped, its gradient is 0 and not NaN.
+    log_total = shifted.exp_().sum(dim, keepdim).clamp_min(0.5).log()
+    return log_total + (top if keepdim else top.sum(dim))  # A DTensor can't squeeze several.
