@@ -14,7 +14,7 @@ from warpsmith.ops.pairwise_readout.function import winning_edges
 from warpsmith.ops.reduction import heuristics
 from warpsmith.ops.reduction.cooperative import plan as cooperative
 from warpsmith.ops.reduction.per_thread import plan as per_thread
-from warpsmith.runtime import gpu, portable
+from warpsmith.runtime import driver, gpu, portable
 from warpsmith.runtime.loaded_plan import planned
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated")]
@@ -234,6 +234,22 @@ def test_block_groups_ignore_the_slots_of_an_earlier_call(monkeypatch):
     for x in (first, second):
         loaded(x, None, out)
         assert_close(out, x.double() / x.double().abs().mean(), 1e-5)
+
+
+@pytest.mark.parametrize(("shape", "dim"), [((1, 270001), 1), ((5000, 16), 0), ((501, 2601), 0)])
+def test_a_refused_cooperative_launch_falls_back(shape, dim, emulated, monkeypatch):
+    launch, refused = driver.Launcher.__call__, []
+
+    def refusing(self, *arguments):
+        if self.launches[-1].cooperative:
+            refused.append(self)
+            raise driver.LaunchRefusedError
+        launch(self, *arguments)
+
+    monkeypatch.setattr(driver.Launcher, "__call__", refusing)
+    check(lambda x: ws.l1_normalize(x, dim), torch.randn(shape))
+    assert refused
+    assert emulated and "cooperative" not in emulated
 
 
 def test_block_groups_take_over_from_clusters(emulated):

@@ -1,4 +1,5 @@
 import math
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -6,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 import warpsmith as ws
+from warpsmith.runtime import driver, gpu
 
 from . import cases, references
 from .cases import along, each, each_dtype, each_with_a_dtype, on, randn
@@ -174,3 +176,13 @@ def test_errors_name_the_argument(device):
         ws.l1_normalize(x, reduction="max")
     with pytest.raises(TypeError, match=r"\bx\b"):
         ws.l1_normalize(x.long())
+
+
+@pytest.mark.gpu
+@pytest.mark.usefixtures("fresh_plans")
+def test_a_process_with_fewer_sms_than_the_gpu_reports(monkeypatch):
+    facts, launcher, loaded = gpu.describe_gpu(0), driver.Launcher, []
+    monkeypatch.setattr(gpu, "describe_gpu", lambda _: replace(facts, sms=4 * facts.sms))
+    monkeypatch.setattr(driver, "Launcher", lambda *plan: loaded.append(plan[0]) or launcher(*plan))
+    check_l1(randn((4, 1 << 24), torch.float32, "cuda"), 1)
+    assert [launches[-1].cooperative for launches in loaded[:2]] == [True, False]

@@ -77,7 +77,9 @@ def kernels(plans):
 def assert_launchable(gpu, plans):
     for plan in plans:
         assert plan.launches
-        for launch in plan.launches:
+        assert bool(plan.fallback) == any(launch.cooperative for launch in plan.launches)
+        assert not any(launch.cooperative for launch in plan.fallback)
+        for launch in (*plan.launches, *plan.fallback):
             threads = math.prod(launch.threads)
             assert 0 < threads <= 512
             # Staged columns add up without shuffles, so their last warp may be a partial one.

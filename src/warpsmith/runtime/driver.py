@@ -14,6 +14,15 @@ from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.nvrtc import compile_kernel
 from warpsmith.runtime.plan import MOST_POINTERS, Fields, KernelInstance, Launch
 
+_REFUSALS = (
+    driver.CUresult.CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE,
+    driver.CUresult.CUDA_ERROR_NOT_SUPPORTED,
+)
+
+
+class LaunchRefusedError(RuntimeError):
+    """The context can't run all blocks at once, as under MPS or in a green context."""
+
 
 class _Attribute(ctypes.Structure):
     """`CUlaunchAttribute`, holding a cluster's size or a flag."""
@@ -139,5 +148,6 @@ def _entered(index: int) -> Iterator[None]:
 def _checked(result: tuple[Any, ...]) -> Any:
     if status := result[0]:
         reason = driver.cuGetErrorString(status)[1].decode()
-        raise RuntimeError(f"CUDA error: {reason} ({status.name})")
+        kind = LaunchRefusedError if status in _REFUSALS else RuntimeError
+        raise kind(f"CUDA error: {reason} ({status.name})")
     return result[-1]

@@ -2,7 +2,7 @@
 
 import functools
 import struct
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +13,7 @@ from warpsmith.runtime import gpu
 from warpsmith.runtime.plan import MOST_POINTERS, VECTOR_BYTES, Plan, View
 
 P = TypeVar("P", bound=Plan)
+Launching = Callable[[struct.Struct, Sequence[int], int], None]
 
 calls_seen: ContextVar[list[Any] | None] = ContextVar("calls_seen", default=None)
 """Where loaded plans note their calls, while a fast path is being recorded."""
@@ -26,7 +27,10 @@ class LoadedPlan(Generic[P]):
 
         self.plan = plan
         self.device = device
-        self.launch = Launcher(plan.launches, facts, device.index)
+        self.launch: Launching = Launcher(plan.launches, facts, device.index)
+        if plan.fallback:  # Its kernels are compiled only once they are needed.
+            fallback = functools.cache(lambda: Launcher(plan.fallback, facts, device.index))
+            self.launch = _with_fallback(self.launch, fallback)
 
     def __call__(self, *tensors: Tensor | None) -> None:
         """Launches on the current stream. `tensors` follow the workspace in the kernels' `Tensors`,
@@ -40,6 +44,19 @@ class LoadedPlan(Generic[P]):
         fields = (workspace, *tensors)
         layout = pointer_layout(tuple([t is not None for t in fields]))
         self.launch(layout, [t.data_ptr() for t in fields if t is not None], _stream(self.device))
+
+
+def _with_fallback(launch: Launching, fallback: Callable[[], Launching]) -> Launching:
+    """Each call tries again, since a program may enter and leave a green context."""
+    from warpsmith.runtime.driver import LaunchRefusedError
+
+    def either(layout: struct.Struct, pointers: Sequence[int], stream: int) -> None:
+        try:
+            launch(layout, pointers, stream)
+        except LaunchRefusedError:
+            fallback()(layout, pointers, stream)
+
+    return either
 
 
 @functools.cache

@@ -44,13 +44,16 @@ def plan_reduce_and_apply(gpu: Gpu, lines: Lines) -> Plan:
     tiling = registers.resident_tiling(gpu, lines)
     in_registers = tiling and (_suits_registers(gpu, lines) or _clashes_in_staging(lines))
     in_a_block = None if in_registers else staged.plan_in_a_block(gpu, lines)
-    if _suits_groups(gpu, lines, tiling, in_a_block) and (plan := plan_cooperative(gpu, lines)):
-        return plan
     if in_a_block:
-        return in_a_block
-    if tiling:
-        return registers.plan_resident(lines, tiling)
-    return _two_passes(gpu, lines.numbered())
+        other = in_a_block
+    elif tiling:
+        other = registers.plan_resident(lines, tiling)
+    else:
+        other = _two_passes(gpu, lines.numbered())
+    if _suits_groups(gpu, lines, tiling, in_a_block) and (plan := plan_cooperative(gpu, lines)):
+        workspace_bytes = max(plan.workspace_bytes, other.workspace_bytes)
+        return Plan(plan.launches, workspace_bytes, fallback=other.launches)
+    return other
 
 
 def _two_passes(gpu: Gpu, lines: Lines) -> Plan:
