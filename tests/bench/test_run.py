@@ -3,10 +3,11 @@ import torch
 
 import warpsmith as ws
 from warpsmith.bench import run
-from warpsmith.bench.operators import LogSumExp
-from warpsmith.bench.report import Result
+from warpsmith.bench.operators import LogSumExp, MixtureLogProb
+from warpsmith.bench.report import Result, load_report
 from warpsmith.bench.run import run_benchmark
 from warpsmith.bench.suite import Selection
+from warpsmith.measure.timing import Timing
 
 CASES = [LogSumExp((4, 50), (1,)), LogSumExp((5, 50), (1,))]
 
@@ -65,6 +66,41 @@ def test_a_failing_baseline_leaves_our_result_standing(monkeypatch):
         assert result.status == "pass"
         assert result.measurements["compiled"].status == "out_of_memory"
         assert "vs_compiled" not in result.metrics
+
+
+def test_the_baseline_is_the_fastest_plain_form_that_runs(monkeypatch):
+    forms = [raising(torch.OutOfMemoryError()), *[lambda x, us=us: us for us in (9.0, 2.0, 5.0)]]
+    monkeypatch.setattr(LogSumExp, "plain_forms", lambda _: forms)
+    monkeypatch.setattr(
+        run, "time_device", lambda call, _: Timing((torch.as_tensor(call()).max().item(),))
+    )
+    assert [result.time_us("eager") for result in results()] == [2.0, 2.0]
+
+
+def test_the_plain_forms_of_a_mixture_agree():
+    case = MixtureLogProb(50, 7, 5)
+    inputs = [x.double() for x in case.inputs(torch.Generator().manual_seed(0))]
+    direct, expanded = (form(*inputs) for form in case.plain_forms())
+    torch.testing.assert_close(expanded, direct)
+
+
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_programs_are_checked_with_gradients_and_timed_by_the_wall(device, tmp_path):
+    report = run_benchmark(Selection(programs=True, quick=True), device=device)
+    assert report.passed, [result.message for result in report.results]
+    assert {(r.timed, r.timer) for r in report.results} == {("forward+backward", "loop")}
+    assert all("vs_eager" in result.metrics for result in report.results)
+    report.save(tmp_path / "programs.json")
+    assert load_report(tmp_path / "programs.json").suite == "programs"
+
+
+def test_a_program_with_new_shapes_is_timed_on_no_shape_twice(monkeypatch):
+    shapes, right = [], ws.logsumexp
+    monkeypatch.setattr(ws, "logsumexp", lambda x, dim: shapes.append(x.shape) or right(x, dim))
+    (result,) = run_benchmark(Selection(programs=True, only=["new"]), device="cpu").results
+    timed = shapes[-result.measurements["ours"].repeats :]
+    assert len(timed) > 1
+    assert all(shapes.count(shape) == 1 for shape in timed)
 
 
 def test_nothing_runs_after_the_gpu_is_lost(monkeypatch):

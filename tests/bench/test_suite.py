@@ -71,7 +71,7 @@ def test_a_seed_fixes_the_sweep():
 @pytest.mark.parametrize("seed", range(5))
 def test_the_sweep_covers_the_range(seed):
     workloads = select(Selection(sweep=True, seed=seed))
-    l1, lse, sampling, readout = (
+    l1, lse, sampling, mixtures, readout = (
         [w.case for w in workloads if w.case.operator == operator] for operator in OPERATORS
     )
 
@@ -86,7 +86,17 @@ def test_the_sweep_covers_the_range(seed):
         assert {case.dtype for case in cases} == {torch.float32, torch.float16, torch.bfloat16}
     assert {case.dims for case in lse} == {(0,), (1,), (0, 2)}
     assert (extent(sampling, "d"), extent(sampling, "k")) == ((1, 512), (1, 256))
+    assert 490_000 < max(case.k * case.d for case in mixtures) <= 500_000
     assert (extent(readout, "n"), extent(readout, "edges")) == ((5, 2000), (2, 100))
     assert extent(readout, "d") == extent(readout, "h") == (20, 512)
     assert sum(SWEEP_FLOOR in w.targets for w in workloads) > 40
     assert 10 < sum(AS_FAST_AS_COMPILED in w.targets for w in workloads) < 30
+
+
+def test_programs_have_targets_against_eager_and_are_chosen_by_name():
+    workloads = select(Selection(programs=True, backward=True))
+    assert len(workloads) == 7
+    assert {target.metric for w in workloads for target in w.targets} == {"vs_eager"}
+    assert names(programs=True, only=["crf"]) == ["program CRF T=128 B=32 K=17 f32"]
+    with pytest.raises(SelectionError, match="-k"):
+        names(programs=True, sweep=True)

@@ -85,7 +85,7 @@ def _bars(report: Report) -> Figure:
             [result for result in large if result.bound_by != "memory"],
         ),
         _Panel(
-            "Small inputs",
+            "Programs" if report.suite == "programs" else "Small inputs",
             "relative speed, and wall time for a call in a Python loop",
             [result for result in shown if result.timer == "loop"],
         ),
@@ -110,6 +110,7 @@ def _bars(report: Report) -> Figure:
             axes = _axes(figure, left + labels, top, width - labels - 0.3, row * len(panel.results))
             _draw_panel(axes, panel, labels)
     passes = "Backward passes" if report.backward else "Forward passes"
+    passes = "Training steps" if report.suite == "programs" else passes
     present = [name for name in _SERIES if any(result.time_us(name) for result in shown)]
     handles = [Patch(label=_SERIES[name][0], color=_SERIES[name][1]) for name in present]
     _header(figure, report, f"{passes}: longer is faster", handles)

@@ -14,6 +14,7 @@ from warpsmith.measure.roofline import Roofline
 FORMAT = 1
 
 Status = Literal["pass", "wrong", "error", "out_of_memory", "skipped"]
+Suite = Literal["standard", "quick", "sweep", "programs"]
 
 
 @dataclass
@@ -83,7 +84,7 @@ class Report:
     card: GpuProperties | None
     versions: dict[str, str | None]
     ceilings: Roofline | None
-    suite: Literal["standard", "quick", "sweep"]
+    suite: Suite
     path: Literal["kernels", "portable", "pytorch"]
     backward: bool
     seed: int

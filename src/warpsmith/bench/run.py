@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -14,13 +14,13 @@ from functools import partial
 import torch
 
 from warpsmith.bench.check import as_tuple, check, evaluate, gradients, with_grad
-from warpsmith.bench.report import Measurement, Report, Result
+from warpsmith.bench.report import Measurement, Report, Result, Suite
 from warpsmith.bench.suite import Selection, select
 from warpsmith.bench.workload import DTYPE_NAMES, Case, Function, Tensors, Workload
 from warpsmith.measure.activity import peak_memory, trace
 from warpsmith.measure.device import choose_device, describe_gpu, software_versions
 from warpsmith.measure.roofline import Roofline, float32_products, measure_roofline
-from warpsmith.measure.timing import Timing, synchronize, time_device, time_loop
+from warpsmith.measure.timing import Timing, synchronize, time_device, time_loop, time_steps
 from warpsmith.runtime import gpu
 
 Progress = Callable[[Report, int], None]
@@ -58,7 +58,7 @@ def run_benchmark(
             card=describe_gpu(where) if on_gpu else None,
             versions=software_versions(),
             ceilings=measure_roofline(where) if on_gpu else None,
-            suite="sweep" if selection.sweep else "quick" if selection.quick else "standard",
+            suite=_suite(selection),
             path="pytorch" if not on_gpu else "portable" if selection.portable else "kernels",
             backward=selection.backward,
             seed=selection.seed,
@@ -84,7 +84,14 @@ def fitted_to(selection: Selection, device: torch.device) -> Selection:
         selection,
         quick=selection.quick or device.type == "cpu",
         portable=selection.portable or gpu.portable_forced,
+        backward=selection.backward or selection.programs,
     )
+
+
+def _suite(selection: Selection) -> Suite:
+    if selection.programs:
+        return "programs"
+    return "sweep" if selection.sweep else "quick" if selection.quick else "standard"
 
 
 @dataclass
@@ -136,8 +143,8 @@ class _Runner:
         )
         if backward:
             result.timed = "backward" if case.times_backward_alone else "forward+backward"
-            result.timer = "device"
-        if self.roofline:
+            result.timer = "loop" if self.selection.programs else "device"
+        if self.roofline and not self.selection.programs:
             memory_us, compute_us = cost.memory_us(self.roofline), cost.compute_us(self.roofline)
             result.limit_us = max(memory_us, compute_us)
             result.bound_by = "memory" if memory_us >= compute_us else "compute"
@@ -165,22 +172,28 @@ class _Runner:
             )
             return
 
-        def measure(name: str, function: Function) -> Measurement:
-            measurement = result.measurements[name] = Measurement()
+        def measure(function: Function) -> Measurement:
+            measurement = Measurement()
             with self._recording_failure(measurement):
                 self._measure(case, function, inputs, cotangents, result, measurement)
             return measurement
 
-        ours = measure("ours", case.ours)
+        def fastest(forms: Iterable[Function]) -> Measurement:
+            return min(map(measure, forms), key=lambda measured: measured.time_us or math.inf)
+
+        ours = result.measurements["ours"] = measure(case.ours)
         if ours.status != "pass":
             result.status, result.message = ours.status, ours.message
             return
-        measure("eager", case.plain)
+        result.measurements["eager"] = fastest(case.plain_forms())
         if self.compile_peer and workload.headline and not self.device_lost:
             # Without the reset, Dynamo would reach its limit of recompilations and run eagerly.
             torch.compiler.reset()
             with warnings.catch_warnings(action="ignore"):  # Inductor's advice, such as on TF32.
-                measure("compiled", torch.compile(case.plain, dynamic=False, fullgraph=True))
+                result.measurements["compiled"] = fastest(
+                    torch.compile(form, dynamic=False, fullgraph=True)
+                    for form in case.plain_forms()
+                )
 
     def _measure(
         self,
@@ -202,14 +215,17 @@ class _Runner:
                 measurement.extra_bytes = torch.cuda.max_memory_allocated(self.device) - held
                 raise
 
-        if cotangents is None:
-            timer = time_loop if result.timer == "loop" else time_device
+        timer = time_loop if result.timer == "loop" else time_device
+        if steps := case.steps(self._generator(case)):
+            calls = (partial(evaluate, case, function, step, cotangents) for step in steps)
+            timing = time_steps(calls, self.device)
+        elif cotangents is None:
             with torch.no_grad():
                 timing = timer(partial(function, *inputs), self.device)
         elif case.times_backward_alone:
             timing = _time_backward(function, with_grad(case, inputs), cotangents, self.device)
         else:
-            timing = time_device(whole, self.device)
+            timing = timer(whole, self.device)
         measurement.time_us = round(timing.median_us, 2)
         measurement.spread = round(timing.spread, 4)
         measurement.repeats = len(timing.samples_us)

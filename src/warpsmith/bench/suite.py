@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from warpsmith.bench.operators import OPERATORS
+from warpsmith.bench.programs import Program
 from warpsmith.bench.targets import AS_FAST_AS_COMPILED, AS_FAST_AS_EAGER
 from warpsmith.bench.workload import Case, Workload
 
@@ -29,6 +30,8 @@ class Selection:
     seed: int = 0
     backward: bool = False
     portable: bool = False
+    programs: bool = False
+    """Whole training steps in place of single operators."""
 
 
 def select(selection: Selection) -> list[Workload]:
@@ -36,10 +39,12 @@ def select(selection: Selection) -> list[Workload]:
     for operator in selection.operators:
         if operator not in OPERATORS:
             raise SelectionError(f"{operator!r} is no operator: choose from {', '.join(OPERATORS)}")
+    if selection.programs and (selection.sweep or selection.operators):
+        raise SelectionError("--programs takes no operator and no --sweep: choose among them by -k")
+    entries = [OPERATORS[name] for name in OPERATORS if name in (selection.operators or OPERATORS)]
     workloads = [
         workload
-        for operator, entry in OPERATORS.items()
-        if operator in selection.operators or not selection.operators
+        for entry in ([Program] if selection.programs else entries)
         for workload in _of_operator(entry, selection)
         if not selection.only or any(_matches(workload.case.name, p) for p in selection.only)
     ]
@@ -61,7 +66,7 @@ def _of_operator(entry: type[Case], selection: Selection) -> list[Workload]:
         return _sweep(entry, selection)
     if selection.quick:
         return [Workload(case) for case in entry.quick()]
-    if selection.backward:
+    if selection.backward and not selection.programs:
         return [
             replace(w, targets=w.backward_targets) for w in entry.standard() if w.backward_targets
         ]

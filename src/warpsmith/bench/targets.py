@@ -53,6 +53,7 @@ class Target:
 LITTLE_MEMORY = Target("extra_mib", 32)
 TENTH_OF_EAGER_MEMORY = Target("eager_memory_share", 0.1)
 AS_FAST_AS_EAGER = Target("vs_eager", 1)
+NEAR_EAGER = Target("vs_eager", 1 / 1.5)
 AS_FAST_AS_COMPILED = Target("vs_compiled", 1 / 1.03)
 SWEEP_FLOOR = Target("limit_share", 0.75)
 SWEEP_MEDIAN = Target("median_limit_share", 0.93)

@@ -93,6 +93,14 @@ class Case(ABC):
     def plain(self, *inputs: torch.Tensor) -> torch.Tensor | Tensors:
         """What a user would write in PyTorch: the baseline, eager and under torch.compile."""
 
+    def plain_forms(self) -> list[Function]:
+        """The ways in which users write it. The fastest is the baseline."""
+        return [self.plain]
+
+    def steps(self, generator: torch.Generator) -> Iterator[Tensors] | None:
+        """For a program whose shapes change, the inputs of its steps. Each is timed once."""
+        return None
+
     def cotangents(self, generator: torch.Generator, outputs: Tensors) -> Tensors:
         """Random gradients of the outputs."""
         return tuple(randn(generator, out.dtype, *out.shape) for out in outputs)

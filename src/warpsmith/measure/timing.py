@@ -2,8 +2,9 @@
 
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 
@@ -98,6 +99,17 @@ def time_loop(call: Call, device: torch.device, *, batches: int = 15) -> Timing:
     batch_us(3)
     calls = max(1, round(_BATCH_SECONDS * 1e6 / batch_us(10)))
     return Timing(tuple(batch_us(calls) for _ in range(batches)))
+
+
+def time_steps(calls: Iterable[Call], device: torch.device) -> Timing:
+    """Wall time of each call, from an idle GPU to an idle GPU. None is repeated or warmed up."""
+
+    def finish(call: Call) -> None:
+        call()
+        synchronize(device)
+
+    idle = partial(synchronize, device)
+    return Timing(tuple(_time_on_host(idle, partial(finish, call)) for call in calls))
 
 
 def _time_on_host(setup: Call, call: Call) -> float:

@@ -3,8 +3,15 @@
 from warpsmith.bench.operators.importance_sampling import ImportanceSampling
 from warpsmith.bench.operators.l1_normalize import L1Normalize
 from warpsmith.bench.operators.logsumexp import LogSumExp
+from warpsmith.bench.operators.mixture_log_prob import MixtureLogProb
 from warpsmith.bench.operators.pairwise_readout import PairwiseReadout
 from warpsmith.bench.workload import Case
 
-_ENTRIES: tuple[type[Case], ...] = (L1Normalize, LogSumExp, ImportanceSampling, PairwiseReadout)
+_ENTRIES: tuple[type[Case], ...] = (
+    L1Normalize,
+    LogSumExp,
+    ImportanceSampling,
+    MixtureLogProb,
+    PairwiseReadout,
+)
 OPERATORS = {entry.operator: entry for entry in _ENTRIES}

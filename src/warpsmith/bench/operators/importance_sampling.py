@@ -8,6 +8,7 @@ import torch
 
 import warpsmith as ws
 from warpsmith.bench.check import map_slices
+from warpsmith.bench.operators.mixture_log_prob import log_mixture, log_normal, mixture_bound
 from warpsmith.bench.targets import LITTLE_MEMORY, TENTH_OF_EAGER_MEMORY, Target
 from warpsmith.bench.workload import (
     DTYPE_NAMES,
@@ -20,7 +21,6 @@ from warpsmith.bench.workload import (
     randn,
     spanning,
 )
-from warpsmith.measure.error import BASE_BOUND
 
 _Q_STD = 3.0
 
@@ -86,9 +86,7 @@ class ImportanceSampling(Case):
         return in_slices
 
     def base_bound(self, inputs: Tensors) -> float:
-        samples, *mixture, _, _ = inputs
-        typical_log_p = float(_log_mixture(samples[:256], *mixture).abs().mean())
-        return BASE_BOUND * max(1, typical_log_p / 10)
+        return mixture_bound(*inputs[:4])
 
     @classmethod
     def standard(cls) -> list[Workload]:
@@ -114,19 +112,9 @@ class ImportanceSampling(Case):
             yield cls(n, d, k, rng.choice(list(DTYPE_NAMES)))
 
 
-def _log_normal(x: torch.Tensor, mu: torch.Tensor, std: torch.Tensor) -> torch.Tensor:
-    return (-0.5 * ((x - mu) / std) ** 2 - std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-
-def _log_mixture(
-    samples: torch.Tensor, weights: torch.Tensor, mus: torch.Tensor, stds: torch.Tensor
-) -> torch.Tensor:
-    return torch.logsumexp(_log_normal(samples.unsqueeze(1), mus, stds) + weights.log(), dim=1)
-
-
 def _log_weights(samples: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:
     weights, mus, stds, q_mu, q_std = parameters
-    return _log_mixture(samples, weights, mus, stds) - _log_normal(samples, q_mu, q_std)
+    return log_mixture(samples, weights, mus, stds) - log_normal(samples, q_mu, q_std)
 
 
 def _estimate(samples: torch.Tensor, log_w: torch.Tensor) -> Tensors:

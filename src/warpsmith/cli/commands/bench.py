@@ -29,6 +29,9 @@ def bench(
     sweep: Annotated[
         bool, Option("--sweep", help="Random workloads from the operators' whole range.")
     ] = False,
+    programs: Annotated[
+        bool, Option("--programs", help="Training steps that call the operators, in wall time.")
+    ] = False,
     seed: Annotated[int, Option(help="Draws the data, and the workloads of the sweep.")] = 0,
     only: Annotated[
         list[str] | None,
@@ -65,7 +68,9 @@ def bench(
     from warpsmith.bench import run, suite, table
     from warpsmith.measure.device import DeviceError, choose_device
 
-    selection = suite.Selection(operators or (), only or (), quick, sweep, seed, backward, portable)
+    selection = suite.Selection(
+        operators or (), only or (), quick, sweep, seed, backward, portable, programs
+    )
     try:
         workloads = suite.select(run.fitted_to(selection, choose_device(device)))
     except (DeviceError, suite.SelectionError) as error:

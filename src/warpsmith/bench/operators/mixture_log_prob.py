@@ -1,0 +1,120 @@
+import math
+import random
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import torch
+from torch import Tensor
+
+import warpsmith as ws
+from warpsmith.bench.check import map_slices
+from warpsmith.bench.targets import AS_FAST_AS_EAGER, NEAR_EAGER, Target
+from warpsmith.bench.workload import (
+    DTYPE_NAMES,
+    Case,
+    Cost,
+    Function,
+    Tensors,
+    Workload,
+    log_uniform,
+    randn,
+    spanning,
+)
+from warpsmith.measure.error import BASE_BOUND
+
+_MOST_PARAMETERS = 500_000  # K·D, in the sweep.
+
+
+@dataclass(frozen=True)
+class MixtureLogProb(Case):
+    """The fit of a mixture to data: the means and standard deviations train."""
+
+    operator = "mixture_log_prob"
+    logarithms = frozenset({0})
+    constants = frozenset({0, 1})
+
+    n: int
+    d: int
+    k: int
+    dtype: torch.dtype = torch.float32
+
+    @property
+    def label(self) -> str:
+        return f"N={self.n} D={self.d} K={self.k}"
+
+    @property
+    def input_bytes(self) -> int:
+        return self.n * self.d * self.dtype.itemsize
+
+    def cost(self, backward: bool) -> Cost:
+        # Two matrix products, and two more for the gradients.
+        passes = 2 if backward else 1
+        moved = self.input_bytes + 4 * (self.n + 2 * self.k * self.d)
+        return Cost(passes * moved, passes * 4 * self.n * self.d * self.k, "3xtf32")
+
+    def inputs(self, generator: torch.Generator) -> Tensors:
+        # The components overlap in any number of dimensions, so that all of them count.
+        mus, log_stds = randn(generator, torch.float32, 2, self.k, self.d) / math.sqrt(self.d)
+        weights = randn(generator, torch.float32, self.k).softmax(0)
+        return randn(generator, self.dtype, self.n, self.d), weights, mus, (0.3 * log_stds).exp()
+
+    def ours(self, *inputs: Tensor) -> Tensor:
+        return ws.mixture_log_prob(*inputs)
+
+    def plain(self, *inputs: Tensor) -> Tensor:
+        return log_mixture(*inputs)
+
+    def plain_forms(self) -> list[Function]:
+        return [self.plain, _by_matrix_products]
+
+    def reference(self, inputs: Tensors, backward: bool) -> Function:
+        def in_slices(samples: Tensor, *mixture: Tensor) -> Tensor:
+            return map_slices(log_mixture, [samples], mixture, dim=0, elements_each=self.k * self.d)
+
+        return in_slices
+
+    def base_bound(self, inputs: Tensors) -> float:
+        return mixture_bound(*inputs)
+
+    @classmethod
+    def standard(cls) -> list[Workload]:
+        def fit(d: int, k: int, target: Target) -> Workload:
+            return Workload(cls(50_000, d, k), (target,), (target,), headline=False)
+
+        moderate = [fit(d, k, AS_FAST_AS_EAGER) for d, k in ((128, 256), (512, 64), (64, 1024))]
+        return [*moderate, fit(768, 256, NEAR_EAGER)]
+
+    @classmethod
+    def quick(cls) -> list[Case]:
+        return [cls(1024, 48, 40)]
+
+    @classmethod
+    def sweep(cls, rng: random.Random, max_bytes: int) -> Iterator[Self]:
+        for size in spanning(rng, 16, min(_MOST_PARAMETERS, max_bytes // 64), 16):
+            d = log_uniform(rng, max(1, size // 2048), min(size, 2048))
+            k = size // d
+            # The matrix products hold N × D and N × K values, and the check computes N × K × D.
+            most = max(2, min(max_bytes // (16 * max(d, k)), 8 * max_bytes // size))
+            n = log_uniform(rng, max(2, most // 16), most)
+            yield cls(n, d, k, rng.choice(list(DTYPE_NAMES)))
+
+
+def log_normal(x: Tensor, mu: Tensor, std: Tensor) -> Tensor:
+    return (-0.5 * ((x - mu) / std) ** 2 - std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
+
+
+def log_mixture(samples: Tensor, weights: Tensor, mus: Tensor, stds: Tensor) -> Tensor:
+    return torch.logsumexp(log_normal(samples.unsqueeze(1), mus, stds) + weights.log(), dim=1)
+
+
+def mixture_bound(samples: Tensor, *mixture: Tensor) -> float:
+    typical_log_p = float(log_mixture(samples[:256], *mixture).abs().mean())
+    return BASE_BOUND * max(1, typical_log_p / 10)
+
+
+def _by_matrix_products(samples: Tensor, weights: Tensor, mus: Tensor, stds: Tensor) -> Tensor:
+    """With the square expanded, as scikit-learn has it. It cancels far from the origin."""
+    x, precisions = samples.to(mus.dtype), stds**-2
+    at_origin = log_normal(mus.new_zeros(()), mus, stds) + weights.log()
+    return torch.logsumexp(at_origin + x @ (mus * precisions).T - x**2 @ (precisions / 2).T, dim=1)
