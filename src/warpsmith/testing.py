@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from warpsmith.judge import FurtherCheck, Options, in_process
+from warpsmith.judge import FurtherCheck, Options, Status, in_process
 from warpsmith.judge.model.weights import weights
 from warpsmith.judge.verdict import Failure
 
@@ -46,7 +46,8 @@ def assert_matches(
     if not verdict.passed:
         hints = "".join(f" {fault.hint}" for fault in verdict.diagnostics[:1] if fault.hint)
         message = f"{verdict.status}: {verdict.message}{hints}\nseed={options.seed} repeats this."
-        raise AssertionError(message) from None if isinstance(case.error, Failure) else case.error
+        cause = case.reference_error if verdict.status is Status.BAD_PROBLEM else case.error
+        raise AssertionError(message) from None if isinstance(cause, Failure) else cause
     for message in (*(w.message for w in verdict.warnings), *_blind_spots(case, options)):
         warnings.warn(message, stacklevel=2)
 

@@ -117,6 +117,14 @@ def test_several_variants_need_a_choice(fork):
     assert len(find_pairs(fork, fork / "runs", Selection(levels=[2])).pairs) == 1
 
 
+def test_a_listing_refuses_an_unknown_constant(fork):
+    for command in (["batch", fork, fork / "runs"], ["solve", fork]):
+        flags = ["--variant", "popcorn", "--set", "absent=1", "--list"]
+        result = CliRunner().invoke(app, [*map(str, command), *flags])
+        assert result.exit_code == 2
+        assert "no constant absent" in result.output
+
+
 def test_batch_and_solve_select_alike(fork):
     flags = ("--variant", "popcorn", "--level", "1", "--problems", "2-99")
     pair = {"problem": "level1/popcorn/26_Sum.py", "solution": "level_1_problem_26_kernel.py"}

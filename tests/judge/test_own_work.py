@@ -51,6 +51,20 @@ def test_a_cpp_file_gets_the_inputs_then_parameters_then_buffers(judge, affine, 
 
 
 @slow
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [
+        ("namespace ops::cpu { namespace {", "} }"),
+        ("namespace detail { int forward(int n) { return n; } }", ""),
+    ],
+)
+def test_a_forward_is_found_among_namespaces(judge, affine, tmp_path, before, after):
+    text = FORWARD.replace("\n", f"\n{before}\n", 1) + after
+    verdict = judge.check(affine, write(tmp_path, "affine.cpp", text), CPU)
+    assert verdict.passed, verdict.message
+
+
+@slow
 def test_a_forward_that_does_not_fit_is_told_what_it_gets(judge, files, tmp_path):
     verdict = judge.check(files.problem("x"), write(tmp_path, "affine.cpp", FORWARD), CPU)
     assert verdict.status == "compile_error"

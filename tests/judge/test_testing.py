@@ -1,5 +1,6 @@
 """`assert_matches`, which runs the judge's checks in the caller's process."""
 
+import copy
 import doctest
 import random
 import runpy
@@ -67,6 +68,23 @@ def test_the_candidates_error_keeps_its_traceback():
     with pytest.raises(AssertionError, match="runtime_error") as caught:
         assert_matches(lambda x: x.mull(2), torch.neg, torch.randn(3))
     assert isinstance(caught.value.__cause__, AttributeError)
+
+
+def test_the_references_error_keeps_its_traceback():
+    with pytest.raises(AssertionError, match="bad_problem") as caught:
+        assert_matches(torch.neg, lambda x: x.mull(2), torch.randn(3))
+    assert isinstance(caught.value.__cause__, AttributeError)
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+def test_a_scripted_module_gives_its_gradients():
+    model, x = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh()), torch.randn(4, 8)
+    scripted, frozen = torch.jit.script(model), copy.deepcopy(model).requires_grad_(False)
+    assert_matches(scripted, model, x, also="gradients")
+    assert_matches(scripted.forward, model, x)
+    frozen[0].bias.requires_grad_()
+    with pytest.raises(AssertionError, match=r"weight\.grad"):
+        assert_matches(frozen, scripted, x, also="gradients")
 
 
 def test_a_tolerance_lets_an_approximation_pass():

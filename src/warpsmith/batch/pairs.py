@@ -9,6 +9,7 @@ from warpsmith.common import kernelbench_names as names
 from warpsmith.common.selection import ProblemFile, Selection, files_in, list_problems, select
 from warpsmith.common.source import CPP_SUFFIXES
 from warpsmith.common.stored_source import Shared, StoredSource
+from warpsmith.judge import Options
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,11 @@ class Pairing:
     pairs: tuple[Pair, ...]
     unpaired: tuple[str, ...]
     """The solutions that answer no problem."""
+
+    def check_overrides(self, options: Options) -> None:
+        """Raises `UsageError` if some problem lacks a constant that `--set` names."""
+        for source in filter(None, {pair.problem.source for pair in self.pairs}):
+            options.applied_to(source)
 
 
 def find_pairs(problems: Path, solutions: Path, selection: Selection) -> Pairing:

@@ -54,8 +54,7 @@ def run_batch(
     pairing = find_pairs(Path(problems), Path(solutions), selection)
     for name in pairing.unpaired:
         observer.note(f"{name} pairs with no problem, and is left out")
-    for source in filter(None, {pair.problem.source for pair in pairing.pairs}):
-        options.applied_to(source)  # An unknown constant is refused before anything is judged.
+    pairing.check_overrides(options)
     pairs = {key_of(pair, options): pair for pair in pairing.pairs}
 
     folder = Folder(Path(out), lambda fault: observer.note(f"{fault}, and is passed over"))

@@ -3,11 +3,12 @@
 The checks are the usual ones. There is no sandbox, no time limit and no lock on the GPU.
 """
 
+import contextlib
 import copy
 import functools
 import os
 import types
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -40,6 +41,7 @@ class Case:
     inputs: Inputs
     error: BaseException | None = None
     """The last that the candidate raised."""
+    reference_error: BaseException | None = None
 
 
 def check(case: Case, options: Options) -> Verdict:
@@ -72,7 +74,14 @@ def _copy(model: Any) -> Any:
                 copy.deepcopy(value := vars(module)[name])
             except Exception:
                 shared[id(value)] = value
-    return copy.deepcopy(model, shared)
+    twin = copy.deepcopy(model, shared)
+    # TorchScript copies a parameter by `clone`, which gives no leaf.
+    for old, new in zip(
+        owner.parameters(), getattr(twin, "__self__", twin).parameters(), strict=True
+    ):
+        if not new.is_leaf or new.requires_grad != old.requires_grad:
+            new.detach_().requires_grad_(old.requires_grad)
+    return twin
 
 
 class _Caller(Caller):
@@ -117,6 +126,15 @@ class _Reference(Reference):
         constants = ConstantWeights(self.seed, None if vary else (), alike=alike)
         self.model = constants.vary(_copy(self._case.reference))
         self.constants, self.varied_weights = constants.constants, constants.starts_in(self.model)
+
+    @contextlib.contextmanager
+    def problem_code(self, what: str, detail: str = "") -> Iterator[None]:
+        with super().problem_code(what, detail):
+            try:
+                yield
+            except Exception as error:
+                self._case.reference_error = error
+                raise
 
     def _import_problem(self) -> tuple[Any, list[Any]]:
         def cut_loose(tensor: torch.Tensor) -> torch.Tensor:

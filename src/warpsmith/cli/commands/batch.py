@@ -64,7 +64,7 @@ def batch(
     """Evaluate a folder of solutions. The same command continues a run that was stopped."""
     selection = read_selection(level, only, variant, samples)
     if list_only:
-        return _list(find_pairs(problems, solutions, selection), as_json)
+        return _list(find_pairs(problems, solutions, selection), options, as_json)
     if out is None:
         raise UsageError("give --out DIR, for the results")
     with _Display() as bar:
@@ -74,7 +74,8 @@ def batch(
     raise typer.Exit(2 if Status.UNAVAILABLE in summary.scores.counts else 0)
 
 
-def _list(pairing: Pairing, as_json: bool) -> None:
+def _list(pairing: Pairing, options: Options, as_json: bool) -> None:
+    pairing.check_overrides(options)
     rows = [
         {"problem": pair.problem.name, "solution": pair.solution and pair.solution.name}
         for pair in pairing.pairs

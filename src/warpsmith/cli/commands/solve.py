@@ -108,7 +108,8 @@ def solve(
     """Let a language model write the solution, through any OpenAI-compatible server."""
     selection = read_selection(level, only, variant)
     if list_only:
-        paths = [str(problem.source.path) for problem in find_problems(problems, selection)]
+        found = find_problems(problems, selection)
+        paths = [str(options.applied_to(problem.source).path) for problem in found]
         return echo(
             json.dumps({"format": FORMAT, "problems": paths}) if as_json else "\n".join(paths)
         )

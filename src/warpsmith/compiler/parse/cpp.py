@@ -4,7 +4,7 @@ import bisect
 import re
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 _COMMENT_OR_STRING = re.compile(
@@ -41,6 +41,8 @@ class Function:
     parameters: tuple[str, ...]
     body: range | None
     """The lines of a definition."""
+    namespace: str = ""
+    """Such as `::ops::detail`. Empty for the global one."""
 
     @property
     def is_kernel(self) -> bool:
@@ -122,6 +124,7 @@ class Code:
         text = _DIRECTIVE.sub(_blank, self.bare)
         start, marks = 0, re.compile(r"[;{}(]")
         position, line, counted = 0, 1, 0
+        scopes: list[str] = []
         while mark := marks.search(text, position):
             position = mark.end()
             if mark[0] == "(":
@@ -131,10 +134,15 @@ class Code:
             scope = re.search(r'(\bnamespace\b[\w\s:]*|\bextern\s*"\s*"\s*)$', head)
             if mark[0] == "{" and not scope:
                 position = closing(text, mark.start()) + 1
+            elif mark[0] == "{" and scope:
+                named = re.fullmatch(r"namespace\s+(\w[\w\s:]*)", scope[0])
+                scopes.append("::" + "".join(named[1].split()) if named else "")
+            elif mark[0] == "}":
+                del scopes[-1:]
             line, counted = line + text.count("\n", counted, start), start
             last = line + text.count("\n", start, position) if mark[0] == "{" else None
             if not scope and (function := _function(head, line, last)):
-                yield function
+                yield replace(function, namespace="".join(scopes))
             start = position
 
 

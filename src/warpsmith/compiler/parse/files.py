@@ -18,7 +18,7 @@ PathLike = str | os.PathLike[str]
 _PRELUDE = "#include <torch/extension.h>\n"
 _BINDING = """
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
-m.def("forward", torch::wrap_pybind_function(::forward));
+m.def("forward", torch::wrap_pybind_function(%s::forward));
 }"""
 
 
@@ -97,7 +97,8 @@ def from_solution(source: Source) -> tuple[FileExtension, int | None]:
     Raises `CompileError` if there is none for Python to call.
     """
     code = Code(source.text)
-    forward = next((f for f in code.functions if f.name == "forward" and f.body), None)
+    forwards = [f for f in code.functions if f.name == "forward" and f.body]
+    forward = min(forwards, key=lambda f: (f.on_device, len(f.namespace)), default=None)
     line = forward.line if forward else None
     module = re.search(r"\bPYBIND11_MODULE\s*\(\s*(\w+)", code.bare)
     name = module[1] if module and module[1] != "TORCH_EXTENSION_NAME" else "solution"
@@ -118,5 +119,6 @@ def from_solution(source: Source) -> tuple[FileExtension, int | None]:
         )
         message = "The file defines no host function forward"
         raise CompileError([source.at(line, message, hint)])
-    files = {source.filename: f"{_PRELUDE}{source.text}\n{_BINDING}"}
+    binding = _BINDING % (forward.namespace if forward else "")
+    files = {source.filename: f"{_PRELUDE}{source.text}\n{binding}"}
     return FileExtension(name, "", extra_cflags=["-O3"], files=files), line
