@@ -164,6 +164,8 @@ class PairwiseReadout(nn.Module):
             pooled = self.fuse(edges).amax(2)
         else:
             dead = ~(edge_mask >= 0.5).expand(edges.shape[:3])[..., None]
+            # NaN on a masked edge would reach the gradients. Other values stay, for a batch norm.
+            edges = edges.masked_fill(dead & ~edges.isfinite(), 0)
             pooled = self.fuse(edges).masked_fill(dead, -torch.inf).amax(2)
             pooled = pooled.masked_fill(dead.all(2), 0)
         out: Tensor = nodes + self.out_norm(pooled)

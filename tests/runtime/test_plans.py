@@ -78,8 +78,10 @@ def assert_launchable(gpu, plans):
     for plan in plans:
         assert plan.launches
         assert bool(plan.fallback) == any(launch.cooperative for launch in plan.launches)
-        assert not any(launch.cooperative for launch in plan.fallback)
-        for launch in (*plan.launches, *plan.fallback):
+        if plan.fallback:
+            assert plan.workspace_bytes  # The fallback's takes its place among the pointers.
+            assert_launchable(gpu, [plan.fallback])
+        for launch in plan.launches:
             threads = math.prod(launch.threads)
             assert 0 < threads <= 512
             # Staged columns add up without shuffles, so their last warp may be a partial one.

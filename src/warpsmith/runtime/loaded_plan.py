@@ -28,8 +28,8 @@ class LoadedPlan(Generic[P]):
         self.plan = plan
         self.device = device
         self.launch: Launching = Launcher(plan.launches, facts, device.index)
-        if plan.fallback:  # Its kernels are compiled only once they are needed.
-            fallback = functools.cache(lambda: Launcher(plan.fallback, facts, device.index))
+        if other := plan.fallback:  # Its kernels are compiled only once they are needed.
+            fallback = functools.cache(lambda: LoadedPlan(other, facts, device))
             self.launch = _with_fallback(self.launch, fallback)
 
     def __call__(self, *tensors: Tensor | None) -> None:
@@ -46,7 +46,7 @@ class LoadedPlan(Generic[P]):
         self.launch(layout, [t.data_ptr() for t in fields if t is not None], _stream(self.device))
 
 
-def _with_fallback(launch: Launching, fallback: Callable[[], Launching]) -> Launching:
+def _with_fallback(launch: Launching, fallback: Callable[[], LoadedPlan[Plan]]) -> Launching:
     """Each call tries again, since a program may enter and leave a green context."""
     from warpsmith.runtime.driver import LaunchRefusedError
 
@@ -54,7 +54,10 @@ def _with_fallback(launch: Launching, fallback: Callable[[], Launching]) -> Laun
         try:
             launch(layout, pointers, stream)
         except LaunchRefusedError:
-            fallback()(layout, pointers, stream)
+            other = fallback()
+            size = other.plan.workspace_bytes
+            workspace = torch.empty(size, dtype=torch.uint8, device=other.device)
+            other.launch(layout, [workspace.data_ptr(), *pointers[1:]], stream)
 
     return either
 

@@ -68,8 +68,8 @@ class Launch:
 class Plan:
     launches: tuple[Launch, ...]
     workspace_bytes: int = 0
-    fallback: tuple[Launch, ...] = ()
-    """What runs, on the same workspace, if the driver refuses a cooperative launch."""
+    fallback: "Plan | None" = None
+    """What runs if the driver refuses a cooperative launch."""
 
 
 _CPP_TYPES = {

@@ -14,6 +14,7 @@ import torch
 from torch import distributions, nn
 
 import warpsmith as ws
+from warpsmith.ops.pairwise_readout.function import winning_edges
 from warpsmith.runtime import gpu
 from warpsmith.testing import assert_matches
 
@@ -57,6 +58,13 @@ def test_logsumexps_gradient_adds_up_to_one_far_from_zero(device, value):
     assert x.grad.tolist() == [0.25] * 4
 
 
+@each("odd", [torch.nan, torch.inf])
+def test_logsumexps_gradient_has_nan_where_pytorchs_does(device, odd):
+    x = torch.tensor([odd, 1, 2, 100], device=device, requires_grad=True)
+    ours, theirs = (torch.autograd.grad(f(x, 0), x) for f in (ws.logsumexp, torch.logsumexp))
+    torch.testing.assert_close(ours, theirs, equal_nan=True)
+
+
 def mixtures(device, batch, components=3, dim=2):
     weights = randn((*batch, components), torch.float32, device).softmax(-1)
     mus = randn((*batch, components, dim), torch.float32, device)
@@ -82,6 +90,8 @@ def test_an_estimate_for_each_leading_index(device):
     )
     with pytest.raises(ValueError, match=r"mix_mus .* broadcast"):
         ws.mixture_log_prob(x, weights, mus[:4], stds)
+    with pytest.raises(ValueError, match=r"q_std .* broadcast"):
+        ws.importance_sampling(x[0], weights[0], mus, stds[0], mus[0, 0], stds[:4, 0])
 
 
 def test_weights_with_no_values(device):
@@ -124,6 +134,25 @@ def test_a_changed_readout_does_what_the_plain_module_does(device, words):
     (out.square().sum() + expected.square().sum()).backward()
     for ours, theirs in zip(module.parameters(), plain.parameters(), strict=True):
         torch.testing.assert_close(ours.grad, theirs.grad)
+
+
+@pytest.mark.filterwarnings("ignore:PairwiseReadout runs as plain")
+def test_a_changed_readout_ignores_nan_on_a_masked_edge(device):
+    module = ws.nn.PairwiseReadout(6, 2, 8, device=device)
+    module.fuse[1] = nn.GELU()
+    nodes, pairs = (randn(shape, torch.float32, device) for shape in ((2, 4, 6), (2, 4, 4, 2)))
+    mask = torch.arange(4, device=device) < 3
+    clean, padded = (
+        torch.autograd.grad(module(nodes, feats, mask).square().sum(), list(module.parameters()))
+        for feats in (pairs, pairs.masked_fill(~mask[:, None], torch.nan))
+    )
+    torch.testing.assert_close(padded, clean)
+
+
+def test_winning_edges_takes_the_readouts_arguments(device):
+    layers = list(ws.nn.PairwiseReadout(24, 0, 40, device=device).fuse.parameters())
+    nodes, mask = randn((2, 9, 24), torch.float32, device), torch.arange(9, device=device) == 4
+    assert winning_edges(nodes, None, mask, *layers).unique().tolist() == [4]
 
 
 def test_a_readout_with_no_pair_features_and_a_padding_mask(device):

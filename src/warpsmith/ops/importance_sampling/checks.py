@@ -1,5 +1,7 @@
 """What the arguments of the importance-sampling functions must be."""
 
+import torch
+
 from warpsmith.ops.core.checks import (
     Described,
     accumulator,
@@ -13,7 +15,8 @@ from warpsmith.ops.core.checks import (
 
 def check_mixture(
     samples: Described, mix_weights: Described, mix_mus: Described, mix_stds: Described
-) -> None:
+) -> tuple[int, ...]:
+    """Gives the leading dimensions that they broadcast to."""
     _check_samples("samples", samples)
     check_rank("mix_weights", mix_weights, max(len(mix_weights.shape), 1), "(..., K)")
     components = mix_weights.shape[-1]
@@ -21,9 +24,14 @@ def check_mixture(
         shape = tuple(mix_weights.shape)
         raise ValueError(f"mix_weights must have shape (..., K) with K at least 1, not {shape}")
     table = (components, samples.shape[-1])
-    _check_parameter(samples, "mix_weights", mix_weights, (components,), "(..., K)")
-    _check_parameter(samples, "mix_mus", mix_mus, table, "(..., K of mix_weights, D)")
-    _check_parameter(samples, "mix_stds", mix_stds, table, "(..., K of mix_weights, D)")
+    batch = tuple(samples.shape[:-2])
+    batch = _check_parameter(samples, batch, "mix_weights", mix_weights, (components,), "(..., K)")
+    batch = _check_parameter(
+        samples, batch, "mix_mus", mix_mus, table, "(..., K of mix_weights, D)"
+    )
+    return _check_parameter(
+        samples, batch, "mix_stds", mix_stds, table, "(..., K of mix_weights, D)"
+    )
 
 
 def check_importance(
@@ -35,9 +43,9 @@ def check_importance(
     q_std: Described,
     allow_empty: bool = False,
 ) -> None:
-    check_mixture(samples, mix_weights, mix_mus, mix_stds)
-    _check_parameter(samples, "q_mu", q_mu, (samples.shape[-1],), "(..., D)")
-    _check_parameter(samples, "q_std", q_std, (samples.shape[-1],), "(..., D)")
+    batch = check_mixture(samples, mix_weights, mix_mus, mix_stds)
+    batch = _check_parameter(samples, batch, "q_mu", q_mu, (samples.shape[-1],), "(..., D)")
+    _check_parameter(samples, batch, "q_std", q_std, (samples.shape[-1],), "(..., D)")
     if not allow_empty:
         _check_some("samples", samples)
 
@@ -64,15 +72,21 @@ def _check_some(name: str, samples: Described) -> None:
 
 
 def _check_parameter(
-    samples: Described, name: str, tensor: Described, own: tuple[int, ...], symbols: str
-) -> None:
-    leading, batch = tuple(tensor.shape[: -len(own)]), tuple(samples.shape[:-2])
+    samples: Described,
+    batch: tuple[int, ...],
+    name: str,
+    tensor: Described,
+    own: tuple[int, ...],
+    symbols: str,
+) -> tuple[int, ...]:
+    leading = tuple(tensor.shape[: -len(own)])
     _check_beside("samples", samples, name, tensor, (*leading, *own), symbols)
     if any(m != n and 1 not in (m, n) for m, n in zip(leading[::-1], batch[::-1], strict=False)):
         raise ValueError(
             f"{name} must have shape {symbols} with leading dimensions that broadcast against "
-            f"those of samples, {batch}, not {tuple(tensor.shape)}"
+            f"those of the arguments before it, {batch}, not {tuple(tensor.shape)}"
         )
+    return tuple(torch.broadcast_shapes(batch, leading)) if leading else batch
 
 
 def _check_beside(

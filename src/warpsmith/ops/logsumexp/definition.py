@@ -1,5 +1,8 @@
 """logsumexp in plain PyTorch."""
 
+import math
+
+import torch
 from torch import Tensor
 
 from warpsmith.ops.core.checks import accumulator
@@ -13,8 +16,8 @@ def logsumexp(x: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> T
     # PyTorch's gradient is exp(x - out), in which a large maximum has rounded the sum's log away.
     wide = x.to(accumulator(x.dtype))
     top = wide.detach().amax(dim, keepdim=True)
-    shift = top.nan_to_num(0, 0, 0)
+    shift = top.nan_to_num(0, torch.finfo(top.dtype).max, 0)
     shifted = wide.sub_(shift) if x.itemsize < 4 else wide - shift  # Our copy may be overwritten.
-    # Only a line of -inf alone sums to under 1. Clamped, its gradient is 0 and not NaN.
-    log_total = shifted.exp_().sum(dim, keepdim).clamp_min(0.5).log()
-    return log_total + (top if keepdim else top.sum(dim))  # A DTensor can't squeeze several.
+    top = top if keepdim else top.sum(dim)  # A DTensor has no squeeze of several dimensions.
+    # A line of -inf alone gets a sum of 1, so that its gradient is 0 and not NaN.
+    return (shifted.exp_().sum(dim, keepdim) + (top == -math.inf)).log() + top

@@ -68,7 +68,7 @@ def pairwise_readout(
 
 def winning_edges(
     nodes: Tensor,
-    pair_feats: Tensor,
+    pair_feats: Tensor | None,
     edge_mask: Tensor | None,
     w1: Tensor,
     b1: Tensor,
@@ -77,6 +77,8 @@ def winning_edges(
 ) -> Tensor:
     """The j (B, N, D) of the edge that each maximum, and so its gradient, comes from; -1 where a
     node has no edge."""
+    pair_feats = no_pair_features(nodes) if pair_feats is None else pair_feats
+    edge_mask = _broadcast(edge_mask, nodes)
     if not has_kernels(nodes):
         return definition.winning_edges(nodes, pair_feats, edge_mask, w1, b1, w2).int()
     inputs = (nodes, pair_feats, _readable(edge_mask), w1, b1, w2, b2, b2, b2)

@@ -51,8 +51,7 @@ def plan_reduce_and_apply(gpu: Gpu, lines: Lines) -> Plan:
     else:
         other = _two_passes(gpu, lines.numbered())
     if _suits_groups(gpu, lines, tiling, in_a_block) and (plan := plan_cooperative(gpu, lines)):
-        workspace_bytes = max(plan.workspace_bytes, other.workspace_bytes)
-        return Plan(plan.launches, workspace_bytes, fallback=other.launches)
+        return replace(plan, fallback=other)
     return other
 
 
