@@ -60,10 +60,11 @@ class Program(Case):
 
     @classmethod
     def standard(cls) -> list[Workload]:
-        return [
-            Workload(program, (Target("vs_eager", speedup),), headline=False)
-            for program, speedup in _programs(shrink=1)
-        ]
+        def workload(program: Case, speedup: float) -> Workload:
+            targets = (Target("vs_eager", speedup),)
+            return Workload(program, targets, backward_targets=targets, headline=False)
+
+        return [workload(program, speedup) for program, speedup in _programs(shrink=1)]
 
     @classmethod
     def quick(cls) -> list[Case]:

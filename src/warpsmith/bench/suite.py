@@ -66,7 +66,7 @@ def _of_operator(entry: type[Case], selection: Selection) -> list[Workload]:
         return _sweep(entry, selection)
     if selection.quick:
         return [Workload(case) for case in entry.quick()]
-    if selection.backward and not selection.programs:
+    if selection.backward:
         return [
             replace(w, targets=w.backward_targets) for w in entry.standard() if w.backward_targets
         ]

@@ -1,14 +1,13 @@
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Self
 
 import torch
 
 import warpsmith as ws
 from warpsmith.bench.check import map_slices
-from warpsmith.bench.operators.mixture_log_prob import log_mixture, log_normal, mixture_bound
+from warpsmith.bench.operators.mixture import Mixture, log_mixture, log_normal
 from warpsmith.bench.targets import LITTLE_MEMORY, TENTH_OF_EAGER_MEMORY, Target
 from warpsmith.bench.workload import (
     DTYPE_NAMES,
@@ -25,25 +24,11 @@ from warpsmith.bench.workload import (
 _Q_STD = 3.0
 
 
-@dataclass(frozen=True)
-class ImportanceSampling(Case):
+class ImportanceSampling(Mixture):
     """The distributions are the module's defaults, in float32 whatever the samples' dtype."""
 
     operator = "importance_sampling"
     logarithms = frozenset({2})
-
-    n: int
-    d: int
-    k: int
-    dtype: torch.dtype = torch.float32
-
-    @property
-    def label(self) -> str:
-        return f"N={self.n} D={self.d} K={self.k}"
-
-    @property
-    def input_bytes(self) -> int:
-        return self.n * self.d * self.dtype.itemsize
 
     def cost(self, backward: bool) -> Cost:
         # A term takes three operations (subtract, scale, square and add), each an FMA's time.
@@ -84,9 +69,6 @@ class ImportanceSampling(Case):
             return _estimate(samples, log_w)
 
         return in_slices
-
-    def base_bound(self, inputs: Tensors) -> float:
-        return mixture_bound(*inputs[:4])
 
     @classmethod
     def standard(cls) -> list[Workload]:

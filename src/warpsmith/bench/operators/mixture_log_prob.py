@@ -1,7 +1,6 @@
 import math
 import random
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Self
 
 import torch
@@ -9,6 +8,7 @@ from torch import Tensor
 
 import warpsmith as ws
 from warpsmith.bench.check import map_slices
+from warpsmith.bench.operators.mixture import Mixture, log_mixture, log_normal
 from warpsmith.bench.targets import AS_FAST_AS_EAGER, NEAR_EAGER, Target
 from warpsmith.bench.workload import (
     DTYPE_NAMES,
@@ -21,31 +21,16 @@ from warpsmith.bench.workload import (
     randn,
     spanning,
 )
-from warpsmith.measure.error import BASE_BOUND
 
 _MOST_PARAMETERS = 500_000  # K·D, in the sweep.
 
 
-@dataclass(frozen=True)
-class MixtureLogProb(Case):
+class MixtureLogProb(Mixture):
     """The fit of a mixture to data: the means and standard deviations train."""
 
     operator = "mixture_log_prob"
     logarithms = frozenset({0})
     constants = frozenset({0, 1})
-
-    n: int
-    d: int
-    k: int
-    dtype: torch.dtype = torch.float32
-
-    @property
-    def label(self) -> str:
-        return f"N={self.n} D={self.d} K={self.k}"
-
-    @property
-    def input_bytes(self) -> int:
-        return self.n * self.d * self.dtype.itemsize
 
     def cost(self, backward: bool) -> Cost:
         # Two matrix products, and two more for the gradients.
@@ -74,9 +59,6 @@ class MixtureLogProb(Case):
 
         return in_slices
 
-    def base_bound(self, inputs: Tensors) -> float:
-        return mixture_bound(*inputs)
-
     @classmethod
     def standard(cls) -> list[Workload]:
         def fit(d: int, k: int, target: Target) -> Workload:
@@ -98,19 +80,6 @@ class MixtureLogProb(Case):
             most = max(2, min(max_bytes // (16 * max(d, k)), 8 * max_bytes // size))
             n = log_uniform(rng, max(2, most // 16), most)
             yield cls(n, d, k, rng.choice(list(DTYPE_NAMES)))
-
-
-def log_normal(x: Tensor, mu: Tensor, std: Tensor) -> Tensor:
-    return (-0.5 * ((x - mu) / std) ** 2 - std.log() - 0.5 * math.log(2 * math.pi)).sum(-1)
-
-
-def log_mixture(samples: Tensor, weights: Tensor, mus: Tensor, stds: Tensor) -> Tensor:
-    return torch.logsumexp(log_normal(samples.unsqueeze(1), mus, stds) + weights.log(), dim=1)
-
-
-def mixture_bound(samples: Tensor, *mixture: Tensor) -> float:
-    typical_log_p = float(log_mixture(samples[:256], *mixture).abs().mean())
-    return BASE_BOUND * max(1, typical_log_p / 10)
 
 
 def _by_matrix_products(samples: Tensor, weights: Tensor, mus: Tensor, stds: Tensor) -> Tensor:

@@ -14,9 +14,12 @@ from warpsmith.ops.core.checks import (
 
 
 def check_mixture(
-    samples: Described, mix_weights: Described, mix_mus: Described, mix_stds: Described
-) -> tuple[int, ...]:
-    """Gives the leading dimensions that they broadcast to."""
+    samples: Described,
+    mix_weights: Described,
+    mix_mus: Described,
+    mix_stds: Described,
+    **proposal: Described,
+) -> None:
     _check_samples("samples", samples)
     check_rank("mix_weights", mix_weights, max(len(mix_weights.shape), 1), "(..., K)")
     components = mix_weights.shape[-1]
@@ -25,13 +28,22 @@ def check_mixture(
         raise ValueError(f"mix_weights must have shape (..., K) with K at least 1, not {shape}")
     table = (components, samples.shape[-1])
     batch = tuple(samples.shape[:-2])
-    batch = _check_parameter(samples, batch, "mix_weights", mix_weights, (components,), "(..., K)")
-    batch = _check_parameter(
-        samples, batch, "mix_mus", mix_mus, table, "(..., K of mix_weights, D)"
-    )
-    return _check_parameter(
-        samples, batch, "mix_stds", mix_stds, table, "(..., K of mix_weights, D)"
-    )
+    for name, tensor, own, symbols in (
+        ("mix_weights", mix_weights, table[:1], "(..., K)"),
+        ("mix_mus", mix_mus, table, "(..., K of mix_weights, D)"),
+        ("mix_stds", mix_stds, table, "(..., K of mix_weights, D)"),
+        *[(name, tensor, table[1:], "(..., D)") for name, tensor in proposal.items()],
+    ):
+        leading = tuple(tensor.shape[: -len(own)])
+        _check_beside("samples", samples, name, tensor, (*leading, *own), symbols)
+        pairs = zip(leading[::-1], batch[::-1], strict=False)
+        if any(m != n and 1 not in (m, n) for m, n in pairs):
+            raise ValueError(
+                f"{name} must have shape {symbols} with leading dimensions that broadcast against "
+                f"those of the arguments before it, {batch}, not {tuple(tensor.shape)}"
+            )
+        if leading:
+            batch = tuple(torch.broadcast_shapes(batch, leading))
 
 
 def check_importance(
@@ -43,9 +55,7 @@ def check_importance(
     q_std: Described,
     allow_empty: bool = False,
 ) -> None:
-    batch = check_mixture(samples, mix_weights, mix_mus, mix_stds)
-    batch = _check_parameter(samples, batch, "q_mu", q_mu, (samples.shape[-1],), "(..., D)")
-    _check_parameter(samples, batch, "q_std", q_std, (samples.shape[-1],), "(..., D)")
+    check_mixture(samples, mix_weights, mix_mus, mix_stds, q_mu=q_mu, q_std=q_std)
     if not allow_empty:
         _check_some("samples", samples)
 
@@ -69,24 +79,6 @@ def _check_some(name: str, samples: Described) -> None:
             f"{name} must hold at least one sample for an estimate, "
             f"but has shape {tuple(samples.shape)}"
         )
-
-
-def _check_parameter(
-    samples: Described,
-    batch: tuple[int, ...],
-    name: str,
-    tensor: Described,
-    own: tuple[int, ...],
-    symbols: str,
-) -> tuple[int, ...]:
-    leading = tuple(tensor.shape[: -len(own)])
-    _check_beside("samples", samples, name, tensor, (*leading, *own), symbols)
-    if any(m != n and 1 not in (m, n) for m, n in zip(leading[::-1], batch[::-1], strict=False)):
-        raise ValueError(
-            f"{name} must have shape {symbols} with leading dimensions that broadcast against "
-            f"those of the arguments before it, {batch}, not {tuple(tensor.shape)}"
-        )
-    return tuple(torch.broadcast_shapes(batch, leading)) if leading else batch
 
 
 def _check_beside(

@@ -11,10 +11,10 @@ from warpsmith.ops.core.routes import is_differentiated
 
 def logsumexp(x: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> Tensor:
     """The result is float32 for 16-bit inputs."""
-    if not (x.numel() and x.is_floating_point() and (x.itemsize < 4 or is_differentiated(x))):
-        return x.to(accumulator(x.dtype)).logsumexp(dim, keepdim)
-    # PyTorch's gradient is exp(x - out), in which a large maximum has rounded the sum's log away.
     wide = x.to(accumulator(x.dtype))
+    if not (x.numel() and x.is_floating_point() and (x.itemsize < 4 or is_differentiated(x))):
+        return wide.logsumexp(dim, keepdim)
+    # PyTorch's gradient is exp(x - out), in which a large maximum has rounded the sum's log away.
     top = wide.detach().amax(dim, keepdim=True)
     shift = top.nan_to_num(0, torch.finfo(top.dtype).max, 0)
     shifted = wide.sub_(shift) if x.itemsize < 4 else wide - shift  # Our copy may be overwritten.
