@@ -1,4 +1,5 @@
 import os
+import zlib
 
 import pytest
 import torch
@@ -13,6 +14,12 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("needs an NVIDIA GPU, and PyTorch sees none")
+
+
+@pytest.fixture(autouse=True)
+def seeded(request):
+    """Each test has data of its own, the same on every run."""
+    torch.manual_seed(zlib.crc32(request.node.name.encode()))
 
 
 @pytest.fixture

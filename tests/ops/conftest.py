@@ -1,7 +1,4 @@
-import zlib
-
 import pytest
-import torch
 
 import warpsmith as ws
 
@@ -16,12 +13,6 @@ def device(request):
             yield "cuda"
     else:
         yield request.param
-
-
-@pytest.fixture(autouse=True)
-def seed(request):
-    """Each test has data of its own, the same on every run."""
-    torch.manual_seed(zlib.crc32(request.node.name.encode()))
 
 
 def pytest_collection_modifyitems(items):
