@@ -17,27 +17,19 @@ from typing import ClassVar
 import pytest
 import torch
 
-import warpsmith
+from warpsmith.ops.core.routes import has_kernels as on_a_gpu
 from warpsmith.runtime import driver, gpu, loaded_plan, nvrtc
 from warpsmith.runtime.cache import cached
 
 HEADER = Path(__file__).with_name("emulator.h")
 ENTRY = """
-#include "{source}"
+{source}
 extern "C" void run(const int* sizes, const void* tensors, const void* shape) {{
   emulator::launch({name}, sizes, tensors, shape);
 }}
 """
 FLAGS = ["-std=c++20", "-O1", "-w", "-shared", "-fPIC", "-fno-strict-aliasing", "-fno-gnu-unique"]
 FLAGS += ["-fsanitize=alignment", "-fsanitize-undefined-trap-on-error"]
-OPERATORS = [
-    "l1_normalize",
-    "logsumexp",
-    "importance_sampling",
-    "mixture_log_prob",
-    "self_normalize",
-    "pairwise_readout",
-]
 
 
 @functools.cache
@@ -55,7 +47,8 @@ def precompiled_header():
 def build(kernel):
     """Through the kernels' disk cache, which parallel and later runs of the tests share."""
     command = ["g++", *FLAGS, *(f"-D{name}" for name in kernel.defines)]
-    entry = ENTRY.format(source=kernel.source, name=kernel.name).encode()
+    command.append(f"-I{kernel.source.parent}")
+    entry = ENTRY.format(source=kernel.read(), name=kernel.name).encode()
     with tempfile.TemporaryDirectory() as folder:
         library = Path(folder) / "kernel.so"
 
@@ -64,7 +57,7 @@ def build(kernel):
             subprocess.run([*command, *files], input=entry, check=True)
             return library.read_bytes()
 
-        texts = [ENTRY, HEADER.read_text(), *nvrtc._with_headers(kernel.source)]
+        texts = [ENTRY, HEADER.read_text(), *nvrtc._with_headers(kernel)]
         library.write_bytes(cached(repr((kernel.name, kernel.defines, FLAGS, texts)), compile_))
         return ctypes.CDLL(str(library)).run
 
@@ -106,14 +99,14 @@ def emulated(monkeypatch, fresh_plans):
     monkeypatch.setattr(gpu, "describe_gpu", small_gpu)
     cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
     with torch.library._scoped_library("warpsmith", "IMPL") as library:
-        for name in OPERATORS:
-            module = sys.modules[getattr(warpsmith, name).__module__]
-            monkeypatch.setattr(module, "has_kernels", has_kernels)
-            for operator in (name, f"{name}_backward"):
-                on_cuda = functools.partial(
-                    getattr(torch.ops.warpsmith, operator).default.redispatch, cuda
-                )
-                library.impl(operator, poisoning(on_cuda), "CPU")
+        for name, module in list(sys.modules.items()):
+            if name.startswith("warpsmith.") and vars(module).get("has_kernels") is on_a_gpu:
+                monkeypatch.setattr(module, "has_kernels", has_kernels)
+        for name in torch._C._dispatch_get_registrations_for_dispatch_key("CUDA"):
+            namespace, _, name = name.partition("::")
+            if namespace == "warpsmith":
+                operator = getattr(torch.ops.warpsmith, name).default
+                library.impl(name, poisoning(functools.partial(operator.redispatch, cuda)), "CPU")
         EmulatedLauncher.launched.clear()
         yield EmulatedLauncher.launched
 

@@ -232,7 +232,7 @@ def test_block_groups_ignore_the_slots_of_an_earlier_call(monkeypatch):
     workspace = torch.zeros(loaded.plan.workspace_bytes, dtype=torch.uint8)
     monkeypatch.setattr(torch, "empty", lambda *_, **__: workspace)
     for x in (first, second):
-        loaded(x, None, out)
+        loaded(x, out)
         assert_close(out, x.double() / x.double().abs().mean(), 1e-5)
 
 

@@ -44,10 +44,8 @@ def l1_plans(gpu, x, dim):
 
 def logsumexp_plans(gpu, x, dim):
     kept = logsumexp.reduced_shape(x.shape, (dim,), keepdim=True)
-    strides = tuple(s * (n > 1) for n, s in zip(kept, contiguous_strides(kept), strict=True))
-    result = View(x.shape, strides, F32, x.device)
     forward = logsumexp.plan_forward(gpu, x, (dim,), False, x.dtype)
-    return [forward, logsumexp.plan_backward(gpu, x, result, x, result, (dim,))]
+    return [forward, logsumexp.plan_backward(gpu, x, x, *[view(*kept)] * 3, (dim,))]
 
 
 def sampling_plans(gpu, batches, count, dim, components, dtype=F32, task="importance"):

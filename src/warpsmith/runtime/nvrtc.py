@@ -36,16 +36,16 @@ def compile_kernel(kernel: KernelInstance, arch: int) -> Binary:
     """The kernel's machine code for `sm_{arch}`, from the disk cache if it is there."""
     target = f"sm_{arch}a" if kernel.specific else f"sm_{arch}"
     options = (*_OPTIONS, f"-arch={target}", *(f"-D{name}" for name in kernel.defines))
-    key = repr((kernel.name, _with_headers(kernel.source), options, _version()))
+    key = repr((kernel.name, _with_headers(kernel), options, _version()))
     symbol, _, cubin = cached(key, lambda: _compile(kernel, options)).partition(b"\0")
     return Binary(symbol, cubin)
 
 
-def _with_headers(source: Path) -> list[str]:
-    """The text of `source` and of all that it includes."""
-    paths, texts = [source], []
+def _with_headers(kernel: KernelInstance) -> list[str]:
+    """The text of the kernel's source and of all that it includes."""
+    paths, texts = [kernel.source], []
     for path in paths:
-        texts.append(path.read_text(encoding="utf-8"))
+        texts.append(path.read_text(encoding="utf-8") if texts else kernel.read())
         for name in _INCLUDE.findall(texts[-1]):
             if (header := Path(os.path.normpath(path.parent / name))) not in paths:
                 paths.append(header)
@@ -82,9 +82,7 @@ def _version() -> list[int]:
 def _compile(kernel: KernelInstance, options: tuple[str, ...]) -> bytes:
     name, path = kernel.name.encode(), os.fsencode(kernel.source)
     program, symbol = ctypes.c_void_p(), ctypes.c_char_p()
-    _call(
-        "nvrtcCreateProgram", ctypes.byref(program), kernel.source.read_bytes(), path, 0, None, None
-    )
+    _call("nvrtcCreateProgram", ctypes.byref(program), kernel.read().encode(), path, 0, None, None)
     try:
         _call("nvrtcAddNameExpression", program, name)
         flags = [os.fsencode(flag) for flag in (*options, f"-I{kernel.source.parent}")]

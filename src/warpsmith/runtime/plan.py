@@ -25,6 +25,11 @@ class View(NamedTuple):
     misalignment: int = 0
     """The first element's address, modulo `VECTOR_BYTES`."""
 
+    @property
+    def offset(self) -> int:
+        """The misalignment in elements."""
+        return self.misalignment // self.dtype.itemsize
+
     def is_aligned(self, elements: int) -> bool:
         """Whether every row is dense and starts at a multiple of `elements`."""
         rows = zip(self.shape[:-1], self.strides[:-1], strict=True)
@@ -45,6 +50,11 @@ class KernelInstance:
     defines: tuple[str, ...] = ()
     specific: bool = False
     """Whether it has instructions of one architecture alone, as `sm_90a` does."""
+    text: str | None = None
+    """Generated source, which stands for the file at `source`."""
+
+    def read(self) -> str:
+        return self.source.read_text(encoding="utf-8") if self.text is None else self.text
 
 
 @dataclass(frozen=True)
@@ -77,6 +87,8 @@ _CPP_TYPES = {
     torch.float16: "Half",
     torch.bfloat16: "BFloat",
     torch.bool: "bool",
+    torch.int32: "int",
+    torch.int64: "i64",
 }
 
 

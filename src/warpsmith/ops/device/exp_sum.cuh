@@ -18,14 +18,20 @@ struct ExpSum {
     return shrink;
   }
 
-  template <int N, class Element>
-  __device__ void add(Element x) {
-    float largest = x(0);
-    UNROLL for (int i = 1; i < N; ++i) largest = fmaxf(largest, x(i));
+  // each(visit) calls visit(x) for a batch of numbers. The sums start from what the compiler can
+  // fold away.
+  template <class Each>
+  __device__ void add(Each each) {
+    float largest = kNaN, batch = -0.0f;
+    each([&](float x) { largest = fmaxf(largest, x); });
     const float old_sum = sum, shrink = raise(largest);
-    float batch = fast_exp(x(0) - top);
-    UNROLL for (int i = 1; i < N; ++i) batch += fast_exp(x(i) - top);
+    each([&](float x) { batch += fast_exp(x - top); });
     sum = fmaf(old_sum, shrink, batch);
+  }
+
+  template <int N, class Term>
+  __device__ void add(Term term) {
+    add([&](auto visit) { UNROLL for (int i = 0; i < N; ++i) visit(term(i)); });
   }
 
   __device__ ExpSum operator+(ExpSum other) const {

@@ -12,6 +12,7 @@ using u16 = unsigned short;
 
 constexpr float kLargest = 3.402823466e38f;
 constexpr float kInfinity = __builtin_bit_cast(float, 0x7f800000u);
+constexpr float kNaN = __builtin_bit_cast(float, 0x7fc00000u);
 constexpr float kLog2E = 1.4426950408889634f;
 constexpr float kLn2 = 0.6931471805599453f;
 
@@ -59,6 +60,12 @@ __device__ T from_float(float x) {
   }
 }
 
+// The low bits of an address, counted in elements.
+template <class T>
+__device__ u32 elements_to(T* address) {
+  return u32(reinterpret_cast<unsigned long long>(address)) / sizeof(T);
+}
+
 // A vector: N neighbouring elements, moved by one instruction and left packed in their registers.
 template <class T, int N = 16 / sizeof(T)>
 struct alignas(N * sizeof(T)) Vec {
@@ -93,6 +100,28 @@ struct alignas(N * sizeof(T)) Vec {
     }
   }
 
+  // From any element on. It reads the two aligned vectors around those, and L1 serves one of them.
+  __device__ static Vec load_unaligned(const T* first) {
+    static_assert(kWords == 4);
+    const int shift = elements_to(first) % N, bytes = shift * sizeof(T);
+    const Vec low = load(first - shift), high = load(first - shift + N);
+    u32 both[8];
+    UNROLL for (int w = 0; w < 4; ++w) both[w] = low.words[w], both[w + 4] = high.words[w];
+    UNROLL for (int w = 0; w < 6; ++w) both[w] = bytes & 8 ? both[w + 2] : both[w];
+    return shifted(both, bytes);
+  }
+
+  // What starts `bytes` % 8 into six words.
+  __device__ static Vec shifted(u32* words, int bytes) {
+    UNROLL for (int w = 0; w < 5; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
+    Vec vec;
+    UNROLL for (int w = 0; w < 4; ++w) {
+      vec.words[w] =
+          sizeof(T) == 4 ? words[w] : __funnelshift_r(words[w], words[w + 1], 8 * bytes & 16);
+    }
+    return vec;
+  }
+
   __device__ void store(T* first) const {
     if constexpr (kWords == 2) {
       ptx::store(first, words[0], words[1]);
@@ -103,7 +132,11 @@ struct alignas(N * sizeof(T)) Vec {
 
   // For results that should be the first to leave the caches.
   __device__ void store_streaming(T* first) const {
-    __stcs(reinterpret_cast<uint4*>(first), uint4{words[0], words[1], words[2], words[3]});
+    if constexpr (kWords == 2) {
+      __stcs(reinterpret_cast<uint2*>(first), uint2{words[0], words[1]});
+    } else {
+      __stcs(reinterpret_cast<uint4*>(first), uint4{words[0], words[1], words[2], words[3]});
+    }
   }
 
   // Without this the compiler keeps 16-bit data unpacked across a reduction, and spills.
@@ -123,12 +156,6 @@ struct alignas(N * sizeof(T)) Vec {
     }
   }
 };
-
-// The low bits of an address, counted in elements.
-template <class T>
-__device__ u32 elements_to(T* address) {
-  return u32(reinterpret_cast<unsigned long long>(address)) / sizeof(T);
-}
 
 // A vector or matrix whose type is known only at run time. Small operands are read this way, so
 // they need neither a copy nor a kernel variant. See operand.py.

@@ -55,7 +55,8 @@ _prepare = planned(plan_l1)
 
 def _run(x: Tensor, grad: Tensor | None, dim: int, reduction: str, eps: float) -> Tensor:
     out = torch.empty_like(x)
-    _prepare((x, grad, out), dim, reduction == "mean", eps)(x, grad, out)
+    launch = _prepare((x, grad, out), dim, reduction == "mean", eps)
+    launch(x, out) if grad is None else launch(x, grad, out)
     return out
 
 

@@ -34,52 +34,50 @@ struct L1Sums {
   }
 };
 
-template <class Element, bool kBackward>
-struct L1 {
-  using T = Element;
-  using Grad = Element;
-  using Line = void;
+template <class T, bool kBackward>
+struct L1 : Policy {
+  using Inputs = Either<kBackward, List<T, T>, List<T>>;
+  using Outputs = List<T>;
+  enum { kX, kDy };
+
+  struct Scalars {
+    float weight, eps;
+  };
+
   using State = L1Sums<float, kBackward>;
   using Total = L1Sums<double, kBackward>;  // a billion elements near 1e30 overflow a float
   static constexpr float kPadding = 0.0f;
-  static constexpr bool kReadsGrad = kBackward;
 
   // 1 / m is boost · inverse.
-  struct alignas(kResultBytes) Factor {
+  struct alignas(16) Factor {
     float boost, inverse, pull;
   };
 
-  template <int N, class X, class Dy>
-  __device__ static void add(State& state, X x, Dy dy) {
+  __device__ static void add(State& state, auto each, const auto&) {
     State batch;
-    UNROLL for (int i = 0; i < N; ++i) batch.of[0] += fabsf(x(i));
+    each([&](auto in) { batch.of[0] += fabsf(in[kX]); });
     if constexpr (kBackward) {
       const float boost = batch.boost();
-      UNROLL for (int i = 0; i < N; ++i) batch.of[1] += dy(i) * (x(i) * boost);
+      each([&](auto in) { batch.of[1] += in[kDy] * (in[kX] * boost); });
     }
     state = state + batch;
   }
 
-  template <class Real>
-  __device__ static Factor result(L1Sums<Real, kBackward> sums, Scalars scalars) {
-    const float boost = boost_for(fmaxf(sums.of[0], scalars.eps));
-    const float norm = float(sums.of[0] * boost) * scalars.weight;
-    const bool clamped = norm < scalars.eps * boost;  // false for NaN, which so reaches the output
-    const float inverse = ptx::reciprocal(clamped ? scalars.eps * boost : norm);
-    return {boost, inverse, clamped ? 0.0f : float(sums.of[kBackward]) * inverse * scalars.weight};
+  __device__ static Factor finish(auto sums, const auto& line) {
+    const auto [weight, eps] = line.scalars;
+    const float boost = boost_for(fmaxf(sums.of[0], eps));
+    const float norm = float(sums.of[0] * boost) * weight;
+    const bool clamped = norm < eps * boost;  // false for NaN, which so reaches the output
+    const float inverse = ptx::reciprocal(clamped ? eps * boost : norm);
+    return {boost, inverse, clamped ? 0.0f : float(sums.of[kBackward]) * inverse * weight};
   }
 
-  __device__ static Factor* results(const LineTensors<L1>& tensors) {
-    return reinterpret_cast<Factor*>(tensors.workspace);
-  }
-
-  __device__ static Factor factor(const LineTensors<L1>& tensors, i64 line, i64) {
-    return results(tensors)[line];
-  }
-
-  __device__ static float apply(Factor factor, float x, float dy) {
-    if constexpr (!kBackward) return x * factor.boost * factor.inverse;
-    const float sign = x == 0.0f ? 0.0f : copysignf(1.0f, x);
-    return fmaf(-sign, factor.pull, dy) * factor.inverse * factor.boost;
+  __device__ static Floats<1> apply(Factor factor, auto in, const auto&) {
+    if constexpr (kBackward) {
+      const float sign = in[kX] == 0.0f ? 0.0f : copysignf(1.0f, in[kX]);
+      return {fmaf(-sign, factor.pull, in[kDy]) * factor.inverse * factor.boost};
+    } else {
+      return {in[kX] * factor.boost * factor.inverse};
+    }
   }
 };

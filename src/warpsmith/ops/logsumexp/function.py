@@ -8,7 +8,7 @@ from torch import Tensor
 
 from warpsmith.ops.core.checks import KERNEL_DTYPES, check_floating, check_tensors, from_end
 from warpsmith.ops.core.registration import Pass, register
-from warpsmith.ops.core.routes import has_kernels, is_direct
+from warpsmith.ops.core.routes import has_kernels, is_direct, records_gradient
 from warpsmith.ops.logsumexp import definition
 from warpsmith.ops.logsumexp.plan import plan_backward, plan_forward, reduced_shape
 from warpsmith.runtime.fast_path import FastPaths
@@ -70,7 +70,9 @@ def unrounded_logsumexp(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tens
     elif not x.is_complex():
         x = x.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
     if x.ndim and has_kernels(x):
-        out: Tensor = _operator(x, dims, keepdim)
+        # Under vmap, x does not show that a gradient will be taken.
+        trains = records_gradient(x) or torch._C._are_functorch_transforms_active()
+        out: Tensor = _training(x, dims, keepdim)[0] if trains else _inference(x, dims, keepdim)
         return out
     return definition.logsumexp(x, dims, keepdim)
 
@@ -110,31 +112,58 @@ def _forward(
     loaded = _prepare_forward((x,), tuple(dims), bool(keepdim), dtype)
     stage = loaded.plan
     out = x.new_empty(stage.shape, dtype=stage.dtype)
-    loaded(x, None, None, out)
+    loaded(x, out)
     return out if stage.finishes else _forward(out, dims, keepdim, dtype)
 
 
+def _forward_with_residual(x: Tensor, dims: Sequence[int], keepdim: bool) -> tuple[Tensor, Tensor]:
+    loaded = _prepare_forward((x,), tuple(dims), bool(keepdim), torch.float32, True)
+    out, residual = (x.new_empty(loaded.plan.shape, dtype=torch.float32) for _ in range(2))
+    loaded(x, out, residual)
+    if loaded.plan.finishes:
+        return out, residual
+    total = _forward(out, dims, keepdim)
+    below = out - total.view(reduced_shape(x.shape, dims, keepdim=True)).nan_to_num(0, 0, 0)
+    return total, _forward(below + residual, dims, keepdim).where(total.isfinite(), 0)
+
+
 def _backward(
-    grad: Tensor, result: Tensor, x: Tensor, dims: list[int], keepdim: bool, _needs: list[bool]
+    grad: Tensor, result: Tensor, residual: Tensor, x: Tensor, dims: list[int], *_: object
 ) -> Tensor:
-    shape = reduced_shape(x.shape, dims, keepdim=True)
-    grad, result = grad.view(shape).expand_as(x), result.view(shape).expand_as(x)
-    out = torch.empty_like(x)
-    _prepare_backward((x, grad, out, result), tuple(dims))(x, grad, out, result)
-    return out
+    tensors = (x, torch.empty_like(x), grad, result, residual)
+    _prepare_backward(tensors, tuple(dims))(*tensors)
+    return tensors[1]
+
+
+def _backward_after_inference(
+    grad: Tensor, x: Tensor, dims: list[int], keepdim: bool, _needs: list[bool]
+) -> Tensor:
+    """For a call that was traced where no gradient was wanted."""
+    return _backward(grad, *_forward_with_residual(x, dims, keepdim), x, dims)
 
 
 def _allocate(x: Tensor, dims: list[int], keepdim: bool) -> Tensor:
     return x.new_empty(reduced_shape(x.shape, dims, keepdim), dtype=torch.float32)
 
 
-_operator = register(
+_SCHEMA: dict[str, Any] = {
+    "inputs": "Tensor x",
+    "options": "int[] dims, bool keepdim",
+    "outputs": ["out"],
+}
+_inference = register(
     "logsumexp",
-    inputs="Tensor x",
-    options="int[] dims, bool keepdim",
-    outputs=["out"],
-    kept=["out"],
+    **_SCHEMA,
     forward=Pass(_forward, _allocate, batched=1),
-    backward=Pass(_backward, lambda grad, result, x, *_: torch.empty_like(x), batched=3),
-    definition=lambda _, *arguments: definition.logsumexp(*arguments),
+    backward=Pass(_backward_after_inference, lambda _, x, *__: torch.empty_like(x), batched=2),
+    definition=definition.logsumexp,
+)
+_training = register(
+    "logsumexp_with_residual",
+    **_SCHEMA,
+    side_outputs=["residual"],
+    kept=["out", "residual"],
+    forward=Pass(_forward_with_residual, lambda *a: (_allocate(*a), _allocate(*a)), batched=1),
+    backward=Pass(_backward, lambda *arguments: torch.empty_like(arguments[3]), batched=4),
+    definition=lambda _out, _residual, *arguments: definition.logsumexp(*arguments),
 )

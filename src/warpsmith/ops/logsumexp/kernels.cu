@@ -1,50 +1,49 @@
 // y  = log Σ exp(x)
 // dx = dy · exp(x - y), and zero where y is -inf
+//
+// A large maximum rounds the logarithm of the sum away: y of four times 3e8 is 3e8. So training
+// also keeps what y lost, its residual, and dx is dy · exp(-residual) · exp(x - y).
 #include "../device/exp_sum.cuh"
 #include "../reduction/reduction.cuh"
 
-template <class Element, class Result>
-struct LogSumExp {
-  using T = Element;
-  using Grad = void;
-  using Line = Result;
+template <class T, class Y, bool kResidual>
+struct LogSumExp : Policy {
+  using Inputs = List<T>;
+  using Results = Either<kResidual, List<Y, float>, List<Y>>;
   using State = ExpSum;
-  using Total = ExpSum;
-  using Factor = Result;
+  using Factor = Floats<2>;
   static constexpr float kPadding = -kInfinity;
-  static constexpr bool kReadsGrad = false;
 
-  template <int N, class X, class Dy>
-  __device__ static void add(ExpSum& state, X x, Dy) {
-    state.add<N>(x);
+  __device__ static void add(ExpSum& state, auto each, const auto&) { state.add(each); }
+
+  __device__ static Factor finish(ExpSum state, const auto&) {
+    const float y = state.log();
+    return {y, fabsf(y) < kInfinity ? fmaf(ptx::log2(state.sum), kLn2, state.top - y) : 0.0f};
   }
-
-  __device__ static Result result(ExpSum state, Scalars) { return from_float<Result>(state.log()); }
-
-  __device__ static Result* results(const LineTensors<LogSumExp>& tensors) { return tensors.line; }
 };
 
 // y and dy are float32 whatever x is: a y rounded to 16 bits would be a few percent off in exp.
-template <class Element>
-struct LogSumExpBackward {
-  using T = Element;
-  using Grad = float;
-  using Line = const float;
-  using State = ExpSum;
-  static constexpr float kPadding = 0.0f;
-  static constexpr bool kReadsGrad = false;
+template <class T>
+struct LogSumExpBackward : Policy {
+  using Inputs = List<T>;
+  using Outputs = List<T>;
+  using Lookups = List<float, float, float>;
+  enum { kX, kDx, kDy, kY, kResidual };
+
+  // Below this the residual is under 1e-6, and short lines are better off not reading it.
+  static constexpr float kLargeY = 32.0f;
 
   struct Factor {
     float y, dy;
   };
 
-  __device__ static Factor factor(const LineTensors<LogSumExpBackward>& tensors, i64 line,
-                                  i64 grad) {
-    const float y = __ldg(tensors.line + line), dy = __ldg(tensors.grad + grad);
-    return y == -kInfinity ? Factor{0.0f, 0.0f} : Factor{y, dy};
+  __device__ static Factor factor(const auto& line) {
+    const float y = read<kY>(line), dy = read<kDy>(line);
+    const float residual = fabsf(y) < kLargeY ? 0.0f : read<kResidual>(line);
+    return y == -kInfinity ? Factor{} : Factor{y, dy * fast_exp(-residual)};
   }
 
-  __device__ static float apply(Factor factor, float x, float) {
-    return factor.dy * fast_exp(x - factor.y);
+  __device__ static Floats<1> apply(Factor factor, auto in, const auto&) {
+    return {factor.dy * fast_exp(in[kX] - factor.y)};
   }
 };

@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 
 from warpsmith.ops.reduction.heuristics import plan_apply, plan_reduce
-from warpsmith.ops.reduction.layout import Axis, Lines, Policy, merge_axes
+from warpsmith.ops.reduction.layout import Axis, Lines, Policy, axes_of, merge_axes, unit_axis
 from warpsmith.ops.reduction.staged import plan as staged
 from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import Plan, View, contiguous_strides, instance
@@ -31,8 +31,14 @@ def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> t
 
 
 def plan_forward(
-    gpu: Gpu, x: View, dims: tuple[int, ...], keepdim: bool, dtype: torch.dtype
+    gpu: Gpu,
+    x: View,
+    dims: tuple[int, ...],
+    keepdim: bool,
+    dtype: torch.dtype,
+    residual: bool = False,
 ) -> Stage:
+    """With `residual`, there is a second result like the first: see kernels.cu."""
     if not all(-len(x.shape) <= dim < 0 for dim in dims):
         raise IndexError(f"dims must count from the end of x, as negative numbers, not {dims}")
     shape = reduced_shape(x.shape, dims, keepdim)
@@ -41,40 +47,45 @@ def plan_forward(
     run, *others = sorted(_runs(x, dims), key=lambda run: -_axis(x, run).size)
     plan: Plan | None = None
     if not others:
-        plan = plan_reduce(gpu, _cut(x, run, dims, dtype))
+        plan = plan_reduce(gpu, _cut(x, run, dims, dtype, residual))
     elif len(others) == 1 and _axis(x, run).size * x.dtype.itemsize < _SHORT_RUN_BYTES:
-        plan = staged.plan_reduce(gpu, _cut(x, run, dims, dtype), layers=_axis(x, others[0]))
+        lines = _cut(x, run, dims, dtype, residual)
+        plan = staged.plan_reduce(gpu, lines, layers=_axis(x, others[0], 2 + residual))
     finishes = plan is not None
     if plan is None:
         shape, dtype = reduced_shape(x.shape, run, keepdim=True), torch.float32
-        plan = plan_reduce(gpu, _cut(x, run, run, dtype))
+        plan = plan_reduce(gpu, _cut(x, run, run, dtype, residual))
     return Stage(plan.launches, plan.workspace_bytes, shape=shape, dtype=dtype, finishes=finishes)
 
 
-def _cut(x: View, run: list[int], reduced: Sequence[int], dtype: torch.dtype) -> Lines:
+def _cut(
+    x: View, run: list[int], reduced: Sequence[int], dtype: torch.dtype, residual: bool
+) -> Lines:
     """Lines along `run`, one for each element that is left without the `reduced` dimensions."""
     kept_shape = reduced_shape(x.shape, reduced, keepdim=True)
-    across = [
-        Axis(size, x=stride, line=line)
-        for size, stride, line in zip(
-            kept_shape, x.strides, contiguous_strides(kept_shape), strict=True
-        )
-    ]
-    operator = Policy(_SOURCE, instance("LogSumExp", x.dtype, dtype))
-    return Lines.cut(operator, _axis(x, run), across, x=x)
+    across = axes_of(kept_shape, x.strides, *[contiguous_strides(kept_shape)] * (1 + residual))
+    policy = Policy(_SOURCE, instance("LogSumExp", x.dtype, dtype, residual), padded=True)
+    return Lines.cut(policy, _axis(x, run, 2 + residual), across, [x])
 
 
 def plan_backward(
-    gpu: Gpu, x: View, grad: View, out: View, result: View, dims: tuple[int, ...]
+    gpu: Gpu, x: View, out: View, grad: View, result: View, residual: View, dims: tuple[int, ...]
 ) -> Plan:
-    """`grad` and `result` are expanded to the shape of x."""
     if 0 in x.shape:
         return Plan(())
-    axes = list(map(Axis, x.shape, x.strides, grad.strides, out.strides, result.strides))
-    along, *others = merge_axes((axes[d] for d in dims), "out") or [Axis(1)]
-    across = [axes[d] for d in range(-len(axes), 0) if d not in dims] + others
-    operator = Policy(_SOURCE, instance("LogSumExpBackward", x.dtype))
-    return plan_apply(gpu, Lines.cut(operator, along, across, x=x, out=out))
+    strides = (_expanded(view, dims, len(x.shape)) for view in (grad, result, residual))
+    axes = axes_of(x.shape, x.strides, out.strides, *strides)
+    along, *rest = merge_axes((axes[d] for d in dims), by=1) or [unit_axis(5)]
+    across = [axes[d] for d in range(-len(axes), 0) if d not in dims] + rest
+    policy = Policy(_SOURCE, instance("LogSumExpBackward", x.dtype))
+    return plan_apply(gpu, Lines.cut(policy, along, across, [x], [out]))
+
+
+def _expanded(view: View, dims: tuple[int, ...], rank: int) -> list[int]:
+    """The strides of a reduced tensor along x's dimensions, whether it kept them or not."""
+    kept = [d for d in range(-rank, 0) if d not in dims or len(view.shape) == rank]
+    strides = dict(zip(kept, view.strides, strict=True))
+    return [0 if d in dims else strides[d] for d in range(-rank, 0)]
 
 
 def _runs(x: View, dims: tuple[int, ...]) -> list[list[int]]:
@@ -90,5 +101,6 @@ def _runs(x: View, dims: tuple[int, ...]) -> list[list[int]]:
     return runs or [list(dims)]
 
 
-def _axis(x: View, run: list[int]) -> Axis:
-    return Axis(torch.Size(x.shape[d] for d in run).numel(), x=x.strides[run[0]])
+def _axis(x: View, run: list[int], operands: int = 1) -> Axis:
+    strides = (x.strides[run[0]], *[0] * (operands - 1))
+    return Axis(torch.Size(x.shape[d] for d in run).numel(), strides)

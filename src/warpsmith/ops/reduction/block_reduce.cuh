@@ -1,16 +1,8 @@
-// Sums over the threads that share a line, and where blocks that share one leave theirs.
+// Sums over the threads that share a line.
 #pragma once
 
 #include "policy.cuh"
 #include "../device/warp.cuh"
-
-constexpr int kResultBytes = 16;  // for each line, at the start of the workspace
-constexpr int kStateBytes = 8, kTotalBytes = 16;
-
-template <class Op>
-__device__ typename Op::State* partial_states(const LineTensors<Op>& tensors, i64 lines) {
-  return reinterpret_cast<typename Op::State*>(tensors.workspace + lines * kResultBytes);
-}
 
 // Leaves the sum over threadIdx.x in every thread. More than a warp of them is the whole block.
 template <class State>
@@ -38,7 +30,7 @@ __device__ void sum_columns(State (&states)[kLines], State* shared) {
   }
   __syncthreads();
   NO_UNROLL for (int line = threadIdx.y; line < kLines; line += blockDim.y) {
-    State total;
+    State total = {};
     _Pragma("unroll 4") for (int part = 0; part < parts; ++part) {
       total = total + shared[(part * kLines + line) * width + threadIdx.x];
     }
@@ -56,7 +48,7 @@ __device__ void sum_columns(State (&states)[kLines], State* shared) {
 template <class State>
 __device__ State sum_tree(State state, State* shared, int line_thread, int line_threads,
                           int width) {
-  static_assert(sizeof(State) <= kStateBytes, "Op::State is larger than plans allow");
+  static_assert(sizeof(State) <= STATE_BYTES, "Op::State is larger than the plan's state_bytes");
   State* const own = shared + block_thread();
   NO_UNROLL for (int left = line_threads; left > 1;) {
     const int kept = (left + 1) >> 1;
@@ -70,7 +62,7 @@ __device__ State sum_tree(State state, State* shared, int line_thread, int line_
 
 template <bool kForAll, class Tile, class State>
 __device__ void sum_lines(State (&states)[Tile::kLines]) {
-  static_assert(sizeof(State) <= kStateBytes, "Op::State is larger than plans allow");
+  static_assert(sizeof(State) <= STATE_BYTES, "Op::State is larger than the plan's state_bytes");
   State* const shared = ptx::shared_memory<State>();
   if constexpr (Tile::kRows) {
     states[0] = sum_row(states[0], shared);

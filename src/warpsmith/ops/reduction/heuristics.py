@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from warpsmith.ops.reduction.cooperative.plan import plan_cooperative
-from warpsmith.ops.reduction.layout import BLOCK, RESULT_BYTES, Lines
+from warpsmith.ops.reduction.layout import BLOCK, Lines
 from warpsmith.ops.reduction.per_thread.plan import plan_per_thread
 from warpsmith.ops.reduction.registers import plan as registers
 from warpsmith.ops.reduction.registers.plan import STREAMING_VECS, Tiling
@@ -49,7 +49,7 @@ def plan_reduce_and_apply(gpu: Gpu, lines: Lines) -> Plan:
     elif tiling:
         other = registers.plan_resident(lines, tiling)
     else:
-        other = _two_passes(gpu, lines.numbered())
+        other = _two_passes(gpu, lines)
     if _suits_groups(gpu, lines, tiling, in_a_block) and (plan := plan_cooperative(gpu, lines)):
         return replace(plan, fallback=other)
     return other
@@ -57,7 +57,7 @@ def plan_reduce_and_apply(gpu: Gpu, lines: Lines) -> Plan:
 
 def _two_passes(gpu: Gpu, lines: Lines) -> Plan:
     reduce = plan_reduce(gpu, lines)
-    workspace_bytes = max(reduce.workspace_bytes, lines.count * RESULT_BYTES)
+    workspace_bytes = max(reduce.workspace_bytes, lines.factors_bytes)
     (apply,) = _apply_in_tiles(gpu, lines).launches
     return Plan((*reduce.launches, replace(apply, dependent=True)), workspace_bytes)
 
@@ -109,7 +109,7 @@ def _columns_suit_registers(gpu: Gpu, lines: Lines) -> bool:
 
 def _splits_sectors(lines: Lines) -> bool:
     """Whether blocks that take neighbouring columns would write halves of the same sectors."""
-    return lines.along.out % (2 * lines.vec_size) != 0
+    return lines.out(lines.along) % (2 * lines.vec_size) != 0
 
 
 def _clashes_in_staging(lines: Lines) -> bool:

@@ -1,8 +1,8 @@
 """Tensors cut into lines. A line is the run of elements that one reduction covers."""
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
@@ -12,58 +12,85 @@ from warpsmith.runtime.plan import (
     KernelInstance,
     View,
     ceil_div,
-    contiguous_strides,
     instance,
+    next_power_of_two,
 )
 
 BLOCK = 256
 LARGEST_BLOCK = 512
 BLOCKS_PER_SM = 16  # Lines are split until there are this many blocks.
-RESULT_BYTES = 16
-STATE_BYTES = 8
 
 
 class Axis(NamedTuple):
-    """A size, and the stride of each tensor along it."""
+    """A size, and the stride of each operand along it, in the order of policy.cuh."""
 
     size: int
-    x: int = 0
-    grad: int = 0
-    out: int = 0
-    line: int = 0
+    strides: tuple[int, ...]
+
+    @property
+    def x(self) -> int:
+        """The first input's stride."""
+        return self.strides[0]
 
 
 class Policy(NamedTuple):
-    """An `Op` of policy.cuh."""
+    """An `Op` of policy.cuh, and what plans must know of it."""
 
-    source: Path
+    source: Path | str
+    """Its file, or the text of one that lies beside reduction.cuh."""
     name: str
-    weight: float = 1.0
-    eps: float = 0.0
-    state_bytes: int = STATE_BYTES
-    """At least the size of its `State`. A smaller one leaves more shared memory for the data."""
+    scalars: Fields = (0.0,)
+    state_bytes: int = 8
+    """At least the size of its `State`, and half that of its `Total`."""
+    factor_bytes: int = 16
+    """At least the size of its `Factor`, in whole vectors."""
+    padded: bool = False
+    """Whether it has a `kPadding`."""
 
     def kernel(self, template: str, *options: str | int) -> KernelInstance:
-        return KernelInstance(self.source, instance(template, self.name, *options))
+        sizes = f"STATE_BYTES={self.state_bytes}", f"FACTOR_BYTES={self.factor_bytes}"
+        name = instance(template, self.name, *options)
+        if isinstance(self.source, Path):
+            return KernelInstance(self.source, name, sizes)
+        return KernelInstance(
+            Path(__file__).with_name("generated.cu"), name, sizes, text=self.source
+        )
 
-    @property
-    def scalars(self) -> Fields:
-        return self.weight, self.eps
+
+def axes_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
+    """Given each operand's strides. One that does not vary along an axis has 0 there."""
+    return list(map(Axis, shape, zip(*strides, strict=True)))
 
 
-def merge_axes(axes: Iterable[Axis], by: str) -> list[Axis]:
-    """The fewest axes that cover the same elements, densest in the tensor `by` first."""
+def per_line(view: View | None, dim: int, rank: int) -> tuple[int, ...]:
+    """The strides of an operand that lacks the dimension `dim`, or is left out."""
+    strides = list(view.strides) if view else [0] * (rank - 1)
+    strides.insert(dim % rank, 0)
+    return tuple(strides)
+
+
+def per_column(view: View | None, dim: int, rank: int) -> tuple[int, ...]:
+    """The strides of a vector along the dimension `dim`, or of one that is left out."""
+    return tuple(view.strides[0] if view and d == dim % rank else 0 for d in range(rank))
+
+
+def merge_axes(axes: Iterable[Axis], by: int) -> list[Axis]:
+    """The fewest axes that cover the same elements, densest in the operand `by` first."""
     merged: list[Axis] = []
     for axis in sorted((a for a in axes if a.size != 1), key=lambda a: _spacing(a, by)):
-        if merged and axis[1:] == tuple(merged[-1].size * stride for stride in merged[-1][1:]):
-            merged[-1] = merged[-1]._replace(size=merged[-1].size * axis.size)
+        if merged and axis.strides == tuple([merged[-1].size * s for s in merged[-1].strides]):
+            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
         else:
             merged.append(axis)
     return merged
 
 
-def _spacing(axis: Axis, tensor: str) -> float:
-    return (axis.size > 1 and getattr(axis, tensor)) or math.inf
+def unit_axis(operands: int) -> Axis:
+    return Axis(1, (0,) * operands)
+
+
+def _spacing(axis: Axis, operand: int) -> float:
+    return (axis.size > 1 and axis.strides[operand]) or math.inf
 
 
 @dataclass(frozen=True)
@@ -78,39 +105,62 @@ class Lines:
     ragged: bool
     """Whether some row starts or ends between 16-byte boundaries."""
     vec_size: int
-    views: Mapping[str, View]
+    views: Sequence[View]
+    """The inputs, and then the outputs."""
+    inputs: int
 
     @classmethod
-    def cut(cls, policy: Policy, along: Axis, across: Iterable[Axis], **views: View) -> "Lines":
-        """`views` are the tensors that have an element for each of x's, named as in `Axis`."""
-        lead = "out" if "out" in views else "x"  # Scattered writes cost more than scattered reads.
-        across = merge_axes(across, lead) or [Axis(1)]
-        vec_size = VECTOR_BYTES // views["x"].dtype.itemsize
+    def cut(
+        cls,
+        policy: Policy,
+        along: Axis,
+        across: Iterable[Axis],
+        inputs: Sequence[View],
+        outputs: Sequence[View] = (),
+    ) -> "Lines":
+        views = (*inputs, *outputs)
+        lead = len(inputs) if outputs else 0  # Scattered writes cost more than scattered reads.
+        across = merge_axes(across, lead) or [unit_axis(len(along.strides))]
+        vec_size = VECTOR_BYTES // max([view.dtype.itemsize for view in views])
         rows = _spacing(along, lead) < _spacing(across[0], lead) or across[0].size == 1
         dense, others = (along, across) if rows else (across[0], [along, *across[1:]])
         phases = {
-            (view.misalignment, *(getattr(axis, name) % vec_size for axis in others))
-            for name, view in views.items()
+            tuple([start % vec_size for start in (view.offset, *[a.strides[k] for a in others])])
+            for k, view in enumerate(views)
         }
         ragged = dense.size % vec_size != 0 or any(map(any, phases))
-        vectorized = len(phases) == 1 and all(getattr(dense, name) == 1 for name in views)
+        vectorized = len(phases) == 1 and set(dense.strides[: len(views)]) == {1}
         if ragged:  # Each element of the head and tail needs a thread of its own.
             vectorized = vectorized and rows and along.size >= 2 * vec_size * vec_size
-        return cls(policy, along, across, rows, vectorized, ragged, vec_size, views)
-
-    def numbered(self) -> "Lines":
-        """With a place for each line's result, in the order in which the lines are visited."""
-        strides = contiguous_strides(tuple(axis.size for axis in reversed(self.across)))[::-1]
-        across = [a._replace(line=stride) for a, stride in zip(self.across, strides, strict=True)]
-        return replace(self, across=across)
-
-    @property
-    def inputs(self) -> int:
-        return 1 + ("grad" in self.views)
+        return cls(policy, along, across, rows, vectorized, ragged, vec_size, views, len(inputs))
 
     @property
     def maps(self) -> bool:
-        return "out" in self.views
+        return len(self.views) > self.inputs
+
+    def out(self, axis: Axis) -> int:
+        """The first output's stride, or 0."""
+        return axis.strides[self.inputs] if self.maps else 0
+
+    @property
+    def unit(self) -> Axis:
+        return unit_axis(len(self.along.strides))
+
+    @property
+    def uniform(self) -> bool:
+        """Whether inputs and outputs have one dtype, and there is one output at most."""
+        return len(self.views) <= self.inputs + 1 and len({v.dtype for v in self.views}) == 1
+
+    @property
+    def ranked(self) -> tuple[Axis, ...]:
+        """`across`, filled up to a number of axes that kernels are built for."""
+        missing = next_power_of_two(len(self.across)) - len(self.across)
+        return (*self.across, *[self.unit] * missing)
+
+    @property
+    def factors_bytes(self) -> int:
+        """The workspace through which a reduction hands its factors to `apply`."""
+        return self.count * self.policy.factor_bytes * self.maps
 
     @property
     def count(self) -> int:
@@ -119,7 +169,7 @@ class Lines:
     @property
     def inner_and_outer(self) -> tuple[Axis, Axis] | None:
         """The axis across a slab's columns, and that from slab to slab. None if it takes more."""
-        inner, outer, *rest = [Axis(1)] * self.rows + [*self.across, Axis(1)]
+        inner, outer, *rest = [self.unit] * self.rows + [*self.across, self.unit]
         return None if len(rest) > 1 else (inner, outer)
 
     @property

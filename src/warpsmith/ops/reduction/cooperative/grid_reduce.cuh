@@ -36,14 +36,15 @@ __global__ void clear_slots(const LineTensors<Op> tensors, const i64 count) {
 }
 
 // The whole block uses it, for one epoch.
-template <class State, class T>
+template <class Op>
 class GridReduce {
-  static constexpr int kVecSize = Vec<T>::kSize;
+  using State = typename Op::State;
+  static constexpr int kVecSize = kVecSizeOf<Op>;
 
  public:
   // A group's epochs alternate between two tables: no block is two epochs ahead of another. A
   // table has a row of slots for each block, and a last row for the totals.
-  __device__ GridReduce(const CooperativeShape& shape, void* shared, void* workspace, u32 group,
+  __device__ GridReduce(const CooperativeShape<Op>& shape, void* shared, void* workspace, u32 group,
                         u32 epoch)
       : shape_(shape), shared_(static_cast<State*>(shared)), epoch_(epoch) {
     slots_ = static_cast<FlaggedSlot<State>*>(workspace) +
@@ -51,7 +52,7 @@ class GridReduce {
   }
 
   // Sends the block's sums, given one for each element of every thread's vectors.
-  __device__ void send(const State (&states)[kVecSize], const Partition<T>& share,
+  __device__ void send(const State (&states)[kVecSize], const Partition<Op>& share,
                        int split) const {
     const int length = share.length(), count = int(shape_.runs) * length;
     UNROLL for (int i = 0; i < kVecSize; ++i) {
@@ -108,7 +109,7 @@ class GridReduce {
   // Calls take(i, read(i, stale)) for each i of a range, once that is fresh.
   template <class Read, class Take>
   __device__ static void await_each(int first, int end, int step, Read read, Take take) {
-    constexpr int kAtOnce = 4 / FlaggedSlot<State>::kWords;
+    constexpr int kAtOnce = (4 + FlaggedSlot<State>::kWords - 1) / FlaggedSlot<State>::kWords;
     NO_UNROLL while (first < end) {
       State states[kAtOnce];
       bool stale = false;
@@ -132,7 +133,7 @@ class GridReduce {
     NO_UNROLL for (int first = 0; first < columns; first += width) {
       const int column = first + threadIdx.x % width;
       const bool live = line_thread < line_threads && column < columns;
-      State sum;
+      State sum = {};
       await_each(
           line_thread, live ? rows : 0, line_threads,
           [&](int row, bool& stale) { return read(row, column, stale); },
@@ -142,7 +143,7 @@ class GridReduce {
     }
   }
 
-  const CooperativeShape& shape_;
+  const CooperativeShape<Op>& shape_;
   State* const shared_;
   const u32 epoch_;
   FlaggedSlot<State>* slots_;

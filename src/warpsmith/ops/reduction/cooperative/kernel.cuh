@@ -37,13 +37,18 @@ __device__ __noinline__ void store_part(Vec<T> vec, T* to, int begin, int end) {
   }
 }
 
+// A thread's vectors cross several lines, and it does not know where in them it is.
+template <class Op>
+struct AnyLine {
+  const typename Op::Scalars& scalars;
+};
+
 // Maps a vector, and writes it from `begin` up to `end`, which may lie anywhere. Don't clamp that
 // to the vector: ptxas 13.0 miscompiles a test of the clamped number for equality.
 template <class Op, class T>
-__device__ void write(const StepInputs<Op>& vecs, const typename Op::Factor* factors, T* to,
-                      int begin, int end) {
-  const auto results =
-      Vec<T>::of([&](int i) { return Op::apply(factors[i], vecs.x[i], vecs.grad_at(i)); });
+__device__ void write(const StepInputs<Op>& vecs, const typename Op::Factor* factors,
+                      AnyLine<Op> line, T* to, int begin, int end) {
+  const auto results = Vec<T>::of([&](int i) { return Op::apply(factors[i], vecs[i], line)[0]; });
   if (begin == 0 && end >= Vec<T>::kSize) {
     results.store_streaming(to);
   } else if (begin < end) {
@@ -51,39 +56,39 @@ __device__ void write(const StepInputs<Op>& vecs, const typename Op::Factor* fac
   }
 }
 
-template <class Op, int kHeld, int kQueued, bool kShifted, int kStateRoom>
+template <class Op, int kHeld, int kQueued, bool kShifted>
 __global__ void __launch_bounds__(kCooperativeBlock, 1)
-    cooperative(const LineTensors<Op> tensors, const CooperativeShape shape) {
-  using T = typename Op::T;
+    cooperative(const LineTensors<Op> tensors, const CooperativeShape<Op> shape) {
+  using T = Nth<0, typename Op::Inputs>;
   using State = typename Op::State;
   using Queue = LoadQueue<Op, kQueued, kShifted>;
-  static_assert(sizeof(State) <= kStateRoom, "Op::State is larger than the plan's state_bytes");
-  constexpr int kVecSize = Vec<T>::kSize, kSteps = Queue::kSteps;
+  static_assert(kPadded<Op>, "the cooperative kernel needs Op::kPadding");
+  const AnyLine<Op> any_line = {shape.scalars};
+  constexpr int kVecSize = Vec<T>::kSize, kSteps = Queue::kSteps, kOut = kInputs<Op>;
   const u32 groups = gridDim.x / u32(shape.splits);
   const u32 group = blockIdx.x % groups, split = blockIdx.x / groups;
   const Batches<kHeld, kQueued> batches = {int(shape.batches)};
 
   Queue queue(shape);
-  auto next = Queue::source(tensors, Partition<T>(shape, group, split));
+  auto next = Queue::source(tensors, Partition<Op>(shape, group, split));
   NO_UNROLL for (int turn = 0; turn < kQueued; ++turn) queue.push(next, turn, batches.drop(turn));
 
   NO_UNROLL for (u32 panel = group, epoch = 1; panel < u32(shape.panels);
                  panel += groups, ++epoch) {
     const auto source = next;
-    next = Queue::source(tensors, Partition<T>(shape, panel + groups, split));
+    next = Queue::source(tensors, Partition<Op>(shape, panel + groups, split));
     int turn = kQueued;
     const auto refill = [&] { batches.push(queue, turn++, source, next); };
 
-    State states[kVecSize];
+    State states[kVecSize] = {};
     const auto add = [&](StepInputs<Op>(&steps)[kSteps], int passed) {
       queue.await();
       UNROLL for (int step = 0; step < kSteps; ++step) {
         steps[step] = queue.read(source, step, passed);
       }
       UNROLL for (int i = 0; i < kVecSize; ++i) {
-        Op::template add<kSteps>(
-            states[i], [&](int step) { return steps[step].x[i]; },
-            [&](int step) { return steps[step].grad_at(i); });
+        const auto each = [&](auto visit) { UNROLL for (const auto& step : steps) visit(step[i]); };
+        Op::add(states[i], each, any_line);
       }
     };
     StepInputs<Op> held[kHeld][kSteps];
@@ -98,15 +103,15 @@ __global__ void __launch_bounds__(kCooperativeBlock, 1)
       batches.drop(batch) ? refill() : queue.pass();
     }
 
-    const Partition<T> share(shape, panel, split);
-    const GridReduce<State, T> sums(shape, queue.end(), tensors.workspace, group, epoch);
+    const Partition<Op> share(shape, panel, split);
+    const GridReduce<Op> sums(shape, queue.end(), tensors.workspace, group, epoch);
     sums.send(states, share, split);
-    const Trail<T> out = share.writes(tensors.out);
+    const Trail<T> out = share.writes(operand<kOut>(tensors));
     int line = share.line();
     sums.receive(split);
     typename Op::Factor factors[kVecSize];
     UNROLL for (int i = 0; i < kVecSize; ++i) {
-      factors[i] = Op::result(sums.state(line), shape.scalars);
+      factors[i] = Op::finish(sums.state(line), any_line);
       line = line + 1 < int(shape.lines) ? line + 1 : 0;
     }
     __syncthreads();
@@ -114,16 +119,17 @@ __global__ void __launch_bounds__(kCooperativeBlock, 1)
     // The queue goes first, since each batch that leaves it starts a load.
     NO_UNROLL for (int k = 0; k < batches.count - kHeld; ++k) {
       const int first = batches.leaving(k) * kSteps;
-      T* to = out.first + first * shape.step.out;
+      T* to = out.first + first * shape.step[kOut];
       queue.await();
-      UNROLL for (int step = 0; step < kSteps; ++step, to += shape.step.out) {
-        write(queue.read(source, step), factors, to, 0, out.left(first + step));
+      UNROLL for (int step = 0; step < kSteps; ++step, to += shape.step[kOut]) {
+        write(queue.read(source, step), factors, any_line, to, 0, out.left(first + step));
       }
       refill();
     }
     T* to = out.first;
-    UNROLL for (int step = 0; step < kHeld * kSteps; ++step, to += shape.step.out) {
-      write(held[step / kSteps][step % kSteps], factors, to, step ? 0 : out.head, out.left(step));
+    UNROLL for (int step = 0; step < kHeld * kSteps; ++step, to += shape.step[kOut]) {
+      write(held[step / kSteps][step % kSteps], factors, any_line, to, step ? 0 : out.head,
+            out.left(step));
     }
   }
 }

@@ -14,9 +14,11 @@
 
 constexpr int kCooperativeBlock = 512;
 
+// The operands are one or two inputs and one output, all of one type.
+template <class Op>
 struct CooperativeShape {
-  Places slab, run, step;  // strides, in elements
-  Places span;             // of a slab
+  Places<Op> slab, run, step;  // strides, in elements
+  Places<Op> span;             // of a slab
   i64 columns, strips, panels;
   i64 own, overlap;    // elements of a run
   i64 runs, run_vecs;  // runs in a block, and vectors in each: an even number
@@ -24,7 +26,7 @@ struct CooperativeShape {
   i64 splits;          // how many blocks share a panel
   i64 quota;           // how many of its lines one of them adds up
   i64 batches;         // of steps
-  Scalars scalars;
+  typename Op::Scalars scalars;
 };
 
 // A thread's vectors of one tensor.
@@ -39,8 +41,10 @@ struct Trail {
   __device__ int left(int step) const { return end - step * kVecSize; }
 };
 
-template <class T>
+template <class Op>
 class Partition {
+  using T = Nth<0, typename Op::Inputs>;
+  static constexpr int kOut = kInputs<Op>;
   static constexpr int kVecSize = 16 / sizeof(T), kSector = 2 * kVecSize, kCacheLine = 8 * kVecSize;
 
  public:
@@ -48,18 +52,18 @@ class Partition {
   int at;   // where the thread's vectors start in their runs: before them, if those are ragged
   int first_line;  // the line that the block's first run starts in
 
-  __device__ Partition(const CooperativeShape& shape, u32 panel, int split) : shape_(shape) {
+  __device__ Partition(const CooperativeShape<Op>& shape, u32 panel, int split) : shape_(shape) {
     const bool whole = shape.strips == 1;
     run = threadIdx.x / u32(shape.run_vecs);
     slab_ = panel / u32(shape.strips);
     row_ = split * int(shape.runs) + run;
-    const i64 origin = slab_ * shape.slab.out, first = panel % u32(shape.strips) * shape.own;
+    const i64 origin = slab_ * shape.slab[kOut], first = panel % u32(shape.strips) * shape.own;
     const i64 start = whole ? -(origin & (kCacheLine - 1)) : first - shape.overlap;
-    const int ragged = (origin + row_ * shape.run.out + start) & (kSector - 1);
+    const int ragged = (origin + row_ * shape.run[kOut] + start) & (kSector - 1);
     at = int(threadIdx.x % u32(shape.run_vecs)) * kVecSize - ragged;
     column_ = start + at;
 
-    const i64 to_step = shape.step.out - row_ * shape.run.out;
+    const i64 to_step = shape.step[kOut] - row_ * shape.run[kOut];
     own_ = min(shape.own, whole ? to_step : shape.columns - first);
     const bool idle = to_step <= 0 || run >= shape.runs || panel >= shape.panels;
     if (idle) own_ = -kCacheLine;  // Before any of its vectors, so it reads and writes none.
@@ -75,35 +79,35 @@ class Partition {
   __device__ bool adds() const { return at < own_ + int(shape_.overlap); }
 
   // How far past a sector boundary an input lies where out is at one.
-  __device__ int shift(const T* tensor, i64 Places::* of) const {
-    return elements_to(tensor + slab_ * (shape_.slab.*of) + position(of) - at) % kSector;
+  __device__ int shift(const T* tensor, int of) const {
+    return elements_to(tensor + slab_ * shape_.slab[of] + position(of) - at) % kSector;
   }
 
-  __device__ Trail<const T> reads(const T* tensor, i64 Places::* of, int shift) const {
+  __device__ Trail<const T> reads(const T* tensor, int of, int shift) const {
     return trail(tensor, of, position(of) - shift, at - shift < own_ + int(shape_.overlap));
   }
 
   __device__ Trail<T> writes(T* out) const {
     // The last element of the vector's sector, counted from the run's own columns.
     const int last = at + (threadIdx.x % 2 ? kVecSize : kSector) - 1 - int(shape_.overlap);
-    return trail(out, &Places::out, position(&Places::out), last >= 0 && last < own_);
+    return trail(out, kOut, position(kOut), last >= 0 && last < own_);
   }
 
  private:
   __device__ u32 lines() const { return shape_.lines; }
-  __device__ i64 position(i64 Places::* of) const { return row_ * (shape_.run.*of) + column_; }
+  __device__ i64 position(int of) const { return row_ * shape_.run[of] + column_; }
 
   template <class Element>
-  __device__ Trail<Element> trail(Element* tensor, i64 Places::* of, i64 first, bool live) const {
-    Trail<Element> trail = {tensor + slab_ * (shape_.slab.*of) + first, int(max(-first, i64(0)))};
-    if (const i64 left = shape_.span.*of - first; live && left > 0) {
-      const i64 steps = left / (shape_.step.*of);
-      trail.end = steps * kVecSize + min(left - steps * (shape_.step.*of), i64(kVecSize));
+  __device__ Trail<Element> trail(Element* tensor, int of, i64 first, bool live) const {
+    Trail<Element> trail = {tensor + slab_ * shape_.slab[of] + first, int(max(-first, i64(0)))};
+    if (const i64 left = shape_.span[of] - first; live && left > 0) {
+      const i64 steps = left / shape_.step[of];
+      trail.end = steps * kVecSize + min(left - steps * shape_.step[of], i64(kVecSize));
     }
     return trail;
   }
 
-  const CooperativeShape& shape_;
+  const CooperativeShape<Op>& shape_;
   u32 slab_;
   int row_;  // the run, counted through the group
   i64 column_;

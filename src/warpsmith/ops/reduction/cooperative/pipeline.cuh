@@ -8,15 +8,15 @@
 // What a thread has of the inputs at one step.
 template <class Op>
 struct StepInputs {
-  using Held = Vec<typename Op::T>;
-  Held x, grad;
+  Vec<Nth<0, typename Op::Inputs>> vecs[kInputs<Op>];
 
-  __device__ float grad_at(int i) const { return Op::kReadsGrad ? grad[i] : 0.0f; }
-
-  __device__ void keep_packed() {
-    x.keep_packed();
-    if constexpr (Op::kReadsGrad) grad.keep_packed();
+  __device__ Floats<kInputs<Op>> operator[](int i) const {
+    Floats<kInputs<Op>> in;
+    UNROLL for (int k = 0; k < kInputs<Op>; ++k) in.of[k] = vecs[k][i];
+    return in;
   }
+
+  __device__ void keep_packed() { UNROLL for (auto& vec : vecs) vec.keep_packed(); }
 };
 
 // It holds kQueued batches of kSteps steps, and is always full: a push replaces the oldest batch.
@@ -24,27 +24,27 @@ struct StepInputs {
 // sector more than it writes, and each lane finds its vector among the next lanes'.
 template <class Op, int kQueued, bool kShifted>
 class LoadQueue {
-  using T = typename Op::T;
+  using T = Nth<0, typename Op::Inputs>;
   static constexpr int kVecSize = Vec<T>::kSize, kVecs = 4;
 
  public:
-  static constexpr int kSteps = kVecs / (1 + Op::kReadsGrad);
+  static constexpr int kSteps = kVecs / kInputs<Op>;
 
   struct Input : Trail<const T> {
     int shift;
   };
 
   struct Source {
-    Input x, grad;
+    Input inputs[kInputs<Op>];
   };
 
-  __device__ static Source source(const LineTensors<Op>& tensors, const Partition<T>& share) {
-    const auto input = [&](const T* tensor, i64 Places::* of) {
-      const int shift = kShifted ? share.shift(tensor, of) : 0;
-      return Input{share.reads(tensor, of, shift), shift};
-    };
-    return {input(tensors.x, &Places::x),
-            Op::kReadsGrad ? input(tensors.grad, &Places::grad) : Input{}};
+  __device__ static Source source(const LineTensors<Op>& tensors, const Partition<Op>& share) {
+    Source source;
+    for_each<kInputs<Op>>([&]<int K>(Int<K>) {
+      const int shift = kShifted ? share.shift(operand<K>(tensors), K) : 0;
+      source.inputs[K] = {share.reads(operand<K>(tensors), K, shift), shift};
+    });
+    return source;
   }
 
   // Where other shared memory may start.
@@ -52,13 +52,12 @@ class LoadQueue {
     return ptx::shared_memory<Vec<T>>() + kQueued * kVecs * kCooperativeBlock;
   }
 
-  __device__ explicit LoadQueue(const CooperativeShape& shape) : step_(shape.step) {}
+  __device__ explicit LoadQueue(const CooperativeShape<Op>& shape) : step_(shape.step) {}
 
   // L2 favours what will be `read_again`.
   __device__ void push(const Source source, int batch, bool read_again) {
     if constexpr (kShifted) __syncwarp();
-    copy<true>(source.x, batch, read_again);
-    if constexpr (Op::kReadsGrad) copy<false>(source.grad, batch, read_again);
+    for_each<kInputs<Op>>([&]<int K>(Int<K>) { copy<K>(source.inputs[K], batch, read_again); });
     ptx::end_copy_group();
     oldest_ = oldest_ + 1 < kQueued ? oldest_ + 1 : 0;
   }
@@ -74,8 +73,11 @@ class LoadQueue {
   // A step of the oldest batch but so many `passed` ones.
   __device__ StepInputs<Op> read(const Source& source, int step, int passed = 0) const {
     const int batch = oldest_ + passed - (oldest_ + passed < kQueued ? 0 : kQueued);
-    return {read(place(batch, step), source.x.shift),
-            Op::kReadsGrad ? read(place(batch, kSteps + step), source.grad.shift) : Vec<T>{}};
+    StepInputs<Op> in;
+    UNROLL for (int k = 0; k < kInputs<Op>; ++k) {
+      in.vecs[k] = read(place(batch, k * kSteps + step), source.inputs[k].shift);
+    }
+    return in;
   }
 
  private:
@@ -83,13 +85,13 @@ class LoadQueue {
     return ptx::shared_memory<Vec<T>>() + (batch * kVecs + vec) * kCooperativeBlock + threadIdx.x;
   }
 
-  // Starts a batch's copies from x or from grad, with padding for what lies outside the slab.
-  template <bool kIsX>
+  // Starts a batch's copies from one input, with padding for what lies outside the slab.
+  template <int K>
   __device__ void copy(const Input& input, int batch, bool stay) const {
-    constexpr float kPadding = kIsX ? Op::kPadding : 0.0f;
-    const i64 stride = kIsX ? step_.x : step_.grad;
+    constexpr float kPadding = padding<Op>(K);
+    const i64 stride = step_[K];
     const T* from = input.first + batch * kSteps * stride;
-    Vec<T>* to = place(oldest_, kIsX ? 0 : kSteps);
+    Vec<T>* to = place(oldest_, K * kSteps);
     int begin = batch == 0 ? input.head : 0, end = input.left(batch * kSteps);
     if (begin == 0 && (end >= kSteps * kVecSize || (kPadding == 0.0f && end % kVecSize == 0))) {
       UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCooperativeBlock) {
@@ -116,15 +118,9 @@ class LoadQueue {
     const uint2* const pairs = reinterpret_cast<const uint2*>(own - spare) + (bytes >> 3);
     const uint2 a = pairs[0], b = pairs[1], c = pairs[2];
     u32 words[] = {a.x, a.y, b.x, b.y, c.x, c.y};
-    UNROLL for (int w = 0; w < 5; ++w) words[w] = bytes & 4 ? words[w + 1] : words[w];
-    Vec<T> vec;
-    UNROLL for (int w = 0; w < 4; ++w) {
-      vec.words[w] =
-          sizeof(T) == 4 ? words[w] : __funnelshift_r(words[w], words[w + 1], 8 * bytes & 16);
-    }
-    return vec;
+    return Vec<T>::shifted(words, bytes);
   }
 
-  const Places& step_;
+  const Places<Op>& step_;
   int oldest_ = 0;
 };

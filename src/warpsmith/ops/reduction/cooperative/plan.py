@@ -1,7 +1,7 @@
 """Launch plans for the cooperative kernel."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -11,7 +11,6 @@ from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import (
     VECTOR_BYTES,
     WARP,
-    Fields,
     Launch,
     Plan,
     ceil_div,
@@ -54,15 +53,15 @@ class _Slabs:
 
     @cached_property
     def dense(self) -> bool:
-        return all(getattr(self.lines.along, name) == self.inner.size for name in self.lines.views)
+        return all(stride == self.inner.size for stride in self.lines.along.strides)
 
     @cached_property
     def shifted(self) -> bool:
         """Whether an input lies otherwise than out between 16-byte boundaries."""
         axes, vec_size = (self.lines.along, self.outer), self.lines.vec_size
         return any(
-            view.misalignment or any((getattr(axis, name) - axis.out) % vec_size for axis in axes)
-            for name, view in self.lines.views.items()
+            view.misalignment or any((a.strides[k] - a.strides[-1]) % vec_size for a in axes)
+            for k, view in enumerate(self.lines.views)
         )
 
     @cached_property
@@ -89,16 +88,18 @@ class _Slabs:
 
 
 def plan_cooperative(gpu: Gpu, lines: Lines) -> Plan | None:
-    """Reduces and applies. None if the lines lie otherwise, or are better read twice."""
-    if not (axes := lines.inner_and_outer):
+    """Reduces and applies. None if it can't serve the lines, or they are better read twice."""
+    operands = len(lines.along.strides)  # It has no results and no lookups.
+    simple = lines.policy.padded and lines.uniform and operands == len(lines.views) <= 3
+    if not simple or not (axes := lines.inner_and_outer):
         return None
     inner, outer = axes
     slabs = _Slabs(gpu, lines, inner, outer)
     are_matrices = all(
-        (lines.rows or getattr(inner, name) == 1) and getattr(lines.along, name) >= inner.size
-        for name in lines.views
+        (lines.rows or across == 1) and down >= inner.size
+        for across, down in zip(inner.strides, lines.along.strides, strict=True)
     )
-    if not are_matrices or lines.views["out"].misalignment or slabs.queued < LEAST_QUEUED_BATCHES:
+    if not are_matrices or lines.views[-1].misalignment or slabs.queued < LEAST_QUEUED_BATCHES:
         return None
     cut = min(_cuts(slabs), key=lambda cut: _loss(slabs, cut), default=None)
     return _plan(slabs, cut) if cut and _loss(slabs, cut) < SECOND_READ_LOSS else None
@@ -121,7 +122,7 @@ def _whole(slabs: _Slabs, splits: int) -> _Cut | None:
     unit = unit if 16 * unit <= most else math.lcm(columns, 2 * vec_size)
     if not (stride := most // unit * unit):
         return None
-    ragged = slabs.outer.out % cache_line != 0
+    ragged = slabs.outer.strides[-1] % cache_line != 0
     steps = ceil_div(slabs.lines.along.size * columns + cache_line * ragged, stride)
     return _Cut(1, own, 0, columns, runs, WARP, splits, stride, steps)
 
@@ -129,7 +130,9 @@ def _whole(slabs: _Slabs, splits: int) -> _Cut | None:
 def _strip(slabs: _Slabs, splits: int, run_bytes: int) -> _Cut | None:
     along, vec_size, columns = slabs.lines.along, slabs.lines.vec_size, slabs.inner.size
     sector = 2 * vec_size
-    overlap = sector * any(size % sector for size in (columns, along.out, slabs.outer.out))
+    overlap = sector * any(
+        size % sector for size in (columns, along.strides[-1], slabs.outer.strides[-1])
+    )
     # A ragged run takes a sector for the overlap, and one for starting anywhere in a sector.
     widest = run_bytes // slabs.lines.itemsize - 2 * overlap
     if widest >= columns or slabs.shifted or (overlap and not slabs.dense):
@@ -137,7 +140,7 @@ def _strip(slabs: _Slabs, splits: int, run_bytes: int) -> _Cut | None:
     strips = ceil_div(columns, widest)
     own = round_up(ceil_div(columns, strips), sector)
     run_vecs = (own + 2 * overlap) // vec_size
-    runs, period = THREADS // run_vecs, sector // math.gcd(along.out, sector)
+    runs, period = THREADS // run_vecs, sector // math.gcd(along.strides[-1], sector)
     if not (rows := splits * runs // period * period):
         return None
     splits, steps = ceil_div(rows, runs), ceil_div(along.size + (overlap > 0), rows)
@@ -162,32 +165,28 @@ def _loss(slabs: _Slabs, cut: _Cut) -> float:
 def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
     lines, along, columns = slabs.lines, slabs.lines.along, slabs.inner.size
 
-    def places(of: Callable[[str], int]) -> Fields:
-        return tuple(of(name) if name in lines.views else 0 for name in Axis._fields[1:])
-
     whole, groups = cut.strips == 1, slabs.groups(cut)
     # An empty batch takes as many instructions as a full one, so a short epoch gets fewer.
     batches = max(ceil_div(cut.steps * lines.inputs, BATCH_VECS), LEAST_QUEUED_BATCHES)
     held, queued = min(slabs.held, batches - 1), min(slabs.queued, batches)
     few_slots = cut.splits * cut.lines <= SLOTS_AT_ONCE
     shape = (
-        places(lambda name: getattr(slabs.outer, name)),
-        places(lambda name: cut.own if whole else getattr(along, name)),
-        places(lambda name: cut.stride * (1 if whole else getattr(along, name))),
-        places(lambda name: (along.size - 1) * getattr(along, name) + columns),
+        slabs.outer.strides,
+        tuple(cut.own if whole else stride for stride in along.strides),
+        tuple(cut.stride * (1 if whole else stride) for stride in along.strides),
+        tuple((along.size - 1) * stride + columns for stride in along.strides),
         (columns, cut.strips, slabs.panels(cut)),
         (cut.own, cut.overlap, cut.runs, cut.run_vecs, cut.lines, cut.splits),
         cut.lines if few_slots else ceil_div(cut.lines, cut.splits),
         batches,
         lines.policy.scalars,
     )
-    state_bytes = lines.policy.state_bytes
-    kernel = lines.policy.kernel("cooperative", held, queued, slabs.shifted, state_bytes)
+    kernel = lines.policy.kernel("cooperative", held, queued, slabs.shifted)
     shared_bytes = queued * BATCH_BYTES + slabs.sums_bytes
     main = Launch(kernel, groups * cut.splits, (THREADS, 1), shape, shared_bytes, cooperative=True)
 
     # Two tables of slots for each group. Each word of a state has a second one for its epoch.
-    slot_words = 2 * groups * (cut.splits + 1) * cut.lines * state_bytes // 4
+    slot_words = 2 * groups * (cut.splits + 1) * cut.lines * lines.policy.state_bytes // 4
     kernel = lines.policy.kernel("clear_slots")
     clear = Launch(kernel, ceil_div(slot_words, BLOCK), (BLOCK, 1), (slot_words,))
     return Plan((clear, main), workspace_bytes=8 * slot_words)

@@ -3,79 +3,97 @@
 // instruction, but L1 gathers them. With next to nothing to set up, it is the quickest to start.
 #pragma once
 
-#include "../policy.cuh"
+#include "../results.cuh"
 
 constexpr int kPerThreadBlock = 256;
 
-template <int kRank>
+template <class Op, int kRank>
 struct PerThreadShape {
+  Axis<Op> along, across[kRank];
   i64 lines;
-  Scalars scalars;
-  Axis along, across[kRank];
-
-  __device__ Places locate(u32 line) const {
-    Places at = {};
-    UNROLL for (int a = 0; a < kRank; ++a) {
-      const auto& [size, stride] = across[a];
-      const u32 index = a + 1 < kRank ? line % u32(size) : line;
-      if (a + 1 < kRank) line /= u32(size);
-      at = at.moved(stride, index);
-    }
-    return at;
-  }
+  typename Op::Scalars scalars;
 };
 
-// A line is kPieces pieces of kWidth neighbouring elements, and a thread takes kLines lines.
-template <class Op, int kPieces, int kWidth, int kLines, int kRank, bool kReduces, bool kApplies>
-__global__ void __launch_bounds__(kPerThreadBlock)
-    per_thread(const LineTensors<Op> tensors, const PerThreadShape<kRank> shape) {
-  using T = typename Op::T;
+// A line is kPieces pieces of kWidth neighbouring elements.
+template <class Op, int kPieces, int kWidth>
+class ShortLine {
+ public:
+  __device__ void load(const Line<Op>& line) {
+    UNROLL for (int p = 0; p < kPieces; ++p) {
+      for_each<kInputs<Op>>([&]<int K>(Int<K>) { get<K>(pieces_[p]) = piece<K>(line, p); });
+    }
+  }
+
+  template <class Visit>
+  __device__ void each(Visit visit) const {
+    UNROLL for (int i = 0; i < kPieces * kWidth; ++i) visit(element(i));
+  }
+
+  __device__ void store(const typename Op::Factor& factor, const Line<Op>& line) const {
+    UNROLL for (int p = 0; p < kPieces; ++p) {
+      for_each<kOutputs<Op>>([&]<int K>(Int<K>) {
+        using T = Nth<K, typename Op::Outputs>;
+        Piece<T> values;
+        UNROLL for (int i = 0; i < kWidth; ++i) {
+          values.at[i] = from_float<T>(Op::apply(factor, element(p * kWidth + i), line)[K]);
+        }
+        piece<kInputs<Op> + K>(line, p) = values;
+      });
+    }
+  }
+
+ private:
+  template <class T>
   struct alignas(kWidth * sizeof(T)) Piece {
     T at[kWidth];
   };
-  const auto piece = [](auto* line, i64 stride, int index) {
-    return line + index * (kWidth > 1 ? kWidth : stride);
-  };
-  const u32 first = blockIdx.x * (kPerThreadBlock * kLines) + threadIdx.x, lines = shape.lines;
 
-  Places at[kLines];
-  Piece x[kLines][kPieces], grad[kLines][kPieces];
-  typename Op::Factor factors[kLines];
+  template <int K>
+  __device__ static auto& piece(const Line<Op>& line, int p) {
+    auto* const first = start_of<K>(line) + p * (kWidth > 1 ? kWidth : line.along.stride[K]);
+    return *reinterpret_cast<Piece<Nth<K, Operands<Op>>>*>(first);
+  }
+
+  __device__ Element<kInputs<Op>> element(int i) const {
+    Element<kInputs<Op>> in;
+    in.index = i;
+    for_each<kInputs<Op>>(
+        [&]<int K>(Int<K>) { in.of[K] = to_float(get<K>(pieces_[i / kWidth]).at[i % kWidth]); });
+    return in;
+  }
+
+  Tuple<Piece, typename Op::Inputs> pieces_[kPieces];
+};
+
+// A thread takes kLines lines.
+template <class Op, int kPieces, int kWidth, int kLines, int kRank, bool kReduces, bool kApplies>
+__global__ void __launch_bounds__(kPerThreadBlock)
+    per_thread(const LineTensors<Op> tensors, const PerThreadShape<Op, kRank> shape) {
+  const u32 first = blockIdx.x * (kPerThreadBlock * kLines) + threadIdx.x, lines = shape.lines;
+  const auto line = [&](int k) -> Line<Op> {
+    const u32 number = min(first + k * kPerThreadBlock, lines - 1);
+    return {tensors, shape.along, shape.scalars, locate(shape.across, number), number};
+  };
+
+  ShortLine<Op, kPieces, kWidth> held[kLines];
+  typename Op::Factor factors[kLines][1];
   UNROLL for (int k = 0; k < kLines; ++k) {
-    at[k] = shape.locate(min(first + k * kPerThreadBlock, lines - 1));
-    UNROLL for (int p = 0; p < kPieces; ++p) {
-      x[k][p] =
-          *reinterpret_cast<const Piece*>(piece(tensors.x + at[k].x, shape.along.stride.x, p));
-      if constexpr (Op::kReadsGrad) {
-        grad[k][p] = *reinterpret_cast<const Piece*>(
-            piece(tensors.grad + at[k].grad, shape.along.stride.grad, p));
-      }
-    }
-    if constexpr (!kReduces) factors[k] = Op::factor(tensors, at[k].line, at[k].grad);
+    held[k].load(line(k));
+    if constexpr (!kReduces) factors[k][0] = factor_of(line(k));
   }
 
   UNROLL for (int k = 0; k < kLines; ++k) {
-    const auto x_at = [&](int i) { return to_float(x[k][i / kWidth].at[i % kWidth]); };
-    const auto grad_at = [&](int i) {
-      return Op::kReadsGrad ? to_float(grad[k][i / kWidth].at[i % kWidth]) : 0.0f;
-    };
-    if constexpr (kReduces) {
-      typename Op::State state;
-      Op::template add<kPieces * kWidth>(state, x_at, grad_at);
-      factors[k] = Op::result(state, shape.scalars);
-    }
     if (first + k * kPerThreadBlock >= lines) continue;
-    if constexpr (kApplies) {
-      UNROLL for (int p = 0; p < kPieces; ++p) {
-        Piece results;
-        UNROLL for (int i = p * kWidth; i < (p + 1) * kWidth; ++i) {
-          results.at[i % kWidth] = from_float<T>(Op::apply(factors[k], x_at(i), grad_at(i)));
-        }
-        *reinterpret_cast<Piece*>(piece(tensors.out + at[k].out, shape.along.stride.out, p)) =
-            results;
+    if constexpr (kReduces) {
+      typename Op::State state = {};
+      Op::add(state, [&](auto visit) { held[k].each(visit); }, line(k));
+      if constexpr (kApplies) {
+        factors[k][0] = Op::finish(state, line(k));
+        write_results(line(k), factors[k]);
+      } else {
+        conclude(line(k), state);
       }
-    } else {
-      Op::results(tensors)[at[k].line] = factors[k];
     }
+    if constexpr (kApplies) held[k].store(factors[k][0], line(k));
   }
 }

@@ -28,18 +28,18 @@ def plan_per_thread(gpu: Gpu, lines: Lines, *, reduces: bool, applies: bool) -> 
     each = max(count for count in LINES_IN_A_THREAD if count <= max(min(wanted, available), 1))
     options = (lines.along.size // width, width, each, len(lines.across), reduces, applies)
     kernel = lines.policy.kernel("per_thread", *options)
-    shape: Fields = (lines.count, lines.policy.scalars, lines.along, *lines.across)
+    shape: Fields = (lines.along, *lines.across, lines.count, lines.policy.scalars)
     return Plan((Launch(kernel, ceil_div(lines.count, each * THREADS), (THREADS, 1), shape),))
 
 
 def _piece_width(lines: Lines) -> int:
     """How many neighbouring elements of a line one instruction can move, in every tensor."""
     width = math.gcd(lines.along.size, lines.vec_size)
-    for name, view in lines.views.items():
-        if getattr(lines.along, name) != 1:
+    for k, view in enumerate(lines.views):
+        if lines.along.strides[k] != 1:
             return 1
-        strides = (getattr(axis, name) for axis in lines.across)
-        width = math.gcd(width, view.misalignment // lines.itemsize, *strides)
+        strides = (axis.strides[k] for axis in lines.across)
+        width = math.gcd(width, view.offset, *strides)
     return width
 
 

@@ -6,6 +6,7 @@
 #pragma once
 
 #include "../block_reduce.cuh"
+#include "../results.cuh"
 #include "tile.cuh"
 
 // Leaves the sum of one state for each block of the cluster in every thread.
@@ -13,7 +14,7 @@ template <class State, class Exchange>
 __device__ State sum_cluster(State state, Exchange& states_of_blocks, int rank, int blocks) {
   auto words = to_words(state);
   states_of_blocks.exchange(words.at, rank, blocks);
-  State total;
+  State total = {};
   for (int block = 0; block < blocks; ++block) {
     UNROLL for (int i = 0; i < sizeof(State) / 4; ++i) words.at[i] =
         states_of_blocks.from[block][i];
@@ -24,22 +25,23 @@ __device__ State sum_cluster(State state, Exchange& states_of_blocks, int rank, 
 
 template <class Op, Walk kWalk, int kVecs, int kRank, bool kClustered>
 __global__ void __launch_bounds__(512)
-    resident(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
+    resident(const LineTensors<Op> tensors, const LineShape<Op, kRank> shape) {
   using Tile = LineTile<Op, kWalk, kVecs>;
   static_assert(Tile::kRows || !kClustered);
   __shared__ ptx::ClusterExchange<sizeof(typename Op::State) / 4> states_of_blocks;
   if constexpr (kClustered) states_of_blocks.open(shape.splits);
   Tile tile(tensors, shape, blockIdx.x);
   tile.load(tile.split);
-  typename Op::State states[Tile::kLines];
+  typename Op::State states[Tile::kLines] = {};
   tile.add_to(states);
   sum_lines<true, Tile>(states);
   if constexpr (kClustered)
     states[0] = sum_cluster(states[0], states_of_blocks, tile.split, shape.splits);
 
   typename Op::Factor factors[Tile::kLines];
-  UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-    factors[line] = Op::result(states[line], shape.scalars);
+  UNROLL for (int i = 0; i < Tile::kLines; ++i) factors[i] = Op::finish(states[i], tile.line(i));
+  if (tile.live && tile.line_thread == 0 && tile.split == 0) {
+    write_results(tile.line(), factors, shape.across[0].stride);
   }
   tile.keep_packed();
   tile.template store<true>(factors);
@@ -47,11 +49,11 @@ __global__ void __launch_bounds__(512)
 
 template <class Op, Walk kWalk, int kVecs, int kRank>
 __global__ void __launch_bounds__(512)
-    reduce(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
+    reduce(const LineTensors<Op> tensors, const LineShape<Op, kRank> shape) {
   using Tile = LineTile<Op, kWalk, kVecs>;
   ptx::launch_dependents();
   Tile tile(tensors, shape, blockIdx.x);
-  typename Op::State states[Tile::kLines];
+  typename Op::State states[Tile::kLines] = {};
   NO_UNROLL for (int step = 0; step < int(shape.tiles); ++step) {
     tile.load(tile.split * shape.tiles + step);
     tile.add_to(states);
@@ -59,35 +61,22 @@ __global__ void __launch_bounds__(512)
   sum_lines<false, Tile>(states);
   if (tile.line_thread > 0 || !tile.live) return;
 
-  const i64 stride = shape.across[0].stride.line;
   if (shape.splits > 1) {
     auto* const partials = partial_states(tensors, shape.lines) + tile.split * shape.lines;
-    UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-      partials[tile.at.line + line * stride] = states[line];
-    }
+    UNROLL for (int i = 0; i < Tile::kLines; ++i) partials[tile.line(i).number] = states[i];
     return;
   }
-  using Result = decltype(Op::result(states[0], shape.scalars));
-  static_assert(sizeof(Result) <= kResultBytes, "Op::result is larger than plans allow");
-  struct alignas(Tile::kLines > 1 ? 16 : alignof(Result)) Results {
-    Result of[Tile::kLines];
-  } results;
-  UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-    results.of[line] = Op::result(states[line], shape.scalars);
+  typename Op::Factor factors[Tile::kLines];
+  UNROLL for (int i = 0; i < Tile::kLines; ++i) {
+    factors[i] = Op::finish(states[i], tile.line(i));
+    if constexpr (kOutputs<Op>) stored_factor(tile.line(i)) = factors[i];
   }
-  Result* const first = Op::results(tensors) + tile.at.line;
-  if (kWalk == kColumnVectors && stride == 1) {
-    *reinterpret_cast<Results*>(first) = results;
-  } else {
-    UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-      first[line * stride] = results.of[line];
-    }
-  }
+  write_results(tile.line(), factors, shape.across[0].stride);
 }
 
 template <class Op, Walk kWalk, int kVecs, int kRank>
 __global__ void __launch_bounds__(512)
-    apply(const LineTensors<Op> tensors, const LineShape<kRank> shape) {
+    apply(const LineTensors<Op> tensors, const LineShape<Op, kRank> shape) {
   using Tile = LineTile<Op, kWalk, kVecs>;
   // From the last block to the first: what a reduction read last is still in L2.
   Tile tile(tensors, shape, gridDim.x - 1 - blockIdx.x);
@@ -95,10 +84,6 @@ __global__ void __launch_bounds__(512)
   tile.load(tile.split);
   ptx::await_prior_grid();
   typename Op::Factor factors[Tile::kLines];
-  const Places& stride = shape.across[0].stride;
-  UNROLL for (int line = 0; line < Tile::kLines; ++line) {
-    factors[line] =
-        Op::factor(tensors, tile.at.line + line * stride.line, tile.at.grad + line * stride.grad);
-  }
+  UNROLL for (int i = 0; i < Tile::kLines; ++i) factors[i] = factor_of(tile.line(i));
   tile.template store<false>(factors);
 }

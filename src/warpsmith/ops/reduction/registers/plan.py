@@ -1,15 +1,9 @@
 """Launch plans for the kernels that hold their elements in registers."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
-from warpsmith.ops.reduction.layout import (
-    BLOCK,
-    BLOCKS_PER_SM,
-    LARGEST_BLOCK,
-    STATE_BYTES,
-    Axis,
-    Lines,
-)
+from warpsmith.ops.reduction.layout import BLOCK, BLOCKS_PER_SM, LARGEST_BLOCK, Lines
 from warpsmith.ops.reduction.merge import with_merge
 from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import WARP, Launch, Plan, ceil_div, clamp, next_power_of_two, round_up
@@ -46,10 +40,14 @@ def plan_reduce(gpu: Gpu, lines: Lines) -> Plan:
 
 
 def plan_apply(lines: Lines) -> Plan:
-    # Light threads keep the stores close behind the loads, where a row fills their block.
-    light = lines.rows and lines.vectorized and lines.vecs >= LARGEST_BLOCK
-    tiling = _tiling(lines, 1, LARGEST_BLOCK) if light else streaming_tiling(lines)
-    return Plan((_launch(lines, "apply", tiling),))
+    long = lines.rows and lines.along.size >= LARGEST_BLOCK * lines.vec_size
+    dense = set(lines.along.strides[: len(lines.views)]) == {1}
+    if not (long and dense and (lines.vectorized or lines.uniform)):
+        return Plan((_launch(lines, "apply", streaming_tiling(lines)),))
+    steps = "Vectors" if lines.vectorized else "Shifted"
+    lines = replace(lines, vectorized=True)
+    # Light threads keep the stores close behind the loads.
+    return Plan((_launch(lines, "apply", _tiling(lines, 1, LARGEST_BLOCK), steps=steps),))
 
 
 def plan_resident(lines: Lines, tiling: Tiling) -> Plan:
@@ -69,8 +67,8 @@ def streaming_tiling(lines: Lines) -> Tiling:
 
 def resident_tiling(gpu: Gpu, lines: Lines) -> Tiling | None:
     """The lightest blocks that hold a whole line: many small ones overlap loads with stores."""
-    most_vecs = RESIDENT_VECS // lines.inputs
-    choices = [(vecs, BLOCK) for vecs in (STREAMING_VECS, 8, most_vecs)]
+    most_vecs = RESIDENT_VECS // next_power_of_two(lines.inputs)
+    choices = [(min(vecs, most_vecs), BLOCK) for vecs in (STREAMING_VECS, 8, most_vecs)]
     choices.append((most_vecs, LARGEST_BLOCK))
     if lines.rows:
         for vecs, block in choices:
@@ -107,19 +105,25 @@ def _tiling(lines: Lines, vecs: int, most_threads: int, block: int = BLOCK) -> T
     return Tiling(vecs, line_threads, block_lines, ceil_div(lines.vecs, line_threads * vecs))
 
 
-def _launch(lines: Lines, kernel: str, tiling: Tiling, *extra: bool, cluster: int = 1) -> Launch:
-    walk = f"k{'Row' if lines.rows else 'Column'}{'Vectors' if lines.vectorized else 'Elements'}"
-    rank = next_power_of_two(len(lines.across))
-    across = [*lines.across, *[Axis(1)] * (rank - len(lines.across))]
-    geometry = (lines.along, tuple(across), lines.count)
+def _launch(
+    lines: Lines, kernel: str, tiling: Tiling, *extra: bool, cluster: int = 1, steps: str = ""
+) -> Launch:
+    steps = steps or ("Vectors" if lines.vectorized else "Elements")
+    walk = f"k{'Row' if lines.rows else 'Column'}{steps}"
+    across = lines.ranked
     length, breadth = tiling.line_threads, tiling.block_lines
     warps = length * breadth // WARP
     states = warps if lines.rows else warps * min(breadth, WARP) * lines.lines_per_thread
     return Launch(
-        lines.policy.kernel(kernel, walk, tiling.vecs, rank, *extra),
+        lines.policy.kernel(kernel, walk, tiling.vecs, len(across), *extra),
         blocks=ceil_div(lines.groups, tiling.block_lines) * tiling.splits,
         threads=(length, breadth) if lines.rows else (breadth, length),
-        shape=(geometry, tiling.splits, tiling.tiles, lines.policy.scalars),
-        shared_bytes=states * STATE_BYTES * (kernel != "apply" and length > 1),
+        shape=(
+            (lines.along, across, lines.count),
+            tiling.splits,
+            tiling.tiles,
+            lines.policy.scalars,
+        ),
+        shared_bytes=states * lines.policy.state_bytes * (kernel != "apply" and length > 1),
         cluster=cluster,
     )

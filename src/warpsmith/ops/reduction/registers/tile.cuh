@@ -7,32 +7,33 @@
 
 enum Walk {
   kRowVectors,      // 16 bytes of one row at a time, with a ragged head and tail peeled off
+  kRowShifted,      // the same where the inputs lie otherwise than the outputs between boundaries
   kRowElements,     // any strides
   kColumnVectors,   // 16 bytes of neighbouring columns at a time
   kColumnElements,  // any strides
 };
 
-template <int kRank>
+template <class Op, int kRank>
 struct LineShape {
-  Axis along;
-  Axis across[kRank];  // the axes that tell lines apart, densest first
+  Axis<Op> along, across[kRank];
   i64 lines;
   i64 splits;  // how many blocks share a line
   i64 tiles;   // how many tiles each of them takes
-  Scalars scalars;
+  typename Op::Scalars scalars;
 };
 
 // A thread's share of one step along its lines: kVecs × 4 registers for each input.
 template <class Op, Walk kWalk, int kVecs>
 class LineTile {
-  using T = typename Op::T;
-  static constexpr bool kVectorized = kWalk == kRowVectors || kWalk == kColumnVectors;
-  static constexpr int kVecSize = Vec<T>::kSize;
+  static constexpr bool kPeeled = kWalk == kRowVectors || kWalk == kRowShifted;
+  static constexpr bool kVectorized = kPeeled || kWalk == kColumnVectors;
+  static constexpr int kVecSize = kVecSizeOf<Op>;
   // A unit is one step along the line: a vector, or an element.
   static constexpr int kUnits = kVectorized ? kVecs : 4 * kVecs;
+  static constexpr int kUnitLength = kPeeled ? kVecSize : 1;
 
  public:
-  static constexpr bool kRows = kWalk == kRowVectors || kWalk == kRowElements;
+  static constexpr bool kRows = kPeeled || kWalk == kRowElements;
   static constexpr int kLines = kWalk == kColumnVectors ? kVecSize : 1;
 
   const int line_thread = kRows ? threadIdx.x : threadIdx.y;
@@ -41,121 +42,153 @@ class LineTile {
   const int block_lines = kRows ? blockDim.y : blockDim.x;
   u32 split = 0;
   bool live;
-  Places at = {};  // of the first element of the thread's first line
 
   // Blocks count along the densest axis first.
   template <int kRank>
-  __device__ LineTile(const LineTensors<Op>& tensors, const LineShape<kRank>& shape, u32 block)
-      : tensors_(tensors), along_(shape.along) {
+  __device__ LineTile(const LineTensors<Op>& tensors, const LineShape<Op, kRank>& shape, u32 block)
+      : line_{tensors, shape.along, shape.scalars}, to_next_line_(shape.across[0].stride) {
     u32 group = block;
     if (const u32 splits = shape.splits; splits > 1) {
       const u32 groups = gridDim.x / splits;
       split = kRows ? block % splits : block / groups;
       group = kRows ? block / splits : block % groups;
     }
-    unsigned long long rest = (i64(group) * block_lines + block_line) * kLines;
-    live = rest < shape.lines;
-    UNROLL for (int a = 0; a < kRank; ++a) {
-      const auto& [size, stride] = shape.across[a];
-      const i64 index = a + 1 < kRank ? rest % size : rest;
-      if (a + 1 < kRank) rest /= size;
-      at = at.moved(stride, index);
-    }
-    units_ = live ? along_.size : 0;
-    if constexpr (kWalk == kRowVectors) {
-      const int past_boundary = elements_to(tensors.x + at.x) % kVecSize;
-      head_ = (kVecSize - past_boundary) % kVecSize;
-      units_ = live ? (along_.size - head_) / kVecSize : 0;
+    line_.number = (i64(group) * block_lines + block_line) * kLines;
+    live = line_.number < shape.lines;
+    if (!live) line_.number = 0;  // The policy may still look things up.
+    line_.at = locate(shape.across, static_cast<unsigned long long>(line_.number));
+    units_ = live ? shape.along.size : 0;
+    if constexpr (kPeeled) {
+      constexpr int kLead = kWalk == kRowShifted ? kInputs<Op> : 0;
+      head_ = (kVecSize - elements_to(start_of<kLead>(line_)) % kVecSize) % kVecSize;
+      // A shifted load reaches into the next vector, which must lie in the row too.
+      units_ = live ? (shape.along.size - head_) / kVecSize - (kWalk == kRowShifted) : 0;
       edge_ = line_thread < head_ ? line_thread : line_thread + units_ * kVecSize;
     }
+  }
+
+  // One of the thread's kLines.
+  __device__ Line<Op> line(int i = 0) const {
+    return {line_.tensors, line_.along, line_.scalars, line_.at.moved(to_next_line_, i),
+            line_.number + i};
   }
 
   __device__ void load(i64 tile) {
     first_ = tile * kUnits * line_threads + line_thread;
     left_ = max(min(units_ - first_, i64(kUnits) * line_threads), i64(0));
-    has_edge_ = kWalk == kRowVectors && live && tile == 0 && edge_ < along_.size;
-    x_ = read(tensors_.x + at.x, along_.stride.x, Op::kPadding);
-    if constexpr (Op::kReadsGrad) grad_ = read(tensors_.grad + at.grad, along_.stride.grad, 0.0f);
+    has_edge_ = kPeeled && live && tile == 0 && edge_ < line_.along.size;
+    for_each<kInputs<Op>>([&]<int K>(Int<K>) { read<K>(get<K>(inputs_)); });
   }
 
-  __device__ void add_to(typename Op::State (&states)[kLines]) const {
-    constexpr int kEach = kVecs * Held::kSize / kLines + (kWalk == kRowVectors);
-    UNROLL for (int line = 0; line < kLines; ++line) {
-      Op::template add<kEach>(
-          states[line], [&](int i) { return x_[i * kLines + line]; },
-          [&](int i) { return Op::kReadsGrad ? grad_[i * kLines + line] : 0.0f; });
+  template <class State>
+  __device__ void add_to(State (&states)[kLines]) const {
+    UNROLL for (int i = 0; i < kLines; ++i) {
+      Op::add(states[i], [&](auto visit) { each(i, visit); }, line(i));
     }
   }
 
   __device__ void keep_packed() {
-    UNROLL for (int i = 0; i < kVecs; ++i) {
-      x_.vecs[i].keep_packed();
-      if constexpr (Op::kReadsGrad) grad_.vecs[i].keep_packed();
-    }
+    for_each<kInputs<Op>>(
+        [&]<int K>(Int<K>) { UNROLL for (auto& vec : get<K>(inputs_).vecs) vec.keep_packed(); });
   }
 
   template <bool kStreaming>
   __device__ void store(const typename Op::Factor (&factors)[kLines]) const {
-    const auto result = [&](int i) {
-      return Op::apply(factors[i % kLines], x_[i], Op::kReadsGrad ? grad_[i] : 0.0f);
-    };
-    T* const start = tensors_.out + at.out;
-    const i64 step = unit_stride(along_.stride.out);
-    T* unit = start + head_ + first_ * step;
-    UNROLL for (int u = 0; u < kUnits; ++u, unit += line_threads * step) {
-      if (u * line_threads >= left_) continue;
-      if constexpr (kVectorized) {
-        const Held vec = Held::of([&](int i) { return result(u * kVecSize + i); });
-        kStreaming ? vec.store_streaming(unit) : vec.store(unit);
-      } else {
-        *unit = from_float<T>(result(u));
-      }
-    }
-    if (has_edge_) start[edge_] = from_float<T>(result(kVecs * Held::kSize));
+    for_each<kOutputs<Op>>([&]<int K>(Int<K>) { write<K, kStreaming>(factors); });
   }
 
  private:
-  using Held = Vec<Either<kVectorized, T, float>>;
-
+  template <class T>
   struct Values {
+    using Held = Either<kVectorized, Vec<T, kVecSize>, Vec<float>>;
     Held vecs[kVecs];
     float edge;  // one element of the row's ragged head or tail
-
-    __device__ float operator[](int i) const {
-      return i < kVecs * Held::kSize ? vecs[i / Held::kSize % kVecs][i % Held::kSize] : edge;
-    }
   };
 
-  __device__ static i64 unit_stride(i64 stride) { return kWalk == kRowVectors ? kVecSize : stride; }
+  __device__ bool inside(int unit) const { return unit * line_threads < left_; }
 
-  __device__ Values read(const T* start, i64 stride, float padding) const {
-    Values values;
-    const i64 step = unit_stride(stride);
-    const T* unit = start + head_ + first_ * step;
-    UNROLL for (int u = 0; u < kUnits; ++u, unit += line_threads * step) {
-      const bool inside = u * line_threads < left_;
+  // Element i of a unit: along its row, or across its columns.
+  __device__ Element<kInputs<Op>> element(int unit, int i) const {
+    Element<kInputs<Op>> in;
+    in.index = head_ + (first_ + unit * line_threads) * kUnitLength + (kPeeled ? i : 0);
+    for_each<kInputs<Op>>([&]<int K>(Int<K>) {
+      const auto& vecs = get<K>(inputs_).vecs;
+      in.of[K] = kVectorized ? vecs[unit % kVecs][i] : vecs[unit / 4][unit % 4];
+    });
+    return in;
+  }
+
+  __device__ Element<kInputs<Op>> edge() const {
+    Element<kInputs<Op>> in;
+    in.index = edge_;
+    for_each<kInputs<Op>>([&]<int K>(Int<K>) { in.of[K] = get<K>(inputs_).edge; });
+    return in;
+  }
+
+  template <class Visit>
+  __device__ void each(int line, Visit visit) const {
+    UNROLL for (int u = 0; u < kUnits; ++u) {
+      if (!kPadded<Op> && !inside(u)) continue;
+      UNROLL for (int i = 0; i < kUnitLength; ++i) visit(element(u, line + i));
+    }
+    if (kPeeled && (kPadded<Op> || has_edge_)) visit(edge());
+  }
+
+  __device__ i64 unit_stride(int k) const { return kPeeled ? kVecSize : line_.along.stride[k]; }
+
+  template <int K, class T>
+  __device__ void read(Values<T>& values) const {
+    using Held = typename Values<T>::Held;
+    constexpr float kPadding = padding<Op>(K);
+    const T* const start = start_of<K>(line_);
+    const T* unit = start + head_ + first_ * unit_stride(K);
+    UNROLL for (int u = 0; u < kUnits; ++u, unit += line_threads * unit_stride(K)) {
       if constexpr (kVectorized) {
-        values.vecs[u] = Held::filled(padding);
-        if (inside) values.vecs[u] = Held::load(unit);
+        values.vecs[u] = Held::filled(kPadding);
+        if constexpr (kWalk == kRowShifted) {
+          if (inside(u)) values.vecs[u] = Held::load_unaligned(unit);
+        } else {
+          if (inside(u)) values.vecs[u] = Held::load(unit);
+        }
       } else {
-        T element = from_float<T>(padding);
-        if (inside) element = *unit;
+        T element = from_float<T>(kPadding);
+        if (inside(u)) element = *unit;
         values.vecs[u / 4].words[u % 4] = __float_as_uint(to_float(element));
       }
     }
-    T edge = from_float<T>(padding);
+    T edge = from_float<T>(kPadding);
     if (has_edge_) edge = start[edge_];
     values.edge = to_float(edge);
-    return values;
   }
 
-  const LineTensors<Op>& tensors_;
-  const Axis& along_;
+  template <int K, bool kStreaming>
+  __device__ void write(const typename Op::Factor (&factors)[kLines]) const {
+    using T = Nth<K, typename Op::Outputs>;
+    const auto result = [&](int i, const Element<kInputs<Op>>& in) {
+      return Op::apply(factors[i % kLines], in, line(i % kLines))[K];
+    };
+    T* const start = start_of<kInputs<Op> + K>(line_);
+    const i64 step = unit_stride(kInputs<Op> + K);
+    T* unit = start + head_ + first_ * step;
+    UNROLL for (int u = 0; u < kUnits; ++u, unit += line_threads * step) {
+      if (!inside(u)) continue;
+      if constexpr (kVectorized) {
+        const auto vec = Vec<T, kVecSize>::of([&](int i) { return result(i, element(u, i)); });
+        kStreaming ? vec.store_streaming(unit) : vec.store(unit);
+      } else {
+        *unit = from_float<T>(result(0, element(u, 0)));
+      }
+    }
+    if (has_edge_) start[edge_] = from_float<T>(result(0, edge()));
+  }
+
+  Line<Op> line_;  // the thread's first
+  const Places<Op>& to_next_line_;
   i64 units_;     // in the whole line
   int head_ = 0;  // elements before the row's first 16-byte boundary
   i64 edge_ = 0;  // the element of the head or tail that falls to this thread, if below the size
   i64 first_;     // this thread's first unit of the tile
   int left_;      // units from there to the tile's end
   bool has_edge_;
-  Values x_, grad_;
+  Tuple<Values, typename Op::Inputs> inputs_;
 };

@@ -4,19 +4,16 @@
 #pragma once
 
 #include "../block_reduce.cuh"
+#include "../results.cuh"
 #include "tile.cuh"
 
-// Room for a state from each thread, behind the tile.
-template <class State>
-__device__ State* staged_states(const StagedShape& shape) {
-  return reinterpret_cast<State*>(ptx::shared_memory<char>() + int(shape.states_start));
-}
-
 // Leaves the sum over a line's threads in the first of them, or in all. The whole block calls it.
+// The states go `start` bytes into shared memory, behind the tile.
 template <bool kForAll, class Tile, class State>
-__device__ State sum_line(State state, const StagedShape& shape) {
+__device__ State sum_line(State state, int start) {
+  static_assert(sizeof(State) <= STATE_BYTES, "Op::State is larger than the plan's state_bytes");
   if (Tile::line_threads() == 1) return state;
-  State* const shared = staged_states<State>(shape);
+  State* const shared = reinterpret_cast<State*>(ptx::shared_memory<char>() + start);
   if constexpr (Tile::kRows) {
     state = sum_row(state, shared);
   } else {
@@ -33,7 +30,7 @@ __device__ State sum_line(State state, const StagedShape& shape) {
 
 // Under launch bounds the compiler aims at 32 registers, and pays with a tenth more instructions.
 template <class Op, bool kRows, int kLength, bool kLayered, bool kReduces, bool kApplies>
-__global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const StagedShape shape) {
+__global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const StagedShape<Op> shape) {
   using Tile = StagedTile<Op, kRows, kLength, kLayered>;
   // What a reduction read last is still in L2, so mapping starts there.
   const u32 block = kReduces ? blockIdx.x : gridDim.x - 1 - blockIdx.x;
@@ -41,7 +38,7 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
   const u32 split = rest % u32(shape.splits), outer = rest / u32(shape.splits);
   u32 along = split * u32(shape.tiles);
 
-  typename Op::State state;
+  Either<kReduces, typename Op::State, Int<0>> state = {};
   if constexpr (!kApplies && !kLength) {  // With several tiles, each thread has one line at most.
     ptx::launch_dependents();
     const u32 last = min(along + u32(shape.tiles), u32(shape.boxes[kAlong])) - 1;
@@ -55,39 +52,40 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
   }
 
   const Tile tile(tensors, shape, inner, along, outer);
-  const auto factor_of = [&](int line) {
+  const auto fetch_factor = [&](int line) {
     typename Op::Factor factor = {};
     if constexpr (!kReduces) {
-      const Places at = tile.at(line);
-      if (line < tile.lines()) factor = Op::factor(tensors, at.line, at.grad);
+      if (line < tile.lines()) factor = factor_of(tile.line_at(line));
     }
     return factor;
   };
   tile.start_loading();
   if constexpr (!kReduces) ptx::await_prior_grid();
-  auto next_factor = factor_of(Tile::block_line());  // It arrives with the tile.
+  auto next_factor = fetch_factor(Tile::block_line());  // It arrives with the tile.
   tile.await_load();
   const int end =
       tile.lines() + (kLength ? 0 : Tile::block_line());  // All threads take part in sums.
   _Pragma("unroll (kLength ? 2 : 1)") for (int line = Tile::block_line(); line < end;
                                            line += Tile::block_lines()) {
     const bool live = kLength || line < tile.lines();
-    const Places at = tile.at(line);
     if constexpr (kReduces) {
       if (live) tile.add_to(state, line);
-      const auto sum = sum_line<kApplies, Tile>(state, shape);
+      const auto sum = sum_line<kApplies, Tile>(state, shape.states_start);
       state = {};
       if (!live) continue;
+      const Line<Op> whole = tile.line_at(line);
       if constexpr (kApplies) {
-        tile.apply(Op::result(sum, shape.scalars), line);
+        const typename Op::Factor factor[] = {Op::finish(sum, whole)};
+        if (Tile::line_thread() == 0) write_results(whole, factor);
+        tile.apply(factor[0], line);
       } else if (Tile::line_thread() == 0 && (kLength || shape.splits == 1)) {
-        Op::results(tensors)[at.line] = Op::result(sum, shape.scalars);
+        conclude(whole, sum);
       } else if (Tile::line_thread() == 0) {
-        partial_states(tensors, shape.lines)[split * shape.lines + at.line] = sum;
+        partial_states(tensors, shape.lines)[split * shape.lines + whole.number] = sum;
       }
     } else {
       const auto factor = next_factor;
-      next_factor = factor_of(line + Tile::block_lines());
+      next_factor = fetch_factor(line + Tile::block_lines());
       if (live) tile.apply(factor, line);
     }
   }

@@ -36,7 +36,7 @@ def plan_apply(gpu: Gpu, lines: Lines) -> Plan | None:
     row_bytes = inner * lines.itemsize
     if tile.counts[ALONG] > 1 and RUN_BYTES < row_bytes <= WHOLE_ROW_BYTES:
         whole = tile.resized(inner, TILE_BYTES // (len(tile.held_tensors) * row_bytes))
-        tile = whole if whole.bytes <= tile_room(gpu) else tile
+        tile = whole if whole.bytes <= tile_room(gpu, lines) else tile
     return Plan((_launch(gpu, tile, reduces=False, applies=True),))
 
 
@@ -47,7 +47,7 @@ def plan_in_a_block(gpu: Gpu, lines: Lines) -> Plan | None:
     choices = [tile] if tile.counts[ALONG] == 1 else []
     for run_bytes in (2 * LEAST_RUN_BYTES, LEAST_RUN_BYTES):
         choices.append(tile.resized(run_bytes // lines.itemsize, lines.along.size))
-    tile = next((tile for tile in choices if tile.bytes <= tile_room(gpu)), None)
+    tile = next((tile for tile in choices if tile.bytes <= tile_room(gpu, lines)), None)
     return Plan((_launch(gpu, tile, reduces=True, applies=True),)) if tile else None
 
 
@@ -73,7 +73,7 @@ def _streaming_tile(gpu: Gpu, lines: Lines, layers: Axis | None = None) -> Stage
     else:
         width = RUN_BYTES // lines.itemsize
         tile = line.resized(width, elements // line.resized(width, 1).size[INNER])
-    return tile if tile.bytes <= tile_room(gpu) else None
+    return tile if tile.bytes <= tile_room(gpu, lines) else None
 
 
 def _launch(gpu: Gpu, tile: StagedTile, reduces: bool, applies: bool, tiles: int = 1) -> Launch:

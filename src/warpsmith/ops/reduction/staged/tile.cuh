@@ -28,8 +28,9 @@ struct Staging {
   i64 period;    // a thread takes one vector of runs so far apart, which lie alike; 0 for long runs
 };
 
+template <class Op>
 struct StagedShape {
-  Axis axes[kAxes];
+  Axis<Op> axes[kAxes];
   i64 box[kAxes], boxes[kAxes];  // a tile's size, and how many tiles cover each axis
   Divisor width;                 // box[kInner]
   // A sector that two blocks write costs the memory many times one that is written whole. So tiles
@@ -39,12 +40,13 @@ struct StagedShape {
   // Layered lines of whole vectors would all start in a few banks. So each takes the words of a
   // vector in its own order, by flipping some of these bits of their address.
   i64 swizzle;
-  Staging x, grad, out;  // out takes the place of x if they lie alike
-  i64 states_start;      // in bytes of shared memory
+  // For the inputs and the output, which takes the place of the first if they lie alike.
+  Staging stagings[kInputs<Op> + kOutputs<Op>];
+  i64 states_start;  // in bytes of shared memory
   i64 lines;
   i64 splits;  // how many blocks share a line
   i64 tiles;   // how many tiles each of them takes
-  Scalars scalars;
+  typename Op::Scalars scalars;
 };
 
 // The sectors, of `size` elements, that start from `begin` up to `end` in each run.
@@ -162,7 +164,8 @@ struct Runs {
 // A line has exactly kLength elements in each layer and one thread; or anything if kLength is 0.
 template <class Op, bool kThreadsAlong, int kLength = 0, bool kLayered = false>
 class StagedTile {
-  using T = typename Op::T;
+  using T = Nth<0, typename Op::Inputs>;  // and that of every other input, and of the one output
+  static constexpr int kOut = kInputs<Op>;
 
  public:
   static constexpr bool kRows = kThreadsAlong;
@@ -173,29 +176,26 @@ class StagedTile {
   __device__ static int block_lines() { return kRows ? blockDim.y : blockDim.x; }
 
   // The tile's index along each axis.
-  __device__ StagedTile(const LineTensors<Op>& tensors, const StagedShape& shape, u32 inner,
+  __device__ StagedTile(const LineTensors<Op>& tensors, const StagedShape<Op>& shape, u32 inner,
                         u32 along, u32 outer)
-      : tensors_(tensors),
-        shape_(shape),
-        inner_(inner),
-        box_(shape, {inner, along, outer, 0}),
-        x_(shape.x, tensors.x + box_.at.x, box_.extent),
-        grad_(shape.grad, reinterpret_cast<const T*>(tensors.grad) + box_.at.grad, box_.extent),
-        out_(shape.out, tensors.out + box_.at.out, box_.extent) {}
+      : tensors_(tensors), shape_(shape), inner_(inner), box_(shape, {inner, along, outer, 0}) {}
 
   __device__ int lines() const { return box_.extent[kInner] * box_.extent[kOuter]; }
 
-  // Where a line starts in the tensors.
-  __device__ Places at(int line) const {
+  // One of the tile's `lines()`, as it lies in the tensors.
+  __device__ Line<Op> line_at(int line) const {
     const auto [inner, outer] = locate(line);
-    const Places &across = shape_.axes[kInner].stride, &down = shape_.axes[kOuter].stride;
-    return {.grad = box_.at.grad + inner * across.grad + outer * down.grad,
-            .line = box_.at.line + inner * across.line + outer * down.line};
+    const auto& [across, along, down, layers] = shape_.axes;
+    const Places<Op> corner = box_.at.moved(along.stride, -box_.first[kAlong]);
+    const i64 number = (box_.first[kOuter] + outer) * across.size + box_.first[kInner] + inner;
+    return {tensors_, along, shape_.scalars,
+            corner.moved(across.stride, inner).moved(down.stride, outer), number};
   }
 
   __device__ void start_loading() const {
-    x_.start_loading(tensors_.x + shape_.x.span);
-    if constexpr (Op::kReadsGrad) grad_.start_loading(tensors_.grad + shape_.grad.span);
+    UNROLL for (int k = 0; k < kInputs<Op>; ++k) {
+      runs_of(k).start_loading(static_cast<T*>(tensors_.operands[k]) + shape_.stagings[k].span);
+    }
   }
 
   __device__ void await_load() const {
@@ -203,36 +203,35 @@ class StagedTile {
     __syncthreads();
   }
 
-  __device__ void add_to(typename Op::State& state, int line) const {
+  template <class State>
+  __device__ void add_to(State& state, int line) const {
     int layer = 0;
     NO_UNROLL do {
-      Cursor x = cursor(x_, line, layer), dy = cursor(grad_, line, layer);
-      in_batches([&]<int N>(Count<N>) {
-        Op::template add<N>(
-            state, [&](int i) { return x[i]; },
-            [&](int i) { return Op::kReadsGrad ? dy[i] : 0.0f; });
-        x.advance(N), dy.advance(N);
+      Reader in = reader(line, layer);
+      in_batches([&]<int N>(Int<N>) {
+        const auto each = [&](auto visit) { UNROLL for (int i = 0; i < N; ++i) visit(in[i]); };
+        Op::add(state, each, line_at(line));
+        in.advance(N);
       });
     }
     while (kLayered && ++layer < box_.extent[kLayers]);
   }
 
   __device__ void apply(typename Op::Factor factor, int line) const {
-    Cursor x = cursor(x_, line), dy = cursor(grad_, line), out = cursor(out_, line);
-    in_batches([&]<int N>(Count<N>) {
+    Reader in = reader(line);
+    Cursor out = cursor(kOut, line);
+    in_batches([&]<int N>(Int<N>) {
       // All reads come first: the compiler can't tell that the writes leave later ones alone.
       float results[N];
-      UNROLL for (int i = 0; i < N; ++i) {
-        results[i] = Op::apply(factor, x[i], Op::kReadsGrad ? dy[i] : 0.0f);
-      }
+      UNROLL for (int i = 0; i < N; ++i) results[i] = Op::apply(factor, in[i], line_at(line))[0];
       UNROLL for (int i = 0; i < N; ++i) out.at(i) = from_float<T>(results[i]);
-      x.advance(N), dy.advance(N), out.advance(N);
+      in.advance(N), out.advance(N);
     });
   }
 
   __device__ void store() const {
     __syncthreads();
-    out_.store(own_sectors());
+    runs_of<T>(kOut).store(own_sectors());
   }
 
  private:
@@ -245,15 +244,16 @@ class StagedTile {
   }
 
   struct Box {
-    Places at = {};
+    Places<Op> at = {};
+    i64 first[kAxes];
     int extent[kAxes];
 
-    __device__ Box(const StagedShape& shape, const u32 (&index)[kAxes]) {
+    __device__ Box(const StagedShape<Op>& shape, const u32 (&index)[kAxes]) {
       UNROLL for (int a = 0; a < kAxes; ++a) {
         const auto& [size, stride] = shape.axes[a];
-        const i64 first = i64(index[a]) * u32(shape.box[a] - (a == kInner ? shape.overlap : 0));
-        extent[a] = min(shape.box[a], size - first);
-        at = at.moved(stride, first);
+        first[a] = i64(index[a]) * u32(shape.box[a] - (a == kInner ? shape.overlap : 0));
+        extent[a] = min(shape.box[a], size - first[a]);
+        at = at.moved(stride, first[a]);
       }
     }
   };
@@ -265,12 +265,8 @@ class StagedTile {
     __device__ T& at(int i) const {
       return *reinterpret_cast<T*>(ptx::shared_memory<char>() + (first + i * step ^ swizzle));
     }
-    __device__ float operator[](int i) const { return to_float(at(i)); }
     __device__ void advance(int count) { first += count * step; }
   };
-
-  template <int N>
-  struct Count {};
 
   struct Spot {
     u32 inner, outer;
@@ -281,9 +277,40 @@ class StagedTile {
     return {line - outer * u32(shape_.width.value), outer};
   }
 
-  template <class AnyRuns>
-  __device__ Cursor cursor(const AnyRuns& runs, int line, int layer = 0) const {
+  // The part of an input or of the output.
+  template <class Access = const T>
+  __device__ Runs<T, Access> runs_of(int k) const {
+    return {shape_.stagings[k], static_cast<T*>(tensors_.operands[k]) + box_.at[k], box_.extent};
+  }
+
+  // Steps through the inputs together.
+  struct Reader {
+    Cursor inputs[kInputs<Op>];
+    i64 index;
+
+    __device__ Element<kInputs<Op>> operator[](int i) const {
+      Element<kInputs<Op>> in;
+      in.index = index + i * line_threads();
+      UNROLL for (int k = 0; k < kInputs<Op>; ++k) in.of[k] = to_float(inputs[k].at(i));
+      return in;
+    }
+
+    __device__ void advance(int count) {
+      index += count * line_threads();
+      UNROLL for (Cursor& input : inputs) input.advance(count);
+    }
+  };
+
+  __device__ Reader reader(int line, int layer = 0) const {
+    Reader reader;
+    reader.index = box_.first[kAlong] + line_thread();
+    UNROLL for (int k = 0; k < kInputs<Op>; ++k) reader.inputs[k] = cursor(k, line, layer);
+    return reader;
+  }
+
+  __device__ Cursor cursor(int k, int line, int layer = 0) const {
     const auto [inner, outer] = locate(line);
+    const auto runs = runs_of(k);
     const auto pitch = [&](int axis) { return int(runs.staging.pitch[axis]); };
     const int first = runs.shared + inner * pitch(kInner) + outer * pitch(kOuter) +
                       layer * pitch(kLayers) + line_thread() * pitch(kAlong);
@@ -295,21 +322,19 @@ class StagedTile {
   template <class Batch>
   __device__ void in_batches(Batch batch) const {
     if constexpr (kLength) {
-      batch(Count<kLength>{});
+      batch(Int<kLength>{});
     } else {
       int left =
           shape_.line_threads.quotient(box_.extent[kAlong] - line_thread() + line_threads() - 1);
-      NO_UNROLL for (; left >= 8; left -= 8) batch(Count<8>{});
-      if (left & 4) batch(Count<4>{});
-      if (left & 2) batch(Count<2>{});
-      if (left & 1) batch(Count<1>{});
+      NO_UNROLL for (; left >= 8; left -= 8) batch(Int<8>{});
+      if (left & 4) batch(Int<4>{});
+      if (left & 2) batch(Int<2>{});
+      if (left & 1) batch(Int<1>{});
     }
   }
 
   const LineTensors<Op>& tensors_;
-  const StagedShape& shape_;
+  const StagedShape<Op>& shape_;
   const u32 inner_;
   const Box box_;
-  const Runs<T, const T> x_, grad_;
-  const Runs<T, T> out_;
 };

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple, Self
 
-from warpsmith.ops.reduction.layout import LARGEST_BLOCK, STATE_BYTES, Axis, Lines
+from warpsmith.ops.reduction.layout import LARGEST_BLOCK, Axis, Lines
 from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import (
     WARP,
@@ -55,9 +55,9 @@ class StagedTile:
 
     @classmethod
     def of_one_line(cls, lines: Lines, layers: Axis | None = None) -> Self | None:
-        """None if the lines are empty, or if it takes more axes to tell them apart."""
-        layers = layers or Axis(1)
-        if not (axes := lines.inner_and_outer) or lines.along.size == 0:
+        """None for mixed dtypes, empty lines, or lines that it takes more axes to tell apart."""
+        layers = layers or lines.unit
+        if not (axes := lines.inner_and_outer) or lines.along.size == 0 or not lines.uniform:
             return None
         inner, outer = axes
         if 0 < layers.x < inner.x and outer.size == 1:
@@ -72,7 +72,9 @@ class StagedTile:
         height = ceil_div(along, ceil_div(along, max(height, 1)))
         sector, overlap = 2 * self.lines.vec_size, 0
         if width < inner:
-            overlap = sector * any(axis.out % sector for axis in self.axes[1:] if axis.size > 1)
+            overlap = sector * any(
+                self.lines.out(axis) % sector for axis in self.axes[1:] if axis.size > 1
+            )
             steps = ceil_div(inner - overlap, width - overlap)
             width = round_up(ceil_div(inner - overlap, steps), sector) + overlap
         size = (min(width, inner), height, clamp(slabs, 1, outer), layers)
@@ -99,21 +101,21 @@ class StagedTile:
         return self.size[INNER] * self.size[OUTER]
 
     @cached_property
-    def held_tensors(self) -> list[str]:
-        """Those that need room of their own: out overwrites x if they lie alike."""
-        views = self.lines.views
+    def held_tensors(self) -> range:
+        """Those that need room of their own. The output overwrites an input that lies alike."""
+        views, out = self.lines.views, self.lines.inputs
         alike = (
-            "out" in views
-            and views["x"].misalignment == views["out"].misalignment
-            and all(axis.x == axis.out for axis in self.axes if axis.size > 1)
-            and self._stagings["x"] == self._stagings["out"]
+            self.lines.maps
+            and views[0].misalignment == views[out].misalignment
+            and all(axis.x == axis.strides[out] for axis in self.axes if axis.size > 1)
+            and self._stagings[0] == self._stagings[out]
         )
-        return [name for name in views if not (name == "out" and alike)]
+        return range(len(views) - alike)
 
     @cached_property
     def bytes(self) -> float:
         """Infinite if the tile is not made of runs in every tensor."""
-        stagings = (self._stagings[name] for name in self.held_tensors)
+        stagings = (self._stagings[tensor] for tensor in self.held_tensors)
         sizes = [staging.size if staging else math.inf for staging in stagings]
         return sum(sizes) * self.lines.itemsize
 
@@ -150,14 +152,16 @@ class StagedTile:
         rows, per_line, block_lines = threads
         spots = [divmod(i, per_line) if rows else divmod(i, block_lines)[::-1] for i in range(WARP)]
         passes = []
-        for name, staging in self._stagings.items():
+        for tensor, staging in enumerate(self._stagings):
             across, along, down, _ = (staging or _Staging()).pitches
             elements = (
                 line % self.size[INNER] * across + line // self.size[INNER] * down + thread * along
                 for line, thread in spots
             )
             words = {element * self.lines.itemsize // 4 for element in elements}
-            visits = 1 if name == "out" else 2  # An input is read for its sum, and to be mapped.
+            visits = 1 + (
+                tensor < self.lines.inputs
+            )  # An input is read for its sum, and to be mapped.
             passes += visits * [max(Counter(word % BANKS for word in words).values())]
         return statistics.fmean(passes)
 
@@ -167,10 +171,10 @@ class StagedTile:
         rows, line_threads, block_lines = threads
         block = line_threads * block_lines
         start, stagings = 0, []
-        for name in ("x", "grad", "out"):
-            staging = self._stagings.get(name) or _Staging()
-            held = name in self.held_tensors
-            span = 1 + sum((axis.size - 1) * getattr(axis, name) for axis in self.axes)
+        for tensor in range(len(self.lines.views)):
+            staging = self._stagings[tensor] or _Staging()
+            held = tensor in self.held_tensors
+            span = 1 + sum((axis.size - 1) * axis.strides[tensor] for axis in self.axes)
             stagings.append((span, *self._fields(staging, start * held, block)))
             start += staging.size * held
         tile_bytes, splits = start * self.lines.itemsize, ceil_div(self.counts[ALONG], tiles)
@@ -190,7 +194,7 @@ class StagedTile:
                 tiles,
                 self.lines.policy.scalars,
             ),
-            shared_bytes=tile_bytes + block * STATE_BYTES * (line_threads > 1),
+            shared_bytes=tile_bytes + block * self.lines.policy.state_bytes * (line_threads > 1),
         )
 
     @property
@@ -200,22 +204,22 @@ class StagedTile:
         whole = [axis.size if axis.x == 1 else axis.x for axis in axes]
         dense = [a for a in AXES if self.axes[a].x == 1 and self.axes[a].size > 1]
         uncut = dense == [LAYERS] or (dense == [ALONG] and self.counts[ALONG] == 1)
-        aligned = not self.lines.views["x"].misalignment
+        aligned = not self.lines.views[0].misalignment
         return 0b1100 * (uncut and aligned and not any(n % self.lines.vec_size for n in whole))
 
     @cached_property
-    def _stagings(self) -> dict[str, _Staging | None]:
-        return {name: self._staging(name) for name in self.lines.views}
+    def _stagings(self) -> list[_Staging | None]:
+        return [self._staging(tensor) for tensor in range(len(self.lines.views))]
 
-    def _staging(self, tensor: str) -> _Staging | None:
+    def _staging(self, tensor: int) -> _Staging | None:
         vec_size = self.lines.vec_size
-        strides = [getattr(axis, tensor) for axis in self.axes]
+        strides = [axis.strides[tensor] for axis in self.axes]
         left = sorted((a for a in AXES if self.size[a] > 1), key=strides.__getitem__)
         run, whole = 1, True
         while left:
             stride = strides[left[0]]
             # Reads may pass over a small gap, unless another tile lies in it.
-            joins = stride == run or (tensor != "out" and whole and stride <= 2 * run)
+            joins = stride == run or (tensor < self.lines.inputs and whole and stride <= 2 * run)
             # At such a stride a warp's lines would start in a few banks, so they get padding.
             clashes = left == [OUTER] and self.size[INNER] < WARP and stride % (2 * vec_size) == 0
             if not joins or (clashes and stride):
@@ -249,10 +253,10 @@ class StagedTile:
         return start, pitches, cuts, run_stride, run_pitch, _divisor(vecs), period
 
 
-def tile_room(gpu: Gpu) -> int:
+def tile_room(gpu: Gpu, lines: Lines) -> int:
     """The shared memory for the largest tile."""
     share = (gpu.shared_bytes + RESERVED_BYTES) // LARGE_BLOCKS_PER_SM
-    return share - RESERVED_BYTES - LARGEST_BLOCK * STATE_BYTES
+    return share - RESERVED_BYTES - LARGEST_BLOCK * max(lines.policy.state_bytes, 8)
 
 
 def _divisor(value: int) -> Fields:
