@@ -10,7 +10,7 @@ import contextlib
 import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -48,7 +48,7 @@ class FastPaths:
 
     def record(self, tensors: tuple[Tensor, ...], options: object, run: Callable[[], T]) -> T:
         """Calls `run`, and keeps a fast path if all it did was to run one plan on `tensors` and
-        on the outputs that it returns."""
+        on the outputs that it returns, in any order. Empty outputs need not be among them."""
         calls: list[Any] = []
         token = calls_seen.set(calls)
         try:
@@ -60,14 +60,19 @@ class FastPaths:
         ((loaded, fields),) = calls
         outputs = (result,) if isinstance(result, Tensor) else result
         used = [id(field) for field in fields if field is not None]
-        aligned = not any(tensor.data_ptr() % VECTOR_BYTES for tensor in tensors)
-        if aligned and used == [id(tensor) for tensor in (*tensors, *outputs)]:
+        expected = [id(tensor) for tensor in (*tensors, *filter(Tensor.numel, outputs))]
+        once_each = sorted(expected) == sorted(set(used))
+        if once_each and not _misaligned(map(Tensor.data_ptr, tensors)):
             if len(self._known) >= _MOST_FAST_PATHS:
                 self._known.clear()
             with contextlib.suppress(TypeError):  # Such as a list among the options.
                 key = (tensors[0].shape, options, gpu.portable_forced)
                 self._known[key] = _FastPath(loaded, fields, tensors, outputs)
         return result
+
+
+def _misaligned(pointers: Iterable[int]) -> int:
+    return functools.reduce(operator.or_, pointers) % VECTOR_BYTES
 
 
 class _FastPath:
@@ -84,6 +89,8 @@ class _FastPath:
         self._index = loaded.device.index
         self._outputs = [(tuple(out.shape), out.stride(), out.dtype) for out in outputs]
         self._workspace_bytes = loaded.plan.workspace_bytes
+        places = {id(tensor): place for place, tensor in enumerate((*tensors, *outputs), 1)}
+        self._arrange = operator.itemgetter(0, *(places[id(f)] for f in fields if f is not None))
         self._layout = pointer_layout((True, *(field is not None for field in fields)))
         self._launch = loaded.launch
 
@@ -96,7 +103,7 @@ class _FastPath:
         ):
             return None
         pointers = [0, *map(Tensor.data_ptr, tensors)]
-        if functools.reduce(operator.or_, pointers) % VECTOR_BYTES:
+        if _misaligned(pointers):
             return None
         outputs = list(itertools.starmap(_empty_strided, self._outputs))
         pointers += map(Tensor.data_ptr, outputs)
@@ -106,7 +113,7 @@ class _FastPath:
                 self._workspace_bytes, stream
             )
         try:
-            self._launch(self._layout, pointers, stream)
+            self._launch(self._layout, self._arrange(pointers), stream)
         finally:
             if self._workspace_bytes:  # It is next used by later work on the same stream.
                 _native._cuda_cudaCachingAllocator_raw_delete(pointers[0])

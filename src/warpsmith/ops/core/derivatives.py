@@ -49,6 +49,18 @@ class BackwardCall:
         return [first + i for i, needed in enumerate(self.needs) if needed]
 
 
+class FormulaCall(BackwardCall):
+    """The same where `definition` is the backward pass itself, of an operator with one input.
+    Its `arguments` are (*grads, *kept, *options), and `kept` takes gradients."""
+
+    def gradients(self, replaced: Tensors | None = None) -> Tensors:
+        return {0: self.definition(*_replace(self.arguments, replaced or {}))}
+
+    @property
+    def _wanted(self) -> list[int]:
+        return list(range(self.grad_count, self.grad_count + self.kept_count))
+
+
 def as_tuple(results: Any) -> tuple[Any, ...]:
     return tuple(results) if isinstance(results, tuple | list) else (results,)
 

@@ -1,5 +1,6 @@
 """Makes a forward and a backward pass behave like one of PyTorch's own operators."""
 
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from operator import itemgetter
@@ -9,8 +10,8 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from warpsmith.ops.core.derivatives import BackwardCall, as_tuple
-from warpsmith.ops.core.routes import inside_func_grad, is_plain
+from warpsmith.ops.core.derivatives import BackwardCall, FormulaCall, as_tuple
+from warpsmith.ops.core.routes import inside_func_grad, is_direct, is_plain, records_gradient
 from warpsmith.runtime.fast_path import FastPaths
 
 _LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
@@ -42,6 +43,8 @@ def register(
     forward: Pass,
     backward: Pass,
     definition: Function,
+    saves_inputs: bool = True,
+    key: str = "CUDA",
 ) -> Function:
     """Registers `warpsmith::{name}` and `warpsmith::{name}_backward`, and returns the first.
 
@@ -54,46 +57,64 @@ def register(
     gradient of an unused output is None. `needs` says which inputs want one; the others get an
     empty tensor. Higher derivatives come from `definition(*kept, *inputs, *options) -> outputs`,
     which must take no gradient from `kept`.
+
+    Without `saves_inputs`, the backward pass gets no inputs, so their memory is free sooner. Then
+    `definition` is that pass itself in plain PyTorch, less `needs`. `key` is the dispatch key
+    that both passes serve.
     """
     results = [*outputs, *side_outputs]
-    input_count = len(inputs.split(","))
+    input_count, kept_places = len(inputs.split(",")), [results.index(k) for k in kept]
+    saved_count = input_count if saves_inputs else 0
     arguments = ", ".join(filter(None, (inputs, options)))
     received = [f"Tensor? grad_{output}" for output in outputs] + [f"Tensor {k}" for k in kept]
-    backward_arguments = ", ".join((*received, arguments, "bool[] needs"))
+    backward_arguments = ", ".join((*received, arguments if saves_inputs else options))
+    backward_count = len(received) + saved_count
+
+    def by_definition(arguments: Sequence[Any], needs: Sequence[bool]) -> BackwardCall:
+        kind = BackwardCall if saves_inputs else FormulaCall
+        return kind(definition, arguments, needs, len(outputs), len(kept))
+
+    def setup_second(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        _save(ctx, inputs[:backward_count], inputs[backward_count:])
 
     def second_derivatives(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        *saved, needs = _saved(ctx)
-        call = BackwardCall(definition, saved, needs, len(outputs), len(kept))
-        return tuple(map(call.second_derivatives(cotangents).get, range(len(saved) + 1)))
+        *saved, needs = *ctx.saved_tensors, *ctx.options
+        found = by_definition(saved, needs).second_derivatives(cotangents)
+        return tuple(map(found.get, range(len(saved) + 1)))
 
-    backward_operator = _define(f"{name}_backward", backward_arguments, input_count, backward)
-    gradients = _differentiable(backward_operator, _save_arguments, second_derivatives)
+    schema = f"{backward_arguments}, bool[] needs"
+    backward_operator = _define(f"{name}_backward", schema, input_count, backward, key)
+    dispatched_backward = _differentiable(backward_operator, setup_second, second_derivatives)
+    # The dispatcher vets each new kind of gradient: some, such as batched ones, have no storage.
+    gradients = _with_fast_paths(dispatched_backward, backward_count)
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         values = as_tuple(output)
-        ctx.mark_non_differentiable(*values[len(outputs) :])
-        _save_arguments(ctx, (*(values[results.index(k)] for k in kept), *inputs), output)
+        if side_outputs:
+            ctx.mark_non_differentiable(*values[len(outputs) :])
+        _save(ctx, (*[values[i] for i in kept_places], *inputs[:saved_count]), inputs[input_count:])
 
     def first_derivatives(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs, grads = list(ctx.needs_input_grad), grads[: len(outputs)]
+        needs, grads = ctx.needs_input_grad, grads[: len(outputs)]
         if all(grad is None for grad in grads):
             return (None,) * len(needs)
-        saved, wanted = (*grads, *_saved(ctx)), needs[:input_count]
+        saved, wanted = (*grads, *ctx.saved_tensors, *ctx.options), needs[:input_count]
         if forward_ad._current_level >= 0:  # The kernels would drop the gradients' tangents.
-            found: Any = BackwardCall(
-                definition, saved, wanted, len(outputs), len(kept)
-            ).gradients()
+            found: Any = by_definition(saved, wanted).gradients()
         else:
             found = as_tuple(gradients(*saved, wanted))
-        return tuple(found[i] if needed else None for i, needed in enumerate(needs))
+        return tuple([found[i] if needed else None for i, needed in enumerate(needs)])
 
-    operator = _define(name, arguments, len(results), forward)
+    operator = _define(name, arguments, len(results), forward, key)
     dispatched = _differentiable(operator, setup_context, first_derivatives)
-    undispatched = _undispatched(name, forward.run, input_count, setup_context, first_derivatives)
+    run = _with_fast_paths(forward.run, input_count)
+    undispatched = _undispatched(name, run, setup_context, first_derivatives)
 
     def call(*arguments: Any) -> Any:
-        plain = is_plain(*[tensor for tensor in arguments[:input_count] if tensor is not None])
-        return (undispatched if plain else dispatched)(*arguments)
+        tensors = [tensor for tensor in arguments[:input_count] if tensor is not None]
+        if not is_plain(*tensors):
+            return dispatched(*arguments)
+        return (undispatched if records_gradient(*tensors) else run)(*arguments)
 
     return call
 
@@ -107,10 +128,10 @@ def gradients_like(inputs: Sequence[Tensor | None], needs: Sequence[bool]) -> tu
     )
 
 
-def _define(name: str, arguments: str, result_count: int, implementation: Pass) -> Any:
+def _define(name: str, arguments: str, result_count: int, implementation: Pass, key: str) -> Any:
     returns = "Tensor" if result_count == 1 else f"({', '.join(['Tensor'] * result_count)})"
     _LIBRARY.define(f"{name}({arguments}) -> {returns}", tags=_TAGS)
-    _LIBRARY.impl(name, implementation.run, "CUDA")
+    _LIBRARY.impl(name, implementation.run, key)
     operator = getattr(torch.ops.warpsmith, name).default
     torch.library.register_fake(operator, implementation.allocate, lib=_LIBRARY)
     torch.library.register_vmap(operator, _vmap_rule(operator, implementation), lib=_LIBRARY)
@@ -137,19 +158,30 @@ def _differentiable(operator: Any, setup_context: Function, backward: Function) 
     return call
 
 
-def _undispatched(
-    name: str, run: Function, input_count: int, setup_context: Function, backward: Function
-) -> Function:
-    """The forward pass under autograd alone, at a fraction of the dispatcher's cost."""
+def _with_fast_paths(run: Function, tensor_count: int) -> Function:
+    """For a function whose first arguments are tensors or None."""
     fast_paths = FastPaths()
 
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        tensors = tuple([tensor for tensor in arguments[:input_count] if tensor is not None])
-        options = (len(tensors), *arguments[input_count:])
+    def call(*arguments: Any) -> Any:
+        given = [tensor is not None for tensor in arguments[:tensor_count]]
+        tensors = tuple(itertools.compress(arguments, given))
+        options = (*given, *arguments[tensor_count:])
         if found := fast_paths.replay(tensors, options):
-            output: Any = found[0] if len(found) == 1 else tuple(found)
-        else:
-            output = fast_paths.record(tensors, options, lambda: run(*arguments))
+            return found[0] if len(found) == 1 else tuple(found)
+        if is_direct(*tensors):
+            return fast_paths.record(tensors, options, lambda: run(*arguments))
+        return run(*arguments)
+
+    return call
+
+
+def _undispatched(
+    name: str, run: Function, setup_context: Function, backward: Function
+) -> Function:
+    """The forward pass under autograd alone, at a fraction of the dispatcher's cost."""
+
+    def forward(ctx: Any, *arguments: Any) -> Any:
+        output = run(*arguments)
         setup_context(ctx, arguments, output)
         return output
 
@@ -159,15 +191,10 @@ def _undispatched(
     return apply
 
 
-def _save_arguments(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+def _save(ctx: Any, tensors: Sequence[Tensor | None], options: Sequence[Any]) -> None:
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*[value for value in inputs if isinstance(value, Tensor)])
-    ctx.arguments = [Tensor if isinstance(value, Tensor) else value for value in inputs]
-
-
-def _saved(ctx: Any) -> list[Any]:
-    tensors = iter(ctx.saved_tensors)
-    return [next(tensors) if value is Tensor else value for value in ctx.arguments]
+    ctx.save_for_backward(*tensors)
+    ctx.options = options
 
 
 def _vmap_rule(operator: Any, implementation: Pass) -> Function:
