@@ -15,22 +15,39 @@ if TYPE_CHECKING:
     from warpsmith.ops.l1_normalize.function import l1_normalize
     from warpsmith.ops.logsumexp.function import logsumexp
     from warpsmith.ops.pairwise_readout.function import pairwise_readout
+    from warpsmith.ops.softmax.function import log_softmax, softmax
+    from warpsmith.ops.token_log_probs.function import (
+        TokenLogProbs,
+        cross_entropy,
+        linear_token_log_probs,
+        token_log_probs,
+    )
 
 __version__ = "0.1.0"
 __all__ = [
     "Estimate",
+    "TokenLogProbs",
+    "cross_entropy",
     "distributed",
     "importance_sampling",
     "l1_normalize",
+    "linear_token_log_probs",
+    "log_softmax",
     "logsumexp",
     "mixture_log_prob",
     "nn",
     "pairwise_readout",
     "self_normalize",
+    "softmax",
+    "token_log_probs",
 ]
 
 _FOLDERS = {
     "Estimate": "importance_sampling",
+    "TokenLogProbs": "token_log_probs",
+    "cross_entropy": "token_log_probs",
+    "linear_token_log_probs": "token_log_probs",
+    "log_softmax": "softmax",
     "mixture_log_prob": "importance_sampling",
     "self_normalize": "importance_sampling",
 }

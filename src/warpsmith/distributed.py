@@ -9,18 +9,23 @@ as a mixture's parameters, gets the shard's part of its gradient: sum those over
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from warpsmith.ops.core.checks import accumulator, check_tensors
+from warpsmith.ops.core.routes import can_read_values
 from warpsmith.ops.importance_sampling.checks import check_importance, check_weighted
 from warpsmith.ops.importance_sampling.definition import Estimate, Weighed
 from warpsmith.ops.importance_sampling.function import weigh_samples, weigh_values, without_mean
 from warpsmith.ops.logsumexp.function import dims_from_end, result_dtype, unrounded_logsumexp
+from warpsmith.ops.token_log_probs import checks as token_checks
+from warpsmith.ops.token_log_probs import slices
+from warpsmith.ops.token_log_probs.definition import Options, TokenLogProbs
 
-__all__ = ["importance_sampling", "logsumexp", "self_normalize"]
+__all__ = ["importance_sampling", "logsumexp", "self_normalize", "token_log_probs"]
 
 
 def logsumexp(
@@ -63,6 +68,49 @@ def self_normalize(
     check_tensors(values=values, log_weights=log_weights)
     check_weighted(values, log_weights, allow_empty=True)
     return _estimate(weigh_values, (values, log_weights), group)
+
+
+def token_log_probs(
+    logits: Tensor,
+    labels: Tensor,
+    vocab_start: int,
+    group: "dist.ProcessGroup | None" = None,
+    *,
+    temperature: float = 1.0,
+    softcap: float | None = None,
+    ignore_index: int = -100,
+) -> TokenLogProbs:
+    """`warpsmith.token_log_probs` where each rank has a slice of the vocabulary, perhaps empty.
+
+    Ours starts at the class `vocab_start`. All ranks pass the same `labels`.
+    """
+    check_tensors(logits=logits, labels=labels)
+    options = token_checks.token_options(temperature, softcap, ignore_index)
+    options = options._replace(vocab_start=token_checks.checked_start(vocab_start))
+    token_checks.check_logits("logits", logits, allow_empty=True)
+    labels = token_checks.checked_labels("labels", labels, "logits", logits)
+    own = slices.reduce_slice(logits.detach(), labels, options)
+    whole, outside = slices.merge(_gather(own, group), labels, options)
+    if can_read_values(labels):
+        token_checks.refuse_labels("labels", labels, outside, "lie in a rank's slice", ignore_index)
+    return TokenLogProbs(*_FromSlice.apply(logits, labels, options, *whole))
+
+
+class _FromSlice(torch.autograd.Function):
+    """Ties the whole vocabulary's statistics to this rank's logits."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, options: Options, *whole: Tensor) -> Any:
+        _, entropy, _, top, log_sum = whole
+        ctx.save_for_backward(entropy, top, log_sum, logits, labels)
+        ctx.options = options
+        return tuple(result.clone() for result in whole[:3])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, *grads: Tensor) -> Any:
+        *kept, logits, labels = ctx.saved_tensors
+        return slices.slice_gradient(grads, kept, logits, labels, ctx.options), *[None] * 7
 
 
 def _estimate(

@@ -13,8 +13,10 @@ from warpsmith.ops.importance_sampling.function import Estimate, importance_samp
 from warpsmith.ops.l1_normalize.function import check_options, l1_normalize
 from warpsmith.ops.logsumexp.function import logsumexp
 from warpsmith.ops.pairwise_readout.function import no_pair_features, pairwise_readout
+from warpsmith.ops.token_log_probs.checks import loss_options
+from warpsmith.ops.token_log_probs.function import cross_entropy
 
-__all__ = ["ImportanceSampling", "L1Norm", "LogSumExp", "PairwiseReadout"]
+__all__ = ["CrossEntropyLoss", "ImportanceSampling", "L1Norm", "LogSumExp", "PairwiseReadout"]
 
 _AFFINE = ("weight", "bias")
 _READOUT_LAYERS: tuple[tuple[str, type[nn.Module]], ...] = (
@@ -54,6 +56,38 @@ class LogSumExp(nn.Module):
 
     def extra_repr(self) -> str:
         return f"dim={self.dim}, keepdim={self.keepdim}"
+
+
+class CrossEntropyLoss(nn.Module):
+    """See `warpsmith.cross_entropy`. `weight` is a buffer, as in PyTorch's module."""
+
+    weight: Tensor | None
+
+    def __init__(
+        self,
+        weight: Tensor | None = None,
+        *,
+        ignore_index: int = -100,
+        reduction: str = "mean",
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+    ) -> None:
+        super().__init__()
+        loss_options(ignore_index, reduction, label_smoothing, z_loss, softcap)
+        self.register_buffer("weight", weight)
+        self.ignore_index, self.reduction = ignore_index, reduction
+        self.label_smoothing, self.z_loss, self.softcap = label_smoothing, z_loss, softcap
+
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+        return cross_entropy(input, target, self.weight, **self._options())
+
+    def extra_repr(self) -> str:
+        return ", ".join(f"{name}={value!r}" for name, value in self._options().items())
+
+    def _options(self) -> dict[str, Any]:
+        names = ("ignore_index", "reduction", "label_smoothing", "z_loss", "softcap")
+        return {name: getattr(self, name) for name in names}
 
 
 class ImportanceSampling(nn.Module):

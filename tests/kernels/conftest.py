@@ -6,21 +6,26 @@ The emulator says nothing about speed or about races between blocks.
 import atexit
 import ctypes
 import functools
+import gc
 import platform
 import shutil
 import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from types import SimpleNamespace
 from typing import ClassVar
+from unittest.mock import patch
 
 import pytest
 import torch
 
+from warpsmith.ops.core import registration, routes
 from warpsmith.ops.core.routes import has_kernels as on_a_gpu
-from warpsmith.runtime import driver, gpu, loaded_plan, nvrtc
+from warpsmith.runtime import driver, fast_path, gpu, loaded_plan, nvrtc
 from warpsmith.runtime.cache import cached
 
+REPLAY, RECORD = fast_path.FastPaths.replay, fast_path.FastPaths.record
 HEADER = Path(__file__).with_name("emulator.h")
 ENTRY = """
 {source}
@@ -109,6 +114,35 @@ def emulated(monkeypatch, fresh_plans):
                 library.impl(name, poisoning(functools.partial(operator.redispatch, cuda)), "CPU")
         EmulatedLauncher.launched.clear()
         yield EmulatedLauncher.launched
+
+
+@pytest.fixture
+def direct(emulated, monkeypatch):
+    """CPU tensors also skip the dispatcher and get fast paths, as plain CUDA tensors do."""
+    on_cuda, libc = routes.is_plain, ctypes.CDLL(None)
+    libc.malloc.restype, libc.free.argtypes = ctypes.c_size_t, [ctypes.c_size_t]
+
+    def is_plain(*tensors):
+        with patch.object(torch.Tensor, "is_cuda", True):
+            return on_cuda(*tensors)
+
+    native = SimpleNamespace(
+        _cuda_getDevice=lambda: None,
+        _cuda_getCurrentRawStream=lambda _: 0,
+        _cuda_cudaCachingAllocator_raw_alloc=lambda size, _: libc.malloc(size),
+        _cuda_cudaCachingAllocator_raw_delete=libc.free,
+    )
+    monkeypatch.setattr(fast_path, "_native", native)
+    monkeypatch.setattr(fast_path, "_empty_strided", torch._C._dynamo.guards._empty_strided_cpu)
+    monkeypatch.setattr(fast_path.FastPaths, "replay", REPLAY)
+    monkeypatch.setattr(fast_path.FastPaths, "record", RECORD)
+    monkeypatch.setattr(routes, "runs_kernels", lambda _: True)
+    for module in (routes, registration):
+        monkeypatch.setattr(module, "is_plain", is_plain)
+    yield
+    for paths in gc.get_objects():
+        if type(paths) is fast_path.FastPaths:
+            paths._known.clear()
 
 
 def poisoning(run):

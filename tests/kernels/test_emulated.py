@@ -279,6 +279,18 @@ def test_logsumexp_over_dimensions_that_lie_apart(shape, emulated):
     assert ("reduce" if shape[0] == 40 else "staged") in emulated
 
 
+@pytest.mark.parametrize("offset", [-1e9, 1e4, 3e8])
+@pytest.mark.parametrize(("shape", "dims"), [((9, 64), 1), ((40, 3, 33), (0, 2))])
+def test_logsumexps_gradient_far_from_zero(shape, dims, offset):
+    check(lambda x: ws.logsumexp(x, dims), torch.randn(shape) + offset)
+
+
+def test_logsumexp_traced_for_inference_still_trains():
+    traced = torch.ops.warpsmith.logsumexp
+    x = torch.randn(9, 64) + 3e8
+    check(lambda x: traced(x, [-1], False), x, reference=lambda x: ws.logsumexp(x, 1))
+
+
 def test_logsumexp_of_infinities():
     inf, nan = torch.inf, torch.nan
     out = ws.logsumexp(torch.tensor([[-inf, -inf], [inf, 0], [1, nan]]), 1)

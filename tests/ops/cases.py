@@ -29,6 +29,7 @@ def on(*paths):
 def label(value):
     if isinstance(value, tuple):
         return "x".join(map(str, value)) or "scalar"
+    value = getattr(value, "func", value)  # A partial's text has an address in it.
     return getattr(value, "__name__", str(value).removeprefix("torch."))
 
 
@@ -255,7 +256,35 @@ class Operator(NamedTuple):
         return self.make(size, dtype, device)
 
 
+def labelled(function, **options):
+    """With labels that depend on the shape alone, the first of them ignored."""
+
+    def call(first, *layer):
+        tokens, classes = first.shape[0], layer[0].shape[0] if layer else first.shape[1]
+        labels = torch.arange(tokens, device=first.device) * 37 % classes
+        return function(first, *layer[:1], labels, *layer[1:], ignore_index=0, **options)
+
+    return call
+
+
+def loss_operator(name, make, **options):
+    return Operator(*(labelled(getattr(of, name), **options) for of in (ws, references)), make)
+
+
+def logits_inputs(size, dtype, device):
+    return {"logits": randn((size, 256), dtype, device, 2)}
+
+
+def layer_inputs(size, dtype, device):
+    shapes = {"hidden": (size, 16), "weight": (300, 16), "bias": (300,)}
+    return {name: randn(shape, dtype, device, 0.7) for name, shape in shapes.items()}
+
+
 OPERATORS = {
+    "softmax": Operator(lambda x: ws.softmax(x), lambda x: x.softmax(-1), logits_inputs),
+    "token_log_probs": loss_operator("token_log_probs", logits_inputs, temperature=0.7),
+    "cross_entropy": loss_operator("cross_entropy", logits_inputs, z_loss=0.1),
+    "linear_token_log_probs": loss_operator("linear_token_log_probs", layer_inputs),
     "l1_normalize": Operator(
         lambda x: ws.l1_normalize(x),
         references.l1_normalize,

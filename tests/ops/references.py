@@ -74,3 +74,38 @@ def pairwise_readout(
     every_message = messages(nodes, pair_feats, edge_mask, w1, b1, w2, b2)
     pooled = pool(every_message, live_edges(pair_feats, edge_mask), winners)
     return nodes + F.layer_norm(pooled, pooled.shape[-1:], norm_weight, norm_bias, eps)
+
+
+def capped(logits, softcap):
+    wide = logits if logits.dtype is torch.float64 else logits.float()
+    return wide if softcap is None else softcap * torch.tanh(wide / softcap)
+
+
+def token_log_probs(logits, labels, *, temperature=1.0, softcap=None, ignore_index=-100):
+    counts = labels != ignore_index
+    z = capped(logits.where(counts[..., None], 0), softcap) / temperature
+    log_p = z.log_softmax(-1)
+    log_prob = log_p.gather(-1, labels.where(counts, 0).long()[..., None]).squeeze(-1)
+    entropy = -(log_p.exp() * log_p.masked_fill(log_p == -math.inf, 0)).sum(-1)
+    return tuple(result.where(counts, 0) for result in (log_prob, entropy, z.logsumexp(-1)))
+
+
+def linear_token_log_probs(hidden, weight, labels, bias=None, **options):
+    return token_log_probs(F.linear(hidden, weight, bias), labels, **options)
+
+
+def cross_entropy(input, target, weight=None, *, z_loss=0.0, softcap=None, **options):
+    z = capped(input, softcap)
+    weight = None if weight is None else weight.to(z.dtype)
+    target = target.to(z.dtype if target.is_floating_point() else torch.int64)
+    loss = F.cross_entropy(z, target, weight, **options)
+    if not z_loss:
+        return loss
+    extra = z_loss * z.logsumexp(min(1, z.ndim - 1)).square()
+    count = extra.numel()
+    if not target.is_floating_point():
+        counts = target != options.get("ignore_index", -100)
+        extra = extra.where(counts, 0)
+        count = counts.sum() if weight is None else weight[target[counts]].sum()
+    reduced = {"none": extra, "sum": extra.sum(), "mean": extra.sum() / count}
+    return loss + reduced[options.get("reduction", "mean")]

@@ -43,7 +43,8 @@ def compile_kernel(kernel: KernelInstance, arch: int) -> Binary:
 
 def _with_headers(kernel: KernelInstance) -> list[str]:
     """The text of the kernel's source and of all that it includes."""
-    paths, texts = [kernel.source], []
+    paths = [kernel.source]
+    texts: list[str] = []
     for path in paths:
         texts.append(path.read_text(encoding="utf-8") if texts else kernel.read())
         for name in _INCLUDE.findall(texts[-1]):

@@ -18,13 +18,14 @@ def run(call, group, device):
     def collectives():
         return (group or dist.group.WORLD)._get_sequence_number_for_group()
 
-    leaves = [tensor.to(device).requires_grad_() for tensor in call["inputs"]]
+    inputs = [tensor.to(device) for tensor in call["inputs"]]
+    leaves = [tensor.requires_grad_() for tensor in inputs if tensor.is_floating_point()]
     keywords = call["keywords"] | ({"group": group} if group else {})
     function = getattr(ws.distributed, call["function"])
     with torch.no_grad():
-        inference = function(*leaves, **keywords)
+        inference = function(*inputs, **keywords)
     start = collectives()
-    outputs = function(*leaves, **keywords)
+    outputs = function(*inputs, **keywords)
     middle = collectives()
     fields = getattr(outputs, "_fields", None)
     outputs, inference = (outputs, inference) if fields else ([outputs], [inference])

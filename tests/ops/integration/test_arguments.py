@@ -50,12 +50,16 @@ def test_logsumexp_takes_pytorchs_names(device):
 
 
 @each("value", [3e8, -1e9])
-def test_logsumexps_gradient_adds_up_to_one_far_from_zero(device, value):
-    x = torch.full((4,), value, device=device, requires_grad=True)
-    ws.logsumexp(x, 0).backward()
-    if device == "cuda":
-        pytest.xfail("the backward kernel works from the rounded result, as PyTorch does")
-    assert x.grad.tolist() == [0.25] * 4
+@each(
+    "shape, dims", [((4,), (0,)), ((3, 70001), (1,)), ((40, 3, 33), (0, 2)), ((3, 99, 5), (0, 2))]
+)
+def test_logsumexps_gradient_adds_up_to_one_far_from_zero(device, value, shape, dims):
+    x = torch.full(shape, value, device=device, requires_grad=True)
+    out = ws.logsumexp(x, dims)
+    out.sum().backward()
+    torch.testing.assert_close(
+        x.grad, torch.full_like(x, out.numel() / x.numel()), rtol=1e-5, atol=0
+    )
 
 
 @each("odd", [torch.nan, torch.inf])

@@ -14,11 +14,19 @@ import torch
 import warpsmith as ws
 
 from .. import cases, references
-from ..checks import as_tuple, assert_accurate, cast, cotangents_for, forward_backward, same_bits
+from ..checks import (
+    as_tuple,
+    assert_accurate,
+    cast,
+    cotangents_for,
+    forward_backward,
+    same_bits,
+    track,
+)
 
 pytestmark = pytest.mark.slow
 
-SHARDED = ("x", "samples", "values", "log_weights")
+SHARDED = ("x", "samples", "values", "log_weights", "logits")
 UNEVEN = (250, 0, 51)
 
 
@@ -29,10 +37,15 @@ class Case(NamedTuple):
     shards: tuple = UNEVEN
     ranks: tuple = ()  # A group other than the world.
     backward: bool = True
+    options: tuple = ()
 
     @property
     def keywords(self):
-        return {"dim": self.dim} if self.function == "logsumexp" else {}
+        return {"dim": self.dim} if self.function == "logsumexp" else dict(self.options)
+
+    @property
+    def is_estimate(self):
+        return self.function in ("importance_sampling", "self_normalize")
 
     @property
     def reference(self):
@@ -41,7 +54,7 @@ class Case(NamedTuple):
     @property
     def cotangents(self):
         cotangents = cotangents_for(self.reference(*self.inputs.values()))
-        if self.function != "logsumexp":
+        if self.is_estimate:
             cotangents[1] /= 128  # About `ess`, whose gradient would drown the others.
         return cotangents
 
@@ -75,9 +88,12 @@ def all_cases():
     def weighted(shape=(301, 16), dtype=f32):
         return cases.weighted_inputs(shape, dtype, "cpu")
 
-    lse, estimate, normalize = (
-        partial(Case, name) for name in ("logsumexp", "importance_sampling", "self_normalize")
-    )
+    def tokens(dtype=f32, offset=0.0):
+        labels = torch.tensor([0, 249, 250, 300, -100, 17, 299, 1, 260])
+        return {"logits": logits(dtype=dtype, offset=offset)["x"], "labels": labels}
+
+    names = ("logsumexp", "importance_sampling", "self_normalize", "token_log_probs")
+    lse, estimate, normalize, vocabulary = (partial(Case, name) for name in names)
     far = weighted()
     far["log_weights"] -= 1000
     return {
@@ -111,20 +127,29 @@ def all_cases():
             edited(weighted(), log_weights=(..., -inf)), 0, backward=False
         ),
         "weighted subgroup": normalize(weighted(), 0, (250, 51), ranks=(0, 1)),
+        "vocabulary uneven": vocabulary(tokens(), 1),
+        "vocabulary bfloat16": vocabulary(tokens(bf16), 1, (1, 249, 51)),
+        "vocabulary capped": vocabulary(tokens(), 1, options=(("softcap", 3), ("temperature", 2))),
+        "vocabulary far from zero": vocabulary(tokens(offset=-1e4), 1),
+        "vocabulary masked slice": vocabulary(edited(tokens(), logits=((..., last), -inf)), 1),
+        "vocabulary ignored nan": vocabulary(edited(tokens(), logits=(4, nan)), 1),
+        "vocabulary subgroup": vocabulary(tokens(), 1, (250, 51), ranks=(1, 2)),
     }
 
 
 def calls_of(rank, world_size):
     calls = {}
     for name, case in all_cases().items():
-        members, shards = case.members(world_size), None
+        members, shards, keywords = case.members(world_size), None, case.keywords
         if rank in members:
             index = members.index(rank)
             shards = [case.shard(*item, index, world_size) for item in case.inputs.items()]
+            if case.function == "token_log_probs":
+                keywords["vocab_start"] = sum(case.shards[:index])
         calls[name] = {
             "function": case.function,
             "inputs": shards,
-            "keywords": case.keywords,
+            "keywords": keywords,
             "cotangents": case.cotangents,
             "ranks": list(members) if case.ranks else None,
         }
@@ -176,12 +201,12 @@ def test_ranks_agree_with_one_process(results, name):
         assert all(map(same_bits, rank["outputs"], ranks[0]["outputs"]))
         assert all(map(same_bits, rank["inference"], ranks[0]["inference"]))
 
-    is_estimate = case.function != "logsumexp"
-    eager_inputs = cast(case.inputs, torch.float32) if is_estimate else case.inputs
+    eager_inputs = cast(case.inputs, torch.float32) if case.is_estimate else case.inputs
     exact = forward_backward(case.reference, cast(case.inputs, torch.float64), case.cotangents)
     eager = forward_backward(case.reference, eager_inputs, case.cotangents)
     tolerance = 3e-5 if case.function == "importance_sampling" else 1e-5  # |log p| is near 25.
-    assert ranks[0]["fields"] == (("mean", "ess", "log_evidence") if is_estimate else None)
+    fields = {"logsumexp": None, "token_log_probs": ws.TokenLogProbs._fields}
+    assert ranks[0]["fields"] == fields.get(case.function, ("mean", "ess", "log_evidence"))
     count = len(as_tuple(ranks[0]["outputs"]))
     for outputs in (ranks[0]["outputs"], ranks[0]["inference"]):
         for index, output in enumerate(outputs):
@@ -189,7 +214,7 @@ def test_ranks_agree_with_one_process(results, name):
             assert output.dtype == eager[index].dtype
             assert_accurate(output, exact[index], eager[index], tolerance=tolerance, floor=floor)
 
-    for index, argument in enumerate(case.inputs if case.backward else ()):
+    for index, argument in enumerate(track(case.inputs)[1] if case.backward else ()):
         parts = [rank["gradients"][index] for rank in ranks]
         # A parameter that every rank holds gets each rank's own share, for the caller to sum.
         whole = torch.cat(parts, case.dim) if argument in SHARDED else sum(parts)

@@ -263,9 +263,11 @@ def is_ours(kernel):
 
 @pytest.mark.xdist_group("profiler")
 @on("cuda", "portable")
-@each("name", list(OPERATORS))
+@each("name", [name for name in OPERATORS if not name.startswith(("cross_entropy", "linear"))])
 def test_small_call_launches_our_kernels_alone(device, name):
-    operator = OPERATORS[name]
+    operator, labels = OPERATORS[name], torch.arange(9, device=device)
+    if name == "token_log_probs":  # Making the labels would launch kernels too.
+        operator = operator._replace(function=lambda logits: ws.token_log_probs(logits, labels))
     inputs = operator.inputs(device)
     cotangents = cotangents_for(operator.function(*inputs.values()))
     forward = kernels_of(lambda: operator.function(*inputs.values()))
@@ -294,6 +296,14 @@ def test_reductions_copy_nothing(device, name, dim, layout):
     assert extra_memory(lambda: function(x)) < x.nbytes / 8
     cotangents = [torch.randn_like(function(x))]
     assert extra_memory(lambda: forward_backward(function, {"x": x}, cotangents)) < x.nbytes / 8
+
+
+@on("cuda")
+def test_the_losses_copy_no_logits(device):
+    logits = randn((4, 257, 50257), torch.bfloat16, device)[:, :-1]
+    inputs = {"logits": logits, "labels": torch.randint(50257, (4, 257), device=device)[:, 1:]}
+    for loss in (ws.token_log_probs, lambda x, y: ws.cross_entropy(x.transpose(1, 2), y)):
+        assert extra_memory(lambda f=loss: forward_backward(f, inputs)) < MIB
 
 
 @on("cuda")

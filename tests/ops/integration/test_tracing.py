@@ -46,18 +46,16 @@ def all_inputs(device, size=9, layout=cases.contiguous):
     }
 
 
-def all_operators(
-    x, y, samples, p1, p2, p3, p4, p5, points, m1, m2, m3, values, log_weights, *readout
-):
+COUNTS = [len(operator.inputs("cpu")) for operator in OPERATORS.values()]
+
+
+def all_operators(*tensors):
     """Every operator in one graph, since each compilation is slow."""
-    return (
-        ws.l1_normalize(x),
-        ws.logsumexp(y, 0),
-        *ws.importance_sampling(samples, p1, p2, p3, p4, p5),
-        ws.mixture_log_prob(points, m1, m2, m3),
-        *ws.self_normalize(values, log_weights),
-        ws.pairwise_readout(*readout),
-    )
+    results = []
+    for operator, count in zip(OPERATORS.values(), COUNTS, strict=True):
+        results += as_tuple(operator.function(*tensors[:count]))
+        tensors = tensors[count:]
+    return tuple(results)
 
 
 def assert_trains_alike(traced, function, inputs):

@@ -36,6 +36,7 @@ def register(
     name: str,
     *,
     inputs: str,
+    constants: str = "",
     options: str = "",
     outputs: Sequence[str],
     side_outputs: Sequence[str] = (),
@@ -48,14 +49,15 @@ def register(
 ) -> Function:
     """Registers `warpsmith::{name}` and `warpsmith::{name}_backward`, and returns the first.
 
-    `inputs` (the tensors) and `options` (the rest) are in PyTorch's schema syntax. The passes are
+    `inputs` (tensors), `constants` (tensors that get no gradient) and `options` (the rest) are in
+    PyTorch's schema syntax. With all three as `arguments`, the passes are
 
-        forward(*inputs, *options) -> (*outputs, *side_outputs)
-        backward(*gradients of outputs, *kept, *inputs, *options, needs) -> gradients of inputs
+        forward(*arguments) -> (*outputs, *side_outputs)
+        backward(*gradients of outputs, *kept, *arguments, needs) -> gradients of inputs
 
     Side outputs carry no gradient, and `kept` names the results that the backward pass reads. The
     gradient of an unused output is None. `needs` says which inputs want one; the others get an
-    empty tensor. Higher derivatives come from `definition(*kept, *inputs, *options) -> outputs`,
+    empty tensor. Higher derivatives come from `definition(*kept, *arguments) -> outputs`,
     which must take no gradient from `kept`.
 
     Without `saves_inputs`, the backward pass gets no inputs, so their memory is free sooner. Then
@@ -63,9 +65,10 @@ def register(
     that both passes serve.
     """
     results = [*outputs, *side_outputs]
-    input_count, kept_places = len(inputs.split(",")), [results.index(k) for k in kept]
-    saved_count = input_count if saves_inputs else 0
-    arguments = ", ".join(filter(None, (inputs, options)))
+    kept_places = [results.index(k) for k in kept]
+    arguments = ", ".join(filter(None, (inputs, constants, options)))
+    input_count, tensor_count = inputs.count("Tensor"), arguments.count("Tensor")
+    saved_count = tensor_count if saves_inputs else 0
     received = [f"Tensor? grad_{output}" for output in outputs] + [f"Tensor {k}" for k in kept]
     backward_arguments = ", ".join((*received, arguments if saves_inputs else options))
     backward_count = len(received) + saved_count
@@ -78,7 +81,7 @@ def register(
         _save(ctx, inputs[:backward_count], inputs[backward_count:])
 
     def second_derivatives(ctx: Any, *cotangents: Tensor | None) -> tuple[Tensor | None, ...]:
-        *saved, needs = *ctx.saved_tensors, *ctx.options
+        saved, needs = (*ctx.saved_tensors, *ctx.options[:-1]), ctx.options[-1]
         found = by_definition(saved, needs).second_derivatives(cotangents)
         return tuple(map(found.get, range(len(saved) + 1)))
 
@@ -92,7 +95,8 @@ def register(
         values = as_tuple(output)
         if side_outputs:
             ctx.mark_non_differentiable(*values[len(outputs) :])
-        _save(ctx, (*[values[i] for i in kept_places], *inputs[:saved_count]), inputs[input_count:])
+        tensors = (*[values[i] for i in kept_places], *inputs[:saved_count])
+        _save(ctx, tensors, inputs[tensor_count:])
 
     def first_derivatives(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
         needs, grads = ctx.needs_input_grad, grads[: len(outputs)]
@@ -107,11 +111,11 @@ def register(
 
     operator = _define(name, arguments, len(results), forward, key)
     dispatched = _differentiable(operator, setup_context, first_derivatives)
-    run = _with_fast_paths(forward.run, input_count)
+    run = _with_fast_paths(forward.run, tensor_count)
     undispatched = _undispatched(name, run, setup_context, first_derivatives)
 
     def call(*arguments: Any) -> Any:
-        tensors = [tensor for tensor in arguments[:input_count] if tensor is not None]
+        tensors = [tensor for tensor in arguments[:tensor_count] if tensor is not None]
         if not is_plain(*tensors):
             return dispatched(*arguments)
         return (undispatched if records_gradient(*tensors) else run)(*arguments)

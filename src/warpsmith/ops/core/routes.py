@@ -63,14 +63,38 @@ def inside_func_grad() -> bool:
 
 
 def has_kernels(lead: Tensor) -> bool:
-    """Whether kernels can serve a call at all. They have no forward-mode derivatives, and
-    torch.compile can't trace their autograd functions inside a torch.func transform. A DTensor
-    knows how to shard PyTorch's operators alone."""
+    """Whether kernels can serve a call at all."""
     return (
         lead.is_cuda
         and lead.dtype in KERNEL_DTYPES
-        and forward_ad._current_level < 0
-        and not (torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active())
-        and not hasattr(type(lead), "device_mesh")
+        and takes_operators(lead)
         and runs_kernels(lead.device.index)
     )
+
+
+def takes_operators(lead: Tensor) -> bool:
+    """Whether our registered operators can. They have no forward-mode derivatives, and
+    torch.compile can't trace their autograd functions inside a torch.func transform. A DTensor
+    knows how to shard PyTorch's operators alone."""
+    return (
+        forward_ad._current_level < 0
+        and not (torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active())
+        and not hasattr(type(lead), "device_mesh")
+    )
+
+
+def can_read_values(tensor: Tensor) -> bool:
+    """Whether Python may branch on its values, with no wait for a GPU and no trace to break."""
+    return (
+        not torch.compiler.is_compiling()
+        and type(tensor) in _PLAIN_TYPES
+        and tensor.is_cpu
+        and not torch._C._are_functorch_transforms_active()
+        and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._is_tracing()
+    )
+
+
+def widens_under_autocast(x: Tensor) -> bool:
+    """Whether PyTorch's softmax and logsumexp would now give float32 for this 16-bit tensor."""
+    return x.dtype.itemsize == 2 and x.is_cuda and torch.is_autocast_enabled("cuda")

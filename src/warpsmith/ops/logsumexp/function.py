@@ -8,7 +8,12 @@ from torch import Tensor
 
 from warpsmith.ops.core.checks import KERNEL_DTYPES, check_floating, check_tensors, from_end
 from warpsmith.ops.core.registration import Pass, register
-from warpsmith.ops.core.routes import has_kernels, is_direct, records_gradient
+from warpsmith.ops.core.routes import (
+    has_kernels,
+    is_direct,
+    records_gradient,
+    widens_under_autocast,
+)
 from warpsmith.ops.logsumexp import definition
 from warpsmith.ops.logsumexp.plan import plan_backward, plan_forward, reduced_shape
 from warpsmith.runtime.fast_path import FastPaths
@@ -87,8 +92,7 @@ def result_dtype(x: Tensor, chosen: torch.dtype | None = None) -> torch.dtype:
         return chosen
     dtype = x.dtype
     if dtype.is_floating_point:
-        widens = dtype.itemsize == 2 and x.is_cuda and torch.is_autocast_enabled("cuda")
-        return torch.float32 if widens else dtype
+        return torch.float32 if widens_under_autocast(x) else dtype
     return dtype if dtype.is_complex else torch.get_default_dtype()
 
 

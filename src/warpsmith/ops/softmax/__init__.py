@@ -1,0 +1,1 @@
+"""`warpsmith.softmax` and `log_softmax`: their public functions, launch plans and kernels."""

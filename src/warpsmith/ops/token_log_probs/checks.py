@@ -1,0 +1,105 @@
+"""Checks of the losses' arguments."""
+
+import math
+import numbers
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.core.checks import check_device, check_dtype, check_floating, check_shape
+from warpsmith.ops.core.routes import can_read_values, records_gradient
+from warpsmith.ops.token_log_probs.definition import Options
+
+_INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
+
+
+def token_options(temperature: float, softcap: float | None, ignore_index: int) -> Options:
+    if not isinstance(ignore_index, numbers.Integral):
+        raise TypeError(f"ignore_index must be an int, not {type(ignore_index).__name__}")
+    cap = None if softcap is None else _positive("softcap", softcap)
+    return Options(int(ignore_index), cap, _positive("temperature", temperature))
+
+
+def loss_options(
+    ignore_index: int, reduction: str, label_smoothing: float, z_loss: float, softcap: float | None
+) -> Options:
+    if reduction not in ("mean", "sum", "none"):
+        raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
+    if not 0 <= _number("label_smoothing", label_smoothing) <= 1:
+        raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
+    if not 0 <= _number("z_loss", z_loss) < math.inf:
+        raise ValueError(f"z_loss must be finite and 0 or more, not {z_loss}")
+    ignore_index, softcap, *_ = token_options(1.0, softcap, ignore_index)
+    return Options(ignore_index, softcap, 1.0, None, float(label_smoothing), float(z_loss))
+
+
+def checked_start(vocab_start: int) -> int:
+    if not isinstance(vocab_start, numbers.Integral):
+        raise TypeError(f"vocab_start must be an int, not {type(vocab_start).__name__}")
+    if vocab_start < 0:
+        raise ValueError(f"vocab_start must be 0 or more, not {vocab_start}")
+    return int(vocab_start)
+
+
+def _number(name: str, value: float) -> float:
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return float(value)
+
+
+def _positive(name: str, value: float) -> float:
+    if not 0 < _number(name, value) < math.inf:
+        raise ValueError(f"{name} must be finite and above 0, not {value}")
+    return float(value)
+
+
+def check_logits(name: str, logits: Tensor, *, allow_empty: bool = False) -> None:
+    check_floating(name, logits)
+    if logits.ndim == 0 or not (allow_empty or logits.shape[-1]):
+        raise ValueError(
+            f"{name} must have at least one class, not the shape {tuple(logits.shape)}"
+        )
+
+
+def checked_labels(name: str, labels: Tensor, like_name: str, like: Tensor) -> Tensor:
+    """One for each row of `like`, in a dtype that the kernels take."""
+    check_dtype(name, labels, _INTEGERS)
+    check_device(name, labels, like_name, like)
+    check_shape(name, labels, tuple(like.shape[:-1]), f"(one for each token of {like_name})")
+    return labels if labels.dtype in _INTEGERS[:2] else labels.long()
+
+
+def check_range(name: str, labels: Tensor, classes: int, ignore_index: int) -> None:
+    """Only where that waits for no GPU. Elsewhere such a label gives NaN."""
+    if can_read_values(labels):
+        outside = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
+        refuse_labels(name, labels, outside, f"be from 0 to {classes - 1}", ignore_index)
+
+
+def refuse_labels(name: str, labels: Tensor, outside: Tensor, rule: str, ignore_index: int) -> None:
+    if outside.any():
+        found = int(labels[outside][0])
+        raise IndexError(f"{name} must {rule}, or be ignore_index={ignore_index}, not {found}")
+
+
+def check_class_weights(weight: Tensor, logits: Tensor) -> None:
+    check_floating("weight", weight)
+    check_device("weight", weight, "input", logits)
+    check_shape("weight", weight, (logits.shape[-1],), "(C,)")
+    if records_gradient(weight):
+        raise ValueError("weight gets no gradient, as in PyTorch: pass weight.detach()")
+
+
+def check_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
+    check_floating("hidden", hidden)
+    if hidden.ndim == 0:
+        raise ValueError("hidden must have shape (..., H), not ()")
+    classes = max(weight.shape[0], 1) if weight.ndim else 1
+    for name, tensor, shape, symbols in (
+        ("weight", weight, (classes, hidden.shape[-1]), "(V, H)"),
+        ("bias", bias, (classes,), "(V,)"),
+    ):
+        if tensor is not None:
+            check_dtype(name, tensor, (hidden.dtype,), ", like hidden")
+            check_device(name, tensor, "hidden", hidden)
+            check_shape(name, tensor, shape, symbols)

@@ -1,0 +1,71 @@
+"""The kernels' forward and backward passes, and their registration with PyTorch."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.core.registration import Pass, register
+from warpsmith.ops.token_log_probs import definition
+from warpsmith.ops.token_log_probs.definition import Options
+from warpsmith.ops.token_log_probs.plan import plan_cross_entropy, plan_token_log_probs
+from warpsmith.runtime.loaded_plan import planned
+
+
+def _allocate(logits: Tensor, *_: object) -> tuple[Tensor, ...]:
+    return tuple([logits.new_empty(logits.shape[:-1], dtype=torch.float32) for _ in range(5)])
+
+
+def _passes(
+    planner: Callable[..., Any], received: int, constants: int, options: Callable[..., Options]
+) -> dict[str, Any]:
+    """The backward pass gets `received` tensors before the logits, and both get `constants`
+    after them: the labels, and any weights of the classes."""
+    prepare = planned(planner)
+
+    def forward(logits: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        results = _allocate(logits)
+        tensors = (logits, *results, *rest[:constants])
+        prepare(tensors, options(*rest[constants:]), False)(*tensors)
+        return results
+
+    def backward(*arguments: Any) -> Tensor:
+        logits, *rest, _needs = arguments[received:]
+        tensors = (logits, torch.empty_like(logits), *arguments[:received], *rest[:constants])
+        prepare(tensors, options(*rest[constants:]), True)(*tensors)
+        gradient: Tensor = tensors[1]
+        return gradient
+
+    return {
+        "forward": Pass(forward, _allocate, batched=2),
+        "backward": Pass(backward, lambda *a: torch.empty_like(a[received]), batched=received + 2),
+    }
+
+
+def _loss_options(ignore_index: int, softcap: float | None, smoothing: float, z: float) -> Options:
+    return Options(ignore_index, softcap, label_smoothing=smoothing, z_loss=z)
+
+
+token_log_probs = register(
+    "token_log_probs",
+    inputs="Tensor logits",
+    constants="Tensor labels",
+    options="int ignore_index, float? softcap, float temperature, int? vocab_start",
+    outputs=["log_prob", "entropy", "logsumexp"],
+    side_outputs=["top", "log_sum"],
+    kept=["entropy", "top", "log_sum"],
+    **_passes(plan_token_log_probs, 6, 1, Options),
+    definition=lambda *a: definition.token_log_probs(a[3], a[4], Options(*a[5:]))[:3],
+)
+cross_entropy = register(
+    "cross_entropy",
+    inputs="Tensor logits",
+    constants="Tensor labels, Tensor? weight",
+    options="int ignore_index, float? softcap, float label_smoothing, float z_loss",
+    outputs=["loss"],
+    side_outputs=["count", "mass", "top", "log_sum"],
+    kept=["count", "mass", "top", "log_sum"],
+    **_passes(plan_cross_entropy, 5, 2, _loss_options),
+    definition=lambda *a: definition.cross_entropy(a[4], a[5], a[6], _loss_options(*a[7:]))[0],
+)

@@ -1,0 +1,42 @@
+"""Both passes of a training step repeat from their fast paths, on new tensors."""
+
+import pytest
+import torch
+from ops.cases import OPERATORS
+from ops.checks import assert_alike, cast, forward_backward
+
+import warpsmith as ws
+from warpsmith.runtime.loaded_plan import LoadedPlan
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("direct")]
+
+ONE_PLAN = ["l1_normalize", "logsumexp", "softmax", "token_log_probs", "self_normalize"]
+
+
+@pytest.mark.parametrize("name", ONE_PLAN)
+def test_a_second_step_needs_no_plan(name, monkeypatch):
+    operator = OPERATORS[name]
+    forward_backward(operator.function, operator.inputs("cpu"))
+    monkeypatch.setattr(LoadedPlan, "__call__", None)
+    inputs = operator.inputs("cpu")
+    exact = forward_backward(operator.reference, cast(inputs, torch.float64))
+    assert_alike(forward_backward(operator.function, inputs), [t.float() for t in exact])
+
+
+def test_gradients_of_other_outputs_get_another_path():
+    logits, labels = torch.randn(9, 256, requires_grad=True), torch.arange(9)
+    for used in (0, 1, 2, 0):
+        got, exact = (ws.token_log_probs(x, labels)[used] for x in (logits, logits.double()))
+        assert_alike(*(torch.autograd.grad(out, logits, torch.ones(9)) for out in (got, exact)))
+
+
+def test_a_second_derivative_after_plain_steps():
+    def gradient(x, **how):
+        return torch.autograd.grad(ws.logsumexp(x, 1), x, torch.ones(9).to(x), **how)[0]
+
+    def second(x):
+        return torch.autograd.grad(gradient(x, create_graph=True).square().sum(), x)[0].float()
+
+    x = torch.randn(9, 256, requires_grad=True)
+    gradient(x)
+    assert_alike(second(x), second(x.double()))
