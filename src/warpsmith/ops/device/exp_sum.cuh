@@ -3,6 +3,18 @@
 
 #include "numbers.cuh"
 
+// Of a batch of numbers, which each(visit) visits. A NaN among them may be passed over or not.
+template <class Each>
+__device__ float largest_of(Each each) {
+  if constexpr (requires { each.largest(); }) {
+    return each.largest();
+  } else {
+    float largest = kNaN;  // Unlike -inf, this leaves no instruction behind.
+    each([&](float x) { largest = fmaxf(largest, x); });
+    return largest;
+  }
+}
+
 // `top` always stays finite, which settles every corner without a branch: -inf adds exp(-inf) = 0,
 // +inf makes the sum infinite, NaN makes it NaN, and an empty sum has the logarithm -inf.
 struct ExpSum {
@@ -18,13 +30,10 @@ struct ExpSum {
     return shrink;
   }
 
-  // each(visit) calls visit(x) for a batch of numbers. The sums start from what the compiler can
-  // fold away.
   template <class Each>
   __device__ void add(Each each) {
-    float largest = kNaN, batch = -0.0f;
-    each([&](float x) { largest = fmaxf(largest, x); });
-    const float old_sum = sum, shrink = raise(largest);
+    const float old_sum = sum, shrink = raise(largest_of(each));
+    float batch = -0.0f;
     each([&](float x) { batch += fast_exp(x - top); });
     sum = fmaf(old_sum, shrink, batch);
   }

@@ -139,10 +139,11 @@ struct alignas(N * sizeof(T)) Vec {
     }
   }
 
-  // Without this the compiler keeps 16-bit data unpacked across a reduction, and spills.
-  __device__ void keep_packed() {
+  // Without this the compiler keeps 16-bit data unpacked across a reduction, and spills. ptxas
+  // sees through all but a `zero` that it can't know.
+  __device__ void keep_packed(u32 zero = 0) {
     if constexpr (sizeof(T) == 2) {
-      UNROLL for (u32& word : words) ptx::forget_origin(word);
+      UNROLL for (u32& word : words) ptx::forget_origin(word ^= zero);
     }
   }
 

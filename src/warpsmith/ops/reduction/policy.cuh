@@ -31,6 +31,8 @@
 //
 //   Total              a wider State, in which `merge` adds up the parts of a split line
 //   results(factor)    the line's Results, if those are not the Factor itself
+//   rebase(factor, own)  the factor for a thread whose own elements gave the state `own`. With
+//                      it, `apply` can use what `add` computed, and that then stays in registers.
 //   kPadding           a first input that changes no state if all others are zero. `each` then
 //                      visits such padding too, which spares the tests, so `add` must not use
 //                      `in.index`. The cooperative kernel takes only policies that have one.

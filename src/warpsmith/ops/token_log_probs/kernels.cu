@@ -43,9 +43,7 @@ struct OfLogits : Policy {
 
   // The cap keeps the order, so only the largest logit needs it here.
   __device__ static float largest(auto each, const auto& line) {
-    float logit = kNaN;
-    each([&](float other) { logit = fmaxf(logit, other); });
-    return capped(logit, line);
+    return capped(largest_of(each), line);
   }
 
   struct Token {

@@ -35,6 +35,7 @@ class LineTile {
  public:
   static constexpr bool kRows = kPeeled || kWalk == kRowElements;
   static constexpr int kLines = kWalk == kColumnVectors ? kVecSize : 1;
+  static constexpr bool kFitsAsFloats = kRows && kUnits * kUnitLength <= 64;
 
   const int line_thread = kRows ? threadIdx.x : threadIdx.y;
   const int line_threads = kRows ? blockDim.x : blockDim.y;
@@ -82,14 +83,12 @@ class LineTile {
 
   template <class State>
   __device__ void add_to(State (&states)[kLines]) const {
-    UNROLL for (int i = 0; i < kLines; ++i) {
-      Op::add(states[i], [&](auto visit) { each(i, visit); }, line(i));
-    }
+    UNROLL for (int i = 0; i < kLines; ++i) Op::add(states[i], Each{*this, i}, line(i));
   }
 
-  __device__ void keep_packed() {
+  __device__ void keep_packed(u32 zero) {
     for_each<kInputs<Op>>(
-        [&]<int K>(Int<K>) { UNROLL for (auto& vec : get<K>(inputs_).vecs) vec.keep_packed(); });
+        [&]<int K>(Int<K>) { UNROLL for (auto& vec : get<K>(inputs_).vecs) vec.keep_packed(zero); });
   }
 
   template <bool kStreaming>
@@ -125,14 +124,35 @@ class LineTile {
     return in;
   }
 
-  template <class Visit>
-  __device__ void each(int line, Visit visit) const {
-    UNROLL for (int u = 0; u < kUnits; ++u) {
-      if (!kPadded<Op> && !inside(u)) continue;
-      UNROLL for (int i = 0; i < kUnitLength; ++i) visit(element(u, line + i));
+  struct Each {
+    using First = Nth<0, typename Op::Inputs>;
+    const LineTile& tile;
+    int line;
+
+    template <class Visit>
+    __device__ void operator()(Visit visit) const {
+      UNROLL for (int u = 0; u < kUnits; ++u) {
+        if (!kPadded<Op> && !tile.inside(u)) continue;
+        UNROLL for (int i = 0; i < kUnitLength; ++i) visit(tile.element(u, line + i));
+      }
+      if (kPeeled && (kPadded<Op> || tile.has_edge_)) visit(tile.edge());
     }
-    if (kPeeled && (kPadded<Op> || has_edge_)) visit(edge());
-  }
+
+    // Of the first input, two at a time. Unpacked for this, they would stay so, and spill.
+    __device__ float largest() const
+      requires(kPeeled && sizeof(First) == 2)
+    {
+      auto pair = Vec<First, 2>::filled(kPadded<Op> || tile.has_edge_ ? tile.edge()[0] : -kInfinity);
+      UNROLL for (int u = 0; u < kUnits; ++u) {
+        if (!kPadded<Op> && !tile.inside(u)) continue;
+        UNROLL for (const u32 word : get<0>(tile.inputs_).vecs[u].words) {
+          u32& both = pair.words[0];
+          both = kSame<First, Half> ? ptx::max_halves(both, word) : ptx::max_bfloats(both, word);
+        }
+      }
+      return ptx::max_or_nan(pair[0], pair[1]);
+    }
+  };
 
   __device__ i64 unit_stride(int k) const { return kPeeled ? kVecSize : line_.along.stride[k]; }
 
