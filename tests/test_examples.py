@@ -32,3 +32,12 @@ def test_estimated_evidence_is_the_known_one(table_of):
     assert len(rows) == 2
     for estimate, exact, standard_error, _ in rows:
         assert abs(estimate - exact) < 4 * standard_error < 0.05
+
+
+def test_the_policy_gradient_steps_agree(table_of):
+    (plain, *_), *ours = table_of("policy_gradient.py")
+    assert len(ours) == 2
+    for loss, gradient_error, milliseconds, _ in ours:
+        assert loss == pytest.approx(plain, rel=1e-3)
+        assert gradient_error < 0.02
+        assert milliseconds > 0

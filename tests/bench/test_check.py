@@ -7,10 +7,14 @@ import warpsmith as ws
 from warpsmith.bench import check as checking
 from warpsmith.bench.check import check, evaluate
 from warpsmith.bench.operators import (
+    CrossEntropy,
     ImportanceSampling,
     L1Normalize,
+    LinearTokenLogProbs,
     LogSumExp,
     PairwiseReadout,
+    Softmax,
+    TokenLogProbs,
     pairwise_readout,
 )
 
@@ -20,6 +24,10 @@ CASES = [
     LogSumExp((40, 3, 31), (0,), torch.float16, "transposed"),
     LogSumExp((5, 33, 7), (0, 2)),
     LogSumExp((2000,), (0,)),
+    Softmax(9, 301),
+    CrossEntropy(9, 301, torch.float32, softcap=5.0),
+    TokenLogProbs(9, 301, torch.float32),
+    LinearTokenLogProbs(9, 301, torch.float32),
     ImportanceSampling(700, 5, 3),
     ImportanceSampling(300, 40, 2, torch.bfloat16),
     PairwiseReadout(2, 9, 20, 3, 24, edges=15),
@@ -44,8 +52,8 @@ def spoil(monkeypatch, case, change):
     """Passes the operator's first output through `change`."""
     operator = getattr(ws, case.operator)
 
-    def spoilt(*arguments):
-        result = operator(*arguments)
+    def spoilt(*arguments, **options):
+        result = operator(*arguments, **options)
         return change(result) if torch.is_tensor(result) else (change(result[0]), *result[1:])
 
     monkeypatch.setattr(ws, case.operator, spoilt)

@@ -1,12 +1,18 @@
+import sys
+from types import SimpleNamespace
+
 import pytest
 import torch
 
 import warpsmith as ws
 from warpsmith.bench import run
+from warpsmith.bench.chart import draw_chart
 from warpsmith.bench.operators import LogSumExp, MixtureLogProb
 from warpsmith.bench.report import Result, load_report
+from warpsmith.bench.rivals import LIBRARIES
 from warpsmith.bench.run import run_benchmark
 from warpsmith.bench.suite import Selection
+from warpsmith.bench.table import render
 from warpsmith.measure.timing import Timing
 
 CASES = [LogSumExp((4, 50), (1,)), LogSumExp((5, 50), (1,))]
@@ -116,3 +122,27 @@ def test_quick_run_on_the_gpu(backward):
     report = run_benchmark(Selection(quick=True, backward=backward))
     assert report.passed, [result.message for result in report.results]
     assert all({"limit_share", "extra_mib"} <= set(result.metrics) for result in report.results)
+
+
+def test_installed_rivals_are_timed_on_a_copy_and_a_refusal_is_shown(monkeypatch, tmp_path):
+    def overwriting(x):
+        seen.append(x.data_ptr())
+        return x.zero_()
+
+    seen, ours = [], ws.softmax
+    monkeypatch.setattr(ws, "softmax", lambda x: seen.insert(0, x.data_ptr()) or ours(x))
+    modules = {
+        "quack": SimpleNamespace(softmax=raising(ValueError("N must be even"))),
+        "liger": SimpleNamespace(liger_softmax=overwriting),
+    }
+    for name, module in modules.items():
+        monkeypatch.setitem(sys.modules, LIBRARIES[name].module, module)
+    monkeypatch.setattr("warpsmith.bench.run._rivals", lambda _: dict.fromkeys(modules, "1.0"))
+    report = run_benchmark(Selection(["softmax"]), device="cpu")
+    (result,) = report.results
+    assert (report.passed, report.versions["quack"]) == (True, "1.0")
+    assert result.metrics["vs_liger"] > 0
+    assert seen[0] != seen[-1]
+    assert "quack failed: ValueError: N must be even" in "".join(map(str, render(report, 200)))
+    draw_chart(report, tmp_path / "chart.svg")
+    assert "quack fails" in (tmp_path / "chart.svg").read_text()

@@ -27,7 +27,8 @@ def names(**options):
         ("100% bf16", False, 116),
         ("262144x4096", True, 4295),
         ("64x16777216", True, 7158),
-        ("65536x4096", True, 716),
+        ("logsumexp 65536x4096", True, 716),
+        ("cross_entropy 16384x32000", True, 1049),
     ],
 )
 def test_limits(pattern, backward, limit_us):
@@ -47,7 +48,7 @@ def test_the_sweep_counts_a_second_read_of_rows_too_long_for_the_chip(shape, dim
 
 def test_patterns_narrow_by_word_and_widen_by_repetition():
     assert names(only=["L1 bf16"]) == ["l1_normalize 32768×65535 dim 1 bf16"]
-    assert len(names(only=["l1 bf16", "50257"])) == 2
+    assert len(names(only=["l1 bf16", "logsumexp 50257"])) == 2
     assert {name.split()[-1] for name in names(only=["f16"], sweep=True)} == {"f16"}
     with pytest.raises(SelectionError, match="--list"):
         names(operators=["logsumexp"], only=["edges"])
@@ -71,7 +72,7 @@ def test_a_seed_fixes_the_sweep():
 @pytest.mark.parametrize("seed", range(5))
 def test_the_sweep_covers_the_range(seed):
     workloads = select(Selection(sweep=True, seed=seed))
-    l1, lse, sampling, mixtures, readout = (
+    softmax, _, losses, _, _, l1, lse, sampling, mixtures, readout = (
         [w.case for w in workloads if w.case.operator == operator] for operator in OPERATORS
     )
 
@@ -90,7 +91,12 @@ def test_the_sweep_covers_the_range(seed):
     assert (extent(readout, "n"), extent(readout, "edges")) == ((5, 2000), (2, 100))
     assert extent(readout, "d") == extent(readout, "h") == (20, 512)
     assert sum(SWEEP_FLOOR in w.targets for w in workloads) > 40
-    assert 10 < sum(AS_FAST_AS_COMPILED in w.targets for w in workloads) < 30
+    assert 50 < sum(AS_FAST_AS_COMPILED in w.targets for w in workloads) < 70
+    for cases in softmax, losses:
+        assert len({case.vocabulary for case in cases}) == 10
+        assert (
+            64 <= min(case.tokens for case in cases) < max(case.tokens for case in cases) <= 16384
+        )
 
 
 def test_programs_have_targets_against_eager_and_are_chosen_by_name():

@@ -57,7 +57,7 @@ def test_list():
 @pytest.mark.parametrize(
     ("arguments", "hint"),
     [
-        (["softmax"], "choose from l1_normalize"),
+        (["rms_norm"], "choose from softmax"),
         (["-k", "[/nothing]"], "--list"),
         (["--device", "tpu"], "use cpu, cuda or cuda:N"),
         (["--device", "cuda:99"], "GPU" if torch.cuda.is_available() else "--device cpu"),

@@ -57,6 +57,8 @@ STAGED_REDUCTIONS = [
     ((2801, 769), 1, F16, 0),
 ]
 SHORT_REDUCTIONS = [((999, 3), 1, F32, 1), ((301, 8), 1, BF16, 0), ((3, 7, 101), 1, F16, 1)]
+# Shape, dtype, storage offset.
+LOGITS = [((2, 70001), BF16, 0), ((3, 4099), F16, 1), ((60001, 3), F32, 0), ((70001, 21), BF16, 1)]
 # The samples' shape, K, dtype, storage offset.
 SAMPLES = [
     ((1, 1), 1, F32, 0),
@@ -114,6 +116,24 @@ def reductions(function):
         yield partial(function, dim=0), [randn(1, 1001, dtype=F32).expand(2003, 1001)]
 
 
+def losses():
+    for shape, dtype, offset in LOGITS:
+        logits = randn(*shape, dtype=dtype, offset=offset)
+        labels = torch.randint(shape[-1], shape[:-1])
+        labels.view(-1)[:2] = torch.tensor([shape[-1], -(2**40)] if DEVICE == "cuda" else [0, -100])
+        inputs = [logits, upload(labels, torch.int64)]
+        yield ws.token_log_probs, inputs
+        weight = upload(torch.rand(shape[-1]), F32)
+        yield partial(ws.cross_entropy, weight=weight, label_smoothing=0.1), inputs
+    yield ws.token_log_probs, [randn(3, 4, 4099, dtype=BF16)[:, 1:], inputs[1][:9].view(3, 3) * 0]
+
+
+def softmaxes():
+    for shape, dtype, offset in LOGITS:
+        yield ws.softmax, [randn(*shape, dtype=dtype, offset=offset)]
+    yield partial(ws.log_softmax, dtype=F32), [randn(9, 4099, dtype=BF16)]
+
+
 def sampling():
     for shape, components, dtype, offset in SAMPLES:
         samples, dim = randn(*shape, dtype=dtype, offset=offset), shape[-1]
@@ -138,6 +158,8 @@ def readouts():
 CALLS = {
     "l1_normalize": partial(reductions, ws.l1_normalize),
     "logsumexp": partial(reductions, ws.logsumexp),
+    "softmax": softmaxes,
+    "token_log_probs": losses,
     "importance_sampling": sampling,
     "pairwise_readout": readouts,
 }

@@ -1,6 +1,7 @@
 """A report as a picture. In every panel, longer or higher is faster."""
 
 import itertools
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -21,6 +22,8 @@ FORMATS = (".png", ".svg", ".pdf")
 _INK, _MUTED, _RULE = "#1f2933", "#616e7c", "#e4e7eb"
 _SERIES = {
     "ours": ("Warpsmith", "#e8590c"),
+    "quack": ("quack", "#2b8a3e"),
+    "liger": ("Liger", "#9c36b5"),
     "compiled": ("torch.compile", "#52718f"),
     "eager": ("eager PyTorch", "#bcc6d0"),
 }
@@ -92,8 +95,11 @@ def _bars(report: Report) -> Figure:
     ]
     first, *others = (panel for panel in panels if panel.results)
     columns = [[first], others] if others else [[first]]
+    present = [name for name in _SERIES if any(result.time_us(name) for result in shown)]
+    bars = max(len(present), 3)
+    least_row = _ROW * bars / 3
     body = max(
-        sum(_PANEL_TITLE + _ROW * len(panel.results) for panel in column) for column in columns
+        sum(_PANEL_TITLE + least_row * len(panel.results) for panel in column) for column in columns
     )
     height = _HEADER + body + _MARGIN
     figure = Figure((_WIDTH, height))
@@ -101,34 +107,38 @@ def _bars(report: Report) -> Figure:
     for index, column in enumerate(columns):
         left, top = _MARGIN + index * width, height - _HEADER
         row = min(
-            1.3 * _ROW, (body - _PANEL_TITLE * len(column)) / sum(len(p.results) for p in column)
+            1.3 * least_row,
+            (body - _PANEL_TITLE * len(column)) / sum(len(p.results) for p in column),
         )
         labels = 0.3 + 0.066 * max(len(_caption(r)) for p in column for r in p.results)
         for panel in column:
             _heading(figure, left, top - 0.3, panel.title, panel.subtitle, size=11.5)
             top -= _PANEL_TITLE + row * len(panel.results)
             axes = _axes(figure, left + labels, top, width - labels - 0.3, row * len(panel.results))
-            _draw_panel(axes, panel, labels)
+            _draw_panel(axes, panel, labels, 0.81 / bars)
     passes = "Backward passes" if report.backward else "Forward passes"
     passes = "Training steps" if report.suite == "programs" else passes
-    present = [name for name in _SERIES if any(result.time_us(name) for result in shown)]
     handles = [Patch(label=_SERIES[name][0], color=_SERIES[name][1]) for name in present]
     _header(figure, report, f"{passes}: longer is faster", handles)
     return figure
 
 
-def _draw_panel(axes: Axes, panel: _Panel, labels: float) -> None:
+def _draw_panel(axes: Axes, panel: _Panel, labels: float, pitch: float) -> None:
     longest = 1.0
     for row, result in enumerate(panel.results):
         timed = {name: time for name in _SERIES if (time := result.time_us(name))}
         scale = result.limit_us if panel.as_share and result.limit_us else min(timed.values())
-        for bar, (name, time) in enumerate(timed.items()):
-            y = row + 0.27 * (bar - (len(timed) - 1) / 2)
+        tried = [name for name in _SERIES if name in result.measurements]
+        for bar, name in enumerate(tried):
+            y = row + pitch * (bar - (len(tried) - 1) / 2)
+            time = timed.get(name, math.inf)
             length = scale / time
             longest = max(longest, length)
-            axes.barh(y, length, height=0.235, color=_SERIES[name][1], zorder=2)
+            axes.barh(y, length, height=0.87 * pitch, color=_SERIES[name][1], zorder=2)
             text = f"{length:.0%}" if panel.as_share else f"{microseconds(time)} µs"
-            if name != "ours" and not panel.as_share and time > 1.05 * timed["ours"]:
+            if name not in timed:
+                text = f"{_SERIES[name][0]} fails"
+            elif name != "ours" and not panel.as_share and time > 1.05 * timed["ours"]:
                 text += f"  ({times(time / timed['ours'])} as long)"
             axes.annotate(
                 text,

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -65,7 +66,7 @@ def evaluate(
 
 
 def map_slices(
-    function: Callable[..., torch.Tensor],
+    function: Callable[..., Any],
     sliced: Sequence[torch.Tensor],
     shared: Sequence[torch.Tensor],
     *,
@@ -79,7 +80,7 @@ def map_slices(
     # Gradients add up over the slices in float64, so that slicing adds no error of its own.
     wide = [x.double() for x in shared]
 
-    def on_slice(*parts: torch.Tensor) -> torch.Tensor:
+    def on_slice(*parts: torch.Tensor) -> Any:
         return function(*parts, *(w.to(x.dtype) for w, x in zip(wide, shared, strict=True)))
 
     step = max(1, SLICE_ELEMENTS // elements_each)
@@ -103,7 +104,7 @@ def _compare(case: Case, inputs: Tensors, cotangents: Tensors | None) -> Iterato
         exact = evaluate(
             case,
             reference,
-            tuple(x.double() for x in some_inputs),
+            tuple(x.double() if x.is_floating_point() else x for x in some_inputs),
             some_cotangents and tuple(g.double() for g in some_cotangents),
         )
         eager = evaluate(case, reference, some_inputs, some_cotangents)

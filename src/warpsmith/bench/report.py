@@ -52,7 +52,7 @@ class Result:
     error: float | None = None
     error_bound: float | None = None
     measurements: dict[str, Measurement] = field(default_factory=dict)
-    """By implementation: `ours`, `eager`, `compiled`."""
+    """By implementation: `ours`, `eager`, `compiled`, and any installed rival."""
     targets: list[Target] = field(default_factory=list)
 
     def time_us(self, implementation: str = "ours") -> float | None:
@@ -66,8 +66,11 @@ class Result:
             "gbps": _ratio(self.bytes / 1e3, ours.time_us),
             "tflops": _ratio(self.flops / 1e6 or None, ours.time_us),
             "limit_share": _ratio(self.limit_us, ours.time_us),
-            "vs_eager": _ratio(eager.time_us, ours.time_us),
-            "vs_compiled": _ratio(self.time_us("compiled"), ours.time_us),
+            **{
+                f"vs_{name}": _ratio(baseline.time_us, ours.time_us)
+                for name, baseline in self.measurements.items()
+                if name != "ours"
+            },
             "launches": ours.launches,
             "extra_mib": _ratio(ours.extra_bytes, 1 << 20),
             "eager_memory_share": _ratio(ours.extra_bytes, eager.extra_bytes),

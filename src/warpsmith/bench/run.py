@@ -5,7 +5,7 @@ import math
 import time
 import warnings
 import zlib
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
@@ -15,6 +15,7 @@ import torch
 
 from warpsmith.bench.check import as_tuple, check, evaluate, gradients, with_grad
 from warpsmith.bench.report import Measurement, Report, Result, Suite
+from warpsmith.bench.rivals import installed_rivals
 from warpsmith.bench.suite import Selection, select
 from warpsmith.bench.workload import DTYPE_NAMES, Case, Function, Tensors, Workload
 from warpsmith.measure.activity import peak_memory, trace
@@ -52,18 +53,19 @@ def run_benchmark(
             stack.enter_context(torch.cuda.device(where))
         if selection.portable:
             stack.enter_context(gpu.portable())
+        rivals = _rivals(where)
         report = Report(
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             device=str(where),
             card=describe_gpu(where) if on_gpu else None,
-            versions=software_versions(),
+            versions=software_versions() | rivals,
             ceilings=measure_roofline(where) if on_gpu else None,
             suite=_suite(selection),
             path="pytorch" if not on_gpu else "portable" if selection.portable else "kernels",
             backward=selection.backward,
             seed=selection.seed,
         )
-        runner = _Runner(where, selection, compile_peer, report.ceilings)
+        runner = _Runner(where, selection, compile_peer, report.ceilings, rivals)
         progress(report, len(workloads))
         for workload in workloads:
             report.results.append(runner.run(workload))
@@ -88,6 +90,10 @@ def fitted_to(selection: Selection, device: torch.device) -> Selection:
     )
 
 
+def _rivals(device: torch.device) -> dict[str, str]:
+    return installed_rivals() if device.type == "cuda" else {}
+
+
 def _suite(selection: Selection) -> Suite:
     if selection.programs:
         return "programs"
@@ -100,6 +106,7 @@ class _Runner:
     selection: Selection
     compile_peer: bool
     roofline: Roofline | None
+    rivals: Collection[str]
     device_lost: bool = False
 
     def run(self, workload: Workload) -> Result:
@@ -172,7 +179,7 @@ class _Runner:
             )
             return
 
-        def measure(function: Function) -> Measurement:
+        def measure(function: Function, inputs: Tensors = inputs) -> Measurement:
             measurement = Measurement()
             with self._recording_failure(measurement):
                 self._measure(case, function, inputs, cotangents, result, measurement)
@@ -193,6 +200,11 @@ class _Runner:
                 result.measurements["compiled"] = fastest(
                     torch.compile(form, dynamic=False, fullgraph=True)
                     for form in case.plain_forms()
+                )
+        for rival in case.rivals():
+            if rival.library in self.rivals and not self.device_lost:
+                result.measurements[rival.library] = measure(
+                    rival, tuple(x.clone() for x in inputs)
                 )
 
     def _measure(

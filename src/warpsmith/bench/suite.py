@@ -12,7 +12,6 @@ from warpsmith.bench.workload import Case, Workload
 _SWEEP_BYTES = 1 << 30
 _QUICK_SWEEP_BYTES = 1 << 18
 _LOOP_BELOW_BYTES = 1 << 20
-_COMPILE_ONE_IN = 8
 
 
 class SelectionError(ValueError):
@@ -78,7 +77,7 @@ def _sweep(entry: type[Case], selection: Selection) -> list[Workload]:
     rng = random.Random(f"{selection.seed} {entry.operator}")
     max_bytes = _QUICK_SWEEP_BYTES if selection.quick else _SWEEP_BYTES
     cases = list(dict.fromkeys(entry.sweep(rng, max_bytes)))
-    compiled = set(rng.sample(cases, len(cases) // _COMPILE_ONE_IN))
+    compiled = set(rng.sample(cases, len(cases) // entry.compile_one_in))
     return [
         Workload(
             case,

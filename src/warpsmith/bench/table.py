@@ -5,9 +5,11 @@ from collections.abc import Iterator, Sequence
 from rich.text import Text
 
 from warpsmith.bench.report import Report, Result
+from warpsmith.bench.rivals import LIBRARIES
 from warpsmith.bench.targets import Target
 
-BASELINES = {"eager": "eager", "compiled": "torch.compile"}
+_RIVALS = {name: library.title for name, library in LIBRARIES.items()}
+BASELINES = {"eager": "eager", "compiled": "torch.compile", **_RIVALS}
 
 _PASSES = {"forward": "", "backward": "bwd", "forward+backward": "fwd+bwd"}
 _MEASURED = {
@@ -110,6 +112,7 @@ def _cells(result: Result, report: Report) -> dict[str, str]:
         "of roofline": share,
         "eager µs": baseline("eager"),
         "compile µs": baseline("compiled"),
+        **{f"{title} µs": baseline(name) for name, title in _RIVALS.items()},
         "error": "" if result.error is None else f"{result.error:.0e}",
         "+MiB": metric("extra_mib", "{:,.1f}"),
     }

@@ -8,6 +8,7 @@ from typing import ClassVar, Literal
 
 import torch
 
+from warpsmith.bench.rivals import Rival
 from warpsmith.bench.targets import Target
 from warpsmith.measure.error import BASE_BOUND
 from warpsmith.measure.roofline import Roofline
@@ -49,6 +50,8 @@ class Case(ABC):
     """The positions of the outputs that are logarithms, whose error has its own scale."""
     constants: ClassVar[frozenset[int]] = frozenset()
     """The positions of the inputs that take no gradient."""
+    compile_one_in: ClassVar[int] = 8
+    """How many of the sweep's cases there are for each that is timed under torch.compile."""
 
     dtype: torch.dtype
 
@@ -96,6 +99,10 @@ class Case(ABC):
     def plain_forms(self) -> list[Function]:
         """The ways in which users write it. The fastest is the baseline."""
         return [self.plain]
+
+    def rivals(self) -> list[Rival]:
+        """The same function in other libraries."""
+        return []
 
     def steps(self, generator: torch.Generator) -> Iterator[Tensors] | None:
         """For a program whose shapes change, the inputs of its steps. Each is timed once."""

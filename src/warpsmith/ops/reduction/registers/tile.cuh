@@ -87,8 +87,9 @@ class LineTile {
   }
 
   __device__ void keep_packed(u32 zero) {
-    for_each<kInputs<Op>>(
-        [&]<int K>(Int<K>) { UNROLL for (auto& vec : get<K>(inputs_).vecs) vec.keep_packed(zero); });
+    for_each<kInputs<Op>>([&]<int K>(Int<K>) {
+      UNROLL for (auto& vec : get<K>(inputs_).vecs) vec.keep_packed(zero);
+    });
   }
 
   template <bool kStreaming>
@@ -142,7 +143,8 @@ class LineTile {
     __device__ float largest() const
       requires(kPeeled && sizeof(First) == 2)
     {
-      auto pair = Vec<First, 2>::filled(kPadded<Op> || tile.has_edge_ ? tile.edge()[0] : -kInfinity);
+      auto pair =
+          Vec<First, 2>::filled(kPadded<Op> || tile.has_edge_ ? tile.edge()[0] : -kInfinity);
       UNROLL for (int u = 0; u < kUnits; ++u) {
         if (!kPadded<Op> && !tile.inside(u)) continue;
         UNROLL for (const u32 word : get<0>(tile.inputs_).vecs[u].words) {
