@@ -48,16 +48,17 @@ def logsumexp_plans(gpu, x, dim):
     return [forward, logsumexp.plan_backward(gpu, x, x, *[view(*kept)] * 3, (dim,))]
 
 
-def sampling_plans(gpu, batches, count, dim, components, dtype=F32, task="importance"):
-    mixture = [view(components), view(components, dim), view(components, dim)]
+def sampling_plans(gpu, batches, count, dim, components, dtype=F32, task="importance", each=False):
+    lead = (batches,) * each
+    mixture = [view(*lead, components), *[view(*lead, components, dim)] * 2]
     others = {
         "importance": [*mixture, view(dim), view(dim), None],
         "log_prob": [*mixture, None, None, None],
         "given": [*[None] * 5, view(batches, count)],
     }[task]
     inputs = (view(batches, count, dim, dtype=dtype), *others)
-    backward = sampling.plan_backward(gpu, *inputs, task != "given")
-    return [sampling.plan_forward(gpu, *inputs), backward]
+    backward = sampling.plan_backward(gpu, *inputs, True, task != "given")
+    return [sampling.plan_forward(gpu, *inputs, task != "log_prob"), backward]
 
 
 def readout_plans(gpu, graphs, nodes, dim, pair_dim, hidden, dtype=F32):
@@ -106,7 +107,10 @@ def test_plans_of_lines_fit_the_gpu(gpu, dtype, outer, size, inner):
 @given(gpus, dtypes, sizes(10), sizes(26), sizes(13), sizes(10), st.data())
 def test_plans_of_sampling_fit_the_gpu(gpu, dtype, batches, count, dim, components, data):
     task = data.draw(st.sampled_from(["importance", "log_prob", "given"]))
-    assert_launchable(gpu, sampling_plans(gpu, batches, count, dim, components, dtype, task))
+    each = data.draw(st.booleans())
+    count = min(count, 2**30 // (batches * components))  # Launches grow with the chunks.
+    plans = sampling_plans(gpu, batches, count, dim, components, dtype, task, each)
+    assert_launchable(gpu, plans)
 
 
 @quick
@@ -157,6 +161,8 @@ def test_tiny_slabs_get_no_cooperative_launch(length, inner):
 def test_small_calls_take_few_launches():
     assert len(logsumexp_plans(HOPPER, view(4, 10, 32), -3)[0].launches) == 1
     assert len(sampling_plans(HOPPER, 1, 4096, 16, 3)[0].launches) == 1
+    for plan in sampling_plans(HOPPER, 512, 1, 2, 10, task="log_prob", each=True):
+        assert (len(plan.launches), plan.workspace_bytes) == (1, 0)
     assert len(readout_plans(HOPPER, 4, 24, 96, 16, 192)[0].launches) == 1
     assert len(readout_plans(HOPPER, 4, 50, 96, 16, 192)[0].launches) == 2
 
@@ -164,6 +170,17 @@ def test_small_calls_take_few_launches():
 def test_the_workspace_of_an_estimate_does_not_grow_with_the_samples():
     few, many = (sampling_plans(HOPPER, 1, count, 16, 3)[0] for count in (2**22, 2**32))
     assert many.workspace_bytes == few.workspace_bytes < 2**20
+
+
+@pytest.mark.parametrize("count", [50_000, 10**6])
+@pytest.mark.parametrize(("components", "dim"), [(256, 768), (1024, 64), (244, 2048), (50_000, 10)])
+def test_a_large_mixture_fills_the_gpu_from_a_bounded_workspace(count, components, dim):
+    for plan in sampling_plans(
+        HOPPER, 1, min(count, 2**32 // components), dim, components, task="log_prob"
+    ):
+        assert plan.workspace_bytes < 80 * 2**20
+        products = [launch for launch in plan.launches[:6] if "Tile<" in launch.kernel.name]
+        assert all(launch.blocks >= 2 * HOPPER.sms for launch in products)
 
 
 @pytest.mark.parametrize(
@@ -193,6 +210,8 @@ FAMILIES = {
     "odd columns": lambda gpu: l1_plans(gpu, view(3, 50, 7), -2),
     "importance": lambda gpu: sampling_plans(gpu, 1, 10**6, 16, 3),
     "wide log_prob": lambda gpu: sampling_plans(gpu, 1, 99, 601, 3, BF16, "log_prob"),
+    "large mixture": lambda gpu: sampling_plans(gpu, 1, 99, 61, 300, F16),
+    "few samples": lambda gpu: sampling_plans(gpu, 99, 1, 2, 10, F32, "log_prob", each=True),
     "given weights": lambda gpu: sampling_plans(gpu, 2, 99, 3, 1, F16, "given"),
     "readout": lambda gpu: readout_plans(gpu, 8, 256, 96, 16, 192, BF16),
     "readout with a block for each node": lambda gpu: readout_plans(gpu, 1, 39, 21, 35, 40),

@@ -30,6 +30,8 @@ class Pass:
     batched: int = 0
     """This many leading arguments may share extra leading dimensions, which the outputs then get
     too. Over any other argument, vmap loops."""
+    ranks: Sequence[int] = ()
+    """Or else the rank of every argument without its leading dimensions, if those broadcast."""
 
 
 def register(
@@ -215,6 +217,15 @@ def _vmap_rule(operator: Any, implementation: Pass) -> Function:
         if info.batch_size == 0:
             examples = call_on(implementation.allocate, lambda a: a.new_empty(a.shape[1:]))
             results = tuple(example.new_empty((0, *example.shape)) for example in examples)
+        elif implementation.ranks:
+            leading = [
+                value.ndim - rank - (dim is not None)
+                for value, rank, dim in zip(moved, implementation.ranks, dims, strict=True)
+            ]
+            for i, dim in enumerate(dims):
+                if dim is not None:  # The mapped dimension goes before all that broadcast.
+                    moved[i] = moved[i][(slice(None), *[None] * (max(leading) - leading[i]))]
+            results = as_tuple(operator(*moved))
         elif all(dim is None for dim in dims[batched:]):
             for i, value in enumerate(moved[:batched]):
                 if value is not None and dims[i] is None:

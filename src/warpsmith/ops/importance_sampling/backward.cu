@@ -11,14 +11,7 @@
 // in a fixed order, so the result is the same on every run.
 #include "samples.cuh"
 
-struct Tensors {
-  Inputs in;
-  const float *ess, *normalizer;
-  const float *grad_mean, *grad_ess, *grad_log_evidence, *grad_log_prob;  // null if unused
-  void* grad_samples;                                                     // null if unwanted
-  void *grad_mix_weights, *grad_mix_mus, *grad_mix_stds, *grad_q_mu, *grad_q_std;
-  void* grad_log_weights;
-};
+using Tensors = BackwardTensors;
 
 constexpr int kWarpsOfBlock = 4;
 
@@ -31,7 +24,7 @@ struct WarpSums {
   i64 sums;
 
   __device__ WarpSums(char* workspace, const Shape& shape, i64 warp) : sums(2 * shape.dim + 1) {
-    first = reinterpret_cast<float*>(workspace + shape.table_bytes) +
+    first = reinterpret_cast<float*>(workspace + shape.sums_at) +
             warp * shape.gaussians * (sums + kDensities);
   }
 
@@ -41,36 +34,26 @@ struct WarpSums {
   }
 };
 
-// a and w of the owned samples. Both are 0 for a sample of no weight.
+// a and w of the owned samples.
 template <class L, Task kTask>
 __device__ void weigh(const Tensors& tensors, SampleTile<L>& tile, i64 batch,
                       const float (&log_p)[L::kOwned], float (&a)[L::kOwned],
                       float (&w)[L::kOwned]) {
   float log_weights[L::kOwned], pull[L::kSamples] = {};
   tile.template log_weights<kTask>(tensors.in, batch, log_p, log_weights);
-  const float* const kept = tensors.normalizer + batch * (2 + tile.shape.dim);
+  const EstimateGradient estimate(tensors, tile.shape, batch);
   if (tensors.grad_mean) {
     tile.for_each_chunk([&](i64 chunk) {
       UNROLL for (int e = 0; e < L::kDims; ++e) {
         const i64 d = tile.dimension(chunk, e), at = batch * tile.shape.dim + d;
         const float dmean = d < tile.shape.dim ? __ldg(tensors.grad_mean + at) : 0.0f;
-        const float mean = d < tile.shape.dim ? __ldg(kept + 2 + d) : 0.0f;
+        const float mean = d < tile.shape.dim ? __ldg(estimate.kept + 2 + d) : 0.0f;
         UNROLL for (int s = 0; s < L::kSamples; ++s) pull[s] += dmean * (tile.x[s][e] - mean);
       }
     });
     L::Owners::reduce(pull, tile.lane);
   }
-  const float top = kept[0];
-  const float inverse_sum = 1.0f / kept[1];
-  const float ess = tensors.ess[batch];
-  const float dess = tensors.grad_ess ? tensors.grad_ess[batch] : 0.0f;
-  const float dlog_evidence = tensors.grad_log_evidence ? tensors.grad_log_evidence[batch] : 0.0f;
-  UNROLL for (int o = 0; o < L::kOwned; ++o) {
-    const bool weightless = log_weights[o] == -kInfinity;
-    w[o] = weightless ? 0.0f : fast_exp(log_weights[o] - top) * inverse_sum;
-    const float slope = pull[o] + 2.0f * dess * ess * (1.0f - w[o] * ess) + dlog_evidence;
-    a[o] = weightless ? 0.0f : w[o] * slope;
-  }
+  UNROLL for (int o = 0; o < L::kOwned; ++o) estimate.weigh(log_weights[o], pull[o], w[o], a[o]);
 }
 
 // Gaussian k's part of dx, and its parameters' sums, for the chunk in the tile.
@@ -130,7 +113,8 @@ __device__ void store_gradient(typename L::T* batch, const SampleTile<L>& tile, 
 template <class L, Task kTask, bool kSharedTable, bool kParameters>
 __global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
     backward(const Tensors tensors, const Shape shape) {
-  const auto table = open_table<L, kSharedTable>(tensors.in, shape);
+  const i64 mixture = shape.first_mixture + blockIdx.x / u32(shape.blocks);
+  const auto table = open_table<L, kSharedTable>(tensors.in, shape, mixture);
   const i64 warp = (i64(blockIdx.x) * blockDim.x + threadIdx.x) / kWarp;
   const WarpSums<L> ours(tensors.in.workspace, shape, warp);
   if constexpr (kParameters) {
@@ -141,7 +125,9 @@ __global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
   }
 
   const i64 tiles = (shape.count + L::kTile - 1) / L::kTile;
-  for (i64 index = warp; index < shape.batches * tiles; index += shape.blocks * kWarpsOfBlock) {
+  const u32 warps = shape.blocks * (blockDim.x / kWarp);  // of the mixture
+  const i64 end = (shape.mixtures > 1 ? mixture + 1 : shape.batches) * tiles;
+  for (i64 index = mixture * tiles + u32(warp) % warps; index < end; index += warps) {
     const i64 batch = index / tiles;
     SampleTile<L> tile(tensors.in, shape, table, batch, (index - batch * tiles) * L::kTile);
     const bool leads = L::Owners::leads(tile.lane);
@@ -183,11 +169,11 @@ __global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
         UNROLL for (int o = 0; o < L::kOwned; ++o) {
           shares[o] = -a[o];
           if (k == shape.components) continue;
-          // Without its weight, so that a weight of 0 has a gradient too. The cap keeps that
-          // finite.
+          // Without its weight, so that a weight of 0 has a gradient too.
           const float ratio = log_p[o] == -kInfinity ? -kInfinity : next_densities[o] - log_p[o];
           shares[o] = a[o] * fast_exp(ratio + table.constants[k].log_weight);
-          if (leads) dweight += a[o] * fast_exp(ratio > 80.0f ? 80.0f : ratio);
+          if (leads)
+            dweight += a[o] * fast_exp(ratio > kLargestLogRatio ? kLargestLogRatio : ratio);
         }
         fetch_densities(k + 1);
         through_gaussian(tile, k, chunk, shares, kParameters ? ours.of(k) : nullptr, dx);
@@ -203,15 +189,19 @@ __global__ void __launch_bounds__(kWarpsOfBlock* kWarp, 2)
   }
 }
 
-// threadIdx.x picks one of the sums, and threadIdx.y the warps whose parts it adds.
+// threadIdx.x picks one of the sums, and threadIdx.y the warps whose parts it adds. Here
+// shape.blocks counts a mixture's warps.
 template <class L>
 __global__ void add_warp_sums(const Tensors tensors, const Shape shape) {
-  const i64 sums = 2 * shape.dim + 1, index = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const i64 sums = 2 * shape.dim + 1;
+  const u32 blocks = (shape.gaussians * sums + blockDim.x - 1) / blockDim.x;  // of a mixture
+  const i64 place = blockIdx.x / blocks,
+            index = i64(blockIdx.x % blocks) * blockDim.x + threadIdx.x;
   const i64 k = index / sums, i = index % sums, d = i / 2;
   double total = 0.0;
-  _Pragma("unroll 8") for (i64 warp = threadIdx.y; warp < shape.blocks * kWarpsOfBlock;
-                           warp += blockDim.y) {
-    if (k < shape.gaussians) total += WarpSums<L>(tensors.in.workspace, shape, warp).of(k)[i];
+  _Pragma("unroll 8") for (i64 warp = threadIdx.y; warp < shape.blocks; warp += blockDim.y) {
+    const WarpSums<L> theirs(tensors.in.workspace, shape, place * shape.blocks + warp);
+    if (k < shape.gaussians) total += theirs.of(k)[i];
   }
   double* const totals = ptx::shared_memory<double>() + threadIdx.x;
   totals[threadIdx.y * blockDim.x] = total;
@@ -219,19 +209,9 @@ __global__ void add_warp_sums(const Tensors tensors, const Shape shape) {
   if (threadIdx.y > 0 || k >= shape.gaussians) return;
   for (int part = 1; part < blockDim.y; ++part) total += totals[part * blockDim.x];
 
-  const auto store = [](const Operand& input, void* gradient, i64 at, double value) {
-    if (gradient) Operand{input.type, 0, 1}.store(gradient, 0, at, value);
-  };
-  if (k == shape.components) {
-    if (d == shape.dim) return;
-    total /= shape.q_std.load(tensors.in.q_std, 0, d);
-    if (i % 2 == 0) store(shape.q_mu, tensors.grad_q_mu, d, total);
-    if (i % 2 == 1) store(shape.q_std, tensors.grad_q_std, d, total);
-  } else if (d == shape.dim) {
-    store(shape.mix_weights, tensors.grad_mix_weights, k, total);
-  } else {
-    total /= shape.mix_stds.load(tensors.in.mix_stds, k, d);
-    if (i % 2 == 0) store(shape.mix_mus, tensors.grad_mix_mus, k * shape.dim + d, total);
-    if (i % 2 == 1) store(shape.mix_stds, tensors.grad_mix_stds, k * shape.dim + d, total);
-  }
+  const i64 mixture = shape.first_mixture + place;
+  if (d == shape.dim) return shape.store_dweight(tensors, mixture, k, total);
+  total /= shape.std(shape.select(tensors.in, mixture), k, d);
+  if (i % 2 == 0) shape.store_dmu(tensors, mixture, k, d, total);
+  if (i % 2 == 1) shape.store_dstd(tensors, mixture, k, d, total);
 }

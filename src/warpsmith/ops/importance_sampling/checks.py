@@ -1,6 +1,7 @@
 """What the arguments of the importance-sampling functions must be."""
 
-import torch
+from collections.abc import Sequence
+from itertools import zip_longest
 
 from warpsmith.ops.core.checks import (
     Described,
@@ -42,8 +43,13 @@ def check_mixture(
                 f"{name} must have shape {symbols} with leading dimensions that broadcast against "
                 f"those of the arguments before it, {batch}, not {tuple(tensor.shape)}"
             )
-        if leading:
-            batch = tuple(torch.broadcast_shapes(batch, leading))
+        batch = broadcast(batch, leading)
+
+
+def broadcast(one: Sequence[int], other: Sequence[int]) -> tuple[int, ...]:
+    """`torch.broadcast_shapes` of two that fit, which would take longer than a small kernel."""
+    pairs = zip_longest(one[::-1], other[::-1], fillvalue=1)
+    return tuple([n if m == 1 else m for m, n in pairs][::-1])
 
 
 def check_importance(

@@ -3,12 +3,7 @@
 // then the blocks' in a second launch if there are several.
 #include "samples.cuh"
 
-struct Tensors {
-  Inputs in;
-  float *mean, *ess, *log_evidence;
-  float* normalizer;  // top, Σw and the mean from the centre, for the backward pass; or null
-  float* log_prob;
-};
+using Tensors = ForwardTensors;
 
 // In memory a partial estimate is top, Σw and Σw², then Σw·x for each dimension.
 constexpr int kScalars = 3;
@@ -43,7 +38,8 @@ struct Moments {
   }
 
   __device__ void finish(const Tensors& tensors, const Shape& shape, i64 batch, i64 d) const {
-    tensors.mean[batch * shape.dim + d] = centre_of(tensors.in, shape, d) + moment / sum;
+    const float centre = centre_of(shape.select(tensors.in, batch), shape, d);
+    tensors.mean[batch * shape.dim + d] = centre + moment / sum;
     if (d == 0) {
       tensors.ess[batch] = sum == 0.0f ? 0.0f : sum / squares * sum;
       tensors.log_evidence[batch] = top + logf(sum / float(shape.count));
@@ -56,7 +52,7 @@ struct Moments {
 };
 
 __device__ inline float* block_partial(const Tensors& tensors, const Shape& shape, i64 block) {
-  return reinterpret_cast<float*>(tensors.in.workspace + shape.table_bytes) +
+  return reinterpret_cast<float*>(tensors.in.workspace + shape.sums_at) +
          block * (kScalars + shape.dim);
 }
 
@@ -122,9 +118,9 @@ struct WarpEstimate {
 // A wide layout runs one warp in a block, and every block has at least one tile.
 template <class L, Task kTask, bool kSharedTable>
 __global__ void __launch_bounds__(512) forward(const Tensors tensors, const Shape shape) {
-  const auto table = open_table<L, kSharedTable>(tensors.in, shape);
   const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp;
   const i64 batch = blockIdx.x / u32(shape.blocks), block = blockIdx.x % u32(shape.blocks);
+  const auto table = open_table<L, kSharedTable>(tensors.in, shape, shape.mixtures > 1 ? batch : 0);
   float* const ours = block_partial(tensors, shape, blockIdx.x);
   float* const of_warps = ptx::shared_memory<float>() + (kSharedTable ? shape.table_bytes / 4 : 0);
   WarpEstimate<L> estimate = {L::kWide ? ours : of_warps + warp * (kScalars + shape.dim)};

@@ -6,7 +6,7 @@ from typing import cast
 from torch import Tensor
 
 from warpsmith.ops.core.checks import check_floating, check_rank, check_tensors
-from warpsmith.ops.core.routes import has_kernels, is_direct
+from warpsmith.ops.core.routes import has_kernels, is_direct, is_plain, records_gradient
 from warpsmith.ops.importance_sampling import definition, passes
 from warpsmith.ops.importance_sampling.checks import check_importance, check_mixture, check_weighted
 from warpsmith.ops.importance_sampling.definition import Estimate as Estimate
@@ -39,7 +39,7 @@ def importance_sampling(
     tensors = (samples, mix_weights, mix_mus, mix_stds, q_mu, q_std)
     if outputs := _importance.replay(tensors):
         return Estimate(*outputs)
-    if is_direct(*tensors) and _suits_kernels(*tensors):
+    if is_direct(*tensors) and _planning_checks(*tensors):
         return Estimate(
             *_importance.record(tensors, None, lambda: passes.estimate((*tensors, None)))
         )
@@ -58,11 +58,13 @@ def mixture_log_prob(
     tensors = (samples, mix_weights, mix_mus, mix_stds)
     if outputs := _mixture.replay(tensors):
         return outputs[0]
-    if is_direct(*tensors) and _suits_kernels(*tensors):
+    if is_plain(*tensors) and _planning_checks(*tensors):
+        if records_gradient(*tensors):
+            return cast(Tensor, passes.mixture_log_prob(*tensors))
         return _mixture.record(tensors, None, lambda: passes.log_prob(*tensors))
     check_tensors(samples=samples, mix_weights=mix_weights, mix_mus=mix_mus, mix_stds=mix_stds)
     check_mixture(*tensors)
-    route = passes if has_kernels(samples) and _suits_kernels(*tensors) else definition
+    route = passes if has_kernels(samples) and _have_elements(*tensors) else definition
     log_prob: Tensor = route.mixture_log_prob(*tensors)
     return log_prob
 
@@ -101,7 +103,7 @@ def weigh_samples(
     check_tensors(q_mu=q_mu, q_std=q_std)
     tensors = (samples, mix_weights, mix_mus, mix_stds, q_mu, q_std)
     check_importance(*tensors)
-    route = passes if has_kernels(samples) and _suits_kernels(*tensors) else definition
+    route = passes if has_kernels(samples) and _have_elements(*tensors) else definition
     return Weighed(*route.importance_sampling(*tensors))
 
 
@@ -121,7 +123,10 @@ def without_mean(estimate: Callable[[Tensor, Tensor], Estimate], log_weights: Te
     return Estimate(cast(Tensor, None), *estimate(zeros, log_weights)[1:])
 
 
-def _suits_kernels(samples: Tensor, *parameters: Tensor) -> bool:
-    """The kernels take one mixture and one proposal for all samples."""
-    ranks = zip(parameters, (1, 2, 2, 1, 1), strict=False)
-    return samples.numel() > 0 and all(tensor.ndim <= rank for tensor, rank in ranks)
+def _have_elements(*tensors: Tensor) -> bool:
+    return all(tensor.numel() > 0 for tensor in tensors)
+
+
+def _planning_checks(*tensors: Tensor) -> bool:
+    """Whether the tensors reach the planner as they are, which then checks them once."""
+    return passes.is_flat(tensors) and _have_elements(*tensors)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from functools import reduce
 from typing import Any
 
 import torch
@@ -9,12 +10,16 @@ from torch import Tensor
 
 from warpsmith.ops.core.registration import Pass, gradients_like, register
 from warpsmith.ops.importance_sampling import definition
+from warpsmith.ops.importance_sampling.checks import broadcast
 from warpsmith.ops.importance_sampling.plan import plan_backward, plan_forward
+from warpsmith.ops.importance_sampling.problem import RANKS
 from warpsmith.runtime.loaded_plan import planned
 
 Maybe = Tensor | None
 Inputs = tuple[Any, ...]
 """The samples, the mixture's three tensors, q's two, and the log weights; None if absent."""
+
+_PARAMETERS = range(1, 6)
 
 _prepare_forward = planned(plan_forward)
 _prepare_backward = planned(plan_backward)
@@ -22,16 +27,16 @@ _prepare_backward = planned(plan_backward)
 
 def estimate(inputs: Inputs, normalizer: Maybe = None) -> tuple[Tensor, Tensor, Tensor]:
     flat = _flattened(inputs)
-    launch = _prepare_forward(flat)
-    outputs = _allocate_estimate(inputs[0])
+    launch = _prepare_forward(flat, normalizer is not None)
+    outputs = _allocate_estimate(inputs)
     launch(*flat, *outputs, normalizer)
     return outputs
 
 
 def log_prob(samples: Tensor, mix_weights: Tensor, mix_mus: Tensor, mix_stds: Tensor) -> Tensor:
     flat = _flattened((samples, mix_weights, mix_mus, mix_stds, None, None, None))
-    launch = _prepare_forward(flat)
-    out = _allocate_log_prob(samples)
+    launch = _prepare_forward(flat, False)
+    out = _allocate_log_prob(samples, mix_weights, mix_mus, mix_stds)
     launch(*flat, None, None, None, None, out)
     return out
 
@@ -40,51 +45,79 @@ def given(values: Tensor, log_weights: Tensor) -> Inputs:
     return (values, None, None, None, None, None, log_weights)
 
 
+def is_flat(inputs: Inputs) -> bool:
+    """Whether no input has more than one leading dimension."""
+    return all(t is None or t.ndim <= rank + 1 for t, rank in zip(inputs, RANKS, strict=False))
+
+
+def _batch(inputs: Inputs) -> tuple[int, ...]:
+    """The leading dimensions, broadcast."""
+    ranked = zip(inputs, RANKS, strict=False)
+    return reduce(broadcast, [t.shape[:-rank] for t, rank in ranked if t is not None], ())
+
+
 def _flattened(inputs: Inputs) -> Inputs:
-    """With at most one batch dimension."""
-    samples, log_weights = inputs[0], inputs[6]
-    if samples.ndim <= 3:
+    if is_flat(inputs):
         return inputs
-    batches = math.prod(samples.shape[:-2])
-    if log_weights is not None:
-        log_weights = log_weights.reshape(batches, samples.shape[-2])
-    return (samples.reshape(batches, *samples.shape[-2:]), *inputs[1:6], log_weights)
+    batch = _batch(inputs)
+
+    def flatten(tensor: Tensor, rank: int) -> Tensor:
+        own = tensor.shape[-rank:]
+        if math.prod(tensor.shape[:-rank]) != 1:
+            return tensor.expand(*batch, *own).reshape(math.prod(batch), *own)
+        return tensor if tensor.ndim == rank else tensor.view(own)
+
+    return tuple(t if t is None else flatten(t, r) for t, r in zip(inputs, RANKS, strict=True))
 
 
-def _allocate_estimate(samples: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    *batch, _, dim = samples.shape
-    ess = samples.new_empty(batch, dtype=torch.float32)
-    return ess.new_empty((*batch, dim)), ess, torch.empty_like(ess)
+def _allocate_estimate(inputs: Inputs) -> tuple[Tensor, Tensor, Tensor]:
+    samples = inputs[0]
+    ess = samples.new_empty(_batch(inputs), dtype=torch.float32)
+    return ess.new_empty((*ess.shape, samples.shape[-1])), ess, torch.empty_like(ess)
 
 
-def _allocate_normalizer(samples: Tensor) -> Tensor:
-    return samples.new_empty((*samples.shape[:-2], 2 + samples.shape[-1]), dtype=torch.float32)
+def _allocate_normalizer(inputs: Inputs) -> Tensor:
+    samples: Tensor = inputs[0]
+    return samples.new_empty((*_batch(inputs), 2 + samples.shape[-1]), dtype=torch.float32)
 
 
-def _allocate_weighed(samples: Tensor, *_: Tensor) -> tuple[Tensor, ...]:
-    return (*_allocate_estimate(samples), _allocate_normalizer(samples))
+def _allocate_weighed(*inputs: Tensor) -> tuple[Tensor, ...]:
+    return (*_allocate_estimate(inputs), _allocate_normalizer(inputs))
 
 
-def _allocate_log_prob(samples: Tensor, *_: Tensor) -> Tensor:
-    return samples.new_empty(samples.shape[:-1], dtype=torch.float32)
+def _allocate_log_prob(*inputs: Tensor) -> Tensor:
+    return inputs[0].new_empty((*_batch(inputs), inputs[0].shape[-2]), dtype=torch.float32)
 
 
 def _weigh(inputs: Inputs) -> tuple[Tensor, ...]:
-    normalizer = _allocate_normalizer(inputs[0])
+    normalizer = _allocate_normalizer(inputs)
     return (*estimate(inputs, normalizer), normalizer)
 
 
 def _backward(
     inputs: Inputs, kept: Sequence[Maybe], grads: Sequence[Maybe], needs: Sequence[bool]
 ) -> tuple[Tensor, ...]:
-    """`kept` and `grads` are as in backward.cu. `needs` has an entry for each input present."""
-    present = [i for i, tensor in enumerate(inputs) if tensor is not None]
-    gradients = gradients_like([inputs[i] for i in present], needs)
+    """`kept` and `grads` are as in arguments.cuh. `needs` has an entry for each input present."""
+    present = {i: tensor for i, tensor in enumerate(inputs) if tensor is not None}
+    gradients = gradients_like(list(present.values()), needs)
     wanted = {i: g for i, g, needed in zip(present, gradients, needs, strict=True) if needed}
+
+    # Unless all batches share all parameters, the kernels write every gradient for each batch.
+    batch = _batch(inputs)
+    sizes = {i: math.prod(tensor.shape[: -RANKS[i]]) for i, tensor in present.items()}
+    shared = all(sizes.get(i, 1) == 1 for i in _PARAMETERS)
+    spread = {
+        i: gradient.new_empty((*batch, *gradient.shape[-RANKS[i] :]))
+        for i, gradient in wanted.items()
+        if not shared and sizes[i] != math.prod(batch)
+    }
+
     flat = _flattened(inputs)
-    launch = _prepare_backward(flat, any(1 <= i <= 5 for i in wanted))
+    launch = _prepare_backward(flat, 0 in wanted, any(i in wanted for i in _PARAMETERS))
     dense = [None if tensor is None else tensor.contiguous() for tensor in (*kept, *grads)]
-    launch(*flat, *dense, *(wanted.get(i) for i in range(len(inputs))))
+    launch(*flat, *dense, *map((wanted | spread).get, range(len(inputs))))
+    for i, of_batches in spread.items():
+        wanted[i].copy_(of_batches.sum_to_size(wanted[i].shape))
     return gradients
 
 
@@ -123,7 +156,7 @@ _MIXTURE = "Tensor samples, Tensor mix_weights, Tensor mix_mus, Tensor mix_stds"
 importance_sampling = _register_estimate(
     "importance_sampling",
     f"{_MIXTURE}, Tensor q_mu, Tensor q_std",
-    Pass(lambda *inputs: _weigh((*inputs, None)), _allocate_weighed, batched=1),
+    Pass(lambda *inputs: _weigh((*inputs, None)), _allocate_weighed, ranks=RANKS[:6]),
     _importance_backward,
 )
 self_normalize = _register_estimate(
@@ -136,7 +169,7 @@ mixture_log_prob = register(
     "mixture_log_prob",
     inputs=_MIXTURE,
     outputs=["log_prob"],
-    forward=Pass(log_prob, _allocate_log_prob, batched=1),
+    forward=Pass(log_prob, _allocate_log_prob, ranks=RANKS[:4]),
     backward=Pass(_log_prob_backward, lambda _, *rest: gradients_like(rest[:-1], rest[-1])),
     definition=definition.mixture_log_prob,
 )

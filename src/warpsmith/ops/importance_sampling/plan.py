@@ -1,15 +1,21 @@
-"""Launch plans of importance sampling and its two halves."""
+"""Launch plans of importance sampling and its two halves, and the choice among their kernels.
+
+The fused kernels stream the Gaussians past samples in registers. A mixture too large for them goes
+to the tiled kernels, and many mixtures with a few samples each get a block each.
+"""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
-from warpsmith.ops.device.operand import operand
 from warpsmith.ops.importance_sampling.checks import check_importance, check_mixture, check_weighted
+from warpsmith.ops.importance_sampling.problem import Inputs, Problem
+from warpsmith.ops.importance_sampling.tiled import plan as tiled
 from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import (
     WARP,
+    Fields,
     KernelInstance,
     Launch,
     Plan,
@@ -23,6 +29,7 @@ from warpsmith.runtime.plan import (
 
 _FORWARD = Path(__file__).with_name("forward.cu")
 _BACKWARD = Path(__file__).with_name("backward.cu")
+_FEW_SAMPLES = Path(__file__).with_name("few_samples.cu")
 
 MOST_DIMS = 16
 HELD = 64  # Values of samples in a lane's registers.
@@ -33,17 +40,17 @@ ONE_BLOCK_TERMS = 2**19  # Up to here one block is done before a second launch w
 LARGE_TABLE_BYTES = 2**14  # Every block fills its own, and must find room for it.
 SCRATCH_BYTES = 24 * 2**20
 
+MOST_WARP_SUMS = 12288  # With more, only half of the backward pass's warps fit in the scratch.
+MOST_WIDE_GAUSSIANS = 4  # A wide layout loads the samples again for each.
+# With no backward pass to match, the fused kernel keeps larger mixtures if they have few dimensions
+# or a table that stays in the caches, and if the samples fill the GPU.
+FEW_DIMS = 32
+MOST_CACHED_TERMS = 2**16
+LEAST_TILES_PER_SM = 8
 
-class Inputs(NamedTuple):
-    """The tensors of any of the three functions. Leading dimensions come flattened into one."""
-
-    samples: View
-    mix_weights: View | None
-    mix_mus: View | None
-    mix_stds: View | None
-    q_mu: View | None
-    q_std: View | None
-    log_weights: View | None
+FEW_SAMPLES = 16
+MOST_PAIRS = 2**13  # N·K of a mixture with few samples, in shared memory.
+MOST_BLOCK_TERMS = 2**15  # N·K·D of such a mixture, unless there is one for each SM.
 
 
 class Layout(NamedTuple):
@@ -65,32 +72,13 @@ def choose_layout(dim: int) -> Layout:
     return Layout(lanes, dims, samples=min(HELD // next_power_of_two(dims), 8))
 
 
-@dataclass(frozen=True)
-class _Problem:
-    inputs: Inputs
+class _Problem(Problem):
+    """With what the fused kernels make of it."""
 
     @property
     def layout(self) -> Layout:
         """The same going forward and backward, so that both get the same bits."""
         return choose_layout(self.inputs.samples.shape[-1])
-
-    @property
-    def task(self) -> str:
-        inputs = self.inputs
-        return "kGiven" if inputs.log_weights else "kImportance" if inputs.q_mu else "kLogProb"
-
-    @property
-    def sizes(self) -> tuple[int, int, int]:
-        batches, count, dim = (1, *self.inputs.samples.shape)[-3:]
-        return batches, count, dim
-
-    @property
-    def components(self) -> int:
-        return self.inputs.mix_weights.shape[0] if self.inputs.mix_weights else 0
-
-    @property
-    def gaussians(self) -> int:
-        return self.components + (self.inputs.q_mu is not None)
 
     @property
     def chunks(self) -> int:
@@ -102,24 +90,50 @@ class _Problem:
         return self.gaussians and round_up(self.gaussians * (8 * padded + 16) + 4 * padded, 16)
 
     @property
-    def layout_name(self) -> str:
-        samples = self.inputs.samples
-        packed = samples.shape[-1] % 4 == 0 and samples.is_aligned(4)
-        return instance("Layout", samples.dtype, *self.layout, packed, self.chunks > 1)
+    def warp_sums(self) -> int:
+        """The floats of `WarpSums` in backward.cu."""
+        owned = max(self.layout.samples // self.layout.lanes, 1)
+        return self.gaussians * (2 * self.sizes[2] + 1 + owned * WARP)
 
-    def launch(
-        self, source: Path, name: str, blocks: int, threads: tuple[int, int], shape_blocks: int
-    ) -> Launch:
-        strides = (0, *self.inputs.samples.strides)[-3:]
-        sizes = (*self.sizes, self.components, self.gaussians, *strides, self.chunks)
-        shape = (sizes, shape_blocks, self.table_bytes, tuple(map(operand, self.inputs[1:])))
-        return Launch(KernelInstance(source, name), blocks, threads, shape)
+    @property
+    def is_large(self) -> bool:
+        reloads = self.chunks > 1 and self.gaussians > MOST_WIDE_GAUSSIANS
+        return reloads or self.warp_sums > MOST_WARP_SUMS
+
+    def streams_well(self, gpu: Gpu) -> bool:
+        batches, count, dim = self.sizes
+        cached = dim <= FEW_DIMS or self.gaussians * dim <= MOST_CACHED_TERMS
+        full = batches * (count // self.layout.tile) >= LEAST_TILES_PER_SM * gpu.sms
+        return self.chunks == 1 and cached and full
+
+    def has_few_samples(self, gpu: Gpu) -> bool:
+        _, count, dim = self.sizes
+        pairs = count * self.components
+        return (
+            self.task == "kLogProb"
+            and self.mixtures > 1
+            and count <= FEW_SAMPLES
+            and pairs <= MOST_PAIRS
+            and (pairs * dim <= MOST_BLOCK_TERMS or self.mixtures >= gpu.sms)
+        )
+
+    @property
+    def layout_name(self) -> str:
+        dtype = self.inputs.samples.dtype
+        return instance("Layout", dtype, *self.layout, self.packed, self.chunks > 1)
+
+    def sums_at(self, shared: bool) -> int:
+        return 0 if shared else self.mixtures * self.table_bytes
+
+    def shape(self, shared: bool, blocks: int, first: int = 0, log_weights_at: int = 0) -> Fields:
+        places = (self.table_bytes, self.sums_at(shared), log_weights_at)
+        return (self.fields, self.chunks, blocks, first, places)
 
     def tabulate(self, source: Path, shared: bool) -> tuple[Launch, ...]:
         if shared or not self.gaussians:
             return ()
-        name = instance("tabulate", self.layout_name)
-        return (self.launch(source, name, self.gaussians, (WARP, 1), 1),)
+        kernel = KernelInstance(source, instance("tabulate", self.layout_name))
+        return (Launch(kernel, self.mixtures * self.gaussians, (WARP, 1), self.shape(False, 1)),)
 
 
 def check_inputs(inputs: Inputs) -> None:
@@ -132,12 +146,47 @@ def check_inputs(inputs: Inputs) -> None:
         check_mixture(samples, weights, mus, stds)
 
 
-def plan_forward(gpu: Gpu, samples: View, *others: View | None) -> Plan:
-    inputs = Inputs(samples, *others)
-    check_inputs(inputs)
-    if 0 in samples.shape:
+def plan_forward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
+    """After the inputs comes whether a backward pass will need the estimate's exact weights."""
+    *views, for_backward = others
+    problem = _Problem(Inputs(samples, *views))  # type: ignore[arg-type]
+    check_inputs(problem.inputs)
+    if 0 in problem.sizes:
         return Plan(())
-    problem = _Problem(inputs)
+    if problem.has_few_samples(gpu):
+        return _plan_few_samples(problem, "forward_few")
+    if not problem.is_large or (problem.streams_well(gpu) and not for_backward):
+        return _plan_fused_forward(gpu, problem)
+    if problem.task == "kLogProb":
+        return tiled.plan_log_prob(gpu, problem)
+    # The estimate still takes q, for its centre.
+    given = replace(problem, weighed=True)
+    estimate = _plan_fused_forward(gpu, given)
+    weigh = tiled.plan_log_weights(gpu, problem, at=estimate.workspace_bytes)
+    return replace(weigh, launches=weigh.launches + estimate.launches)
+
+
+def plan_backward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
+    """After the inputs comes whether the samples want a gradient, and whether a parameter does."""
+    *views, of_samples, of_parameters = others
+    problem = _Problem(Inputs(samples, *views))  # type: ignore[arg-type]
+    if problem.has_few_samples(gpu):
+        return _plan_few_samples(problem, "backward_few")
+    if problem.is_large and 0 not in problem.sizes:
+        return tiled.plan_backward(gpu, problem, bool(of_samples), bool(of_parameters))
+    return _plan_fused_backward(gpu, problem, bool(of_parameters))
+
+
+def _plan_few_samples(problem: Problem, template: str) -> Plan:
+    batches, count, dim = problem.sizes
+    pairs = count * problem.components
+    threads = clamp(next_power_of_two(pairs * dim // 4), WARP, 256)
+    shape = (problem.fields, min(next_power_of_two(dim), WARP))
+    kernel = KernelInstance(_FEW_SAMPLES, instance(template, problem.inputs.samples.dtype))
+    return Plan((Launch(kernel, batches, (threads, 1), shape, 4 * (pairs + count)),))
+
+
+def _plan_fused_forward(gpu: Gpu, problem: _Problem) -> Plan:
     batches, count, dim = problem.sizes
     tiles = ceil_div(count, problem.layout.tile)
     estimates, wide = problem.task != "kLogProb", problem.chunks > 1
@@ -158,43 +207,49 @@ def plan_forward(gpu: Gpu, samples: View, *others: View | None) -> Plan:
 
     shared_bytes = 0 if wide else warps * partial_bytes
     shared = not wide and 0 < problem.table_bytes <= gpu.shared_bytes - shared_bytes
-    name = instance("forward", problem.layout_name, problem.task, shared)
-    main = problem.launch(_FORWARD, name, batches * blocks, (warps * WARP, 1), blocks)
-    main = replace(main, shared_bytes=shared_bytes + problem.table_bytes * shared)
-    launches = (*problem.tabulate(_FORWARD, shared), main)
-    if estimates and (wide or blocks > 1):
-        merging = batches * ceil_div(dim, 4)
-        launches += (problem.launch(_FORWARD, "merge_estimates", merging, (4 * WARP, 1), blocks),)
-    workspace_bytes = problem.table_bytes + batches * blocks * partial_bytes
-    return Plan(launches, workspace_bytes if len(launches) > 1 else 0)
-
-
-def plan_backward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
-    """After the inputs comes whether any parameter wants a gradient."""
-    *views, parameters = others
-    inputs = Inputs(samples, *views)  # type: ignore[arg-type]
-    problem = _Problem(inputs)
-    batches, count, dim = problem.sizes
-    layout = problem.layout
-
-    owned = max(layout.samples // layout.lanes, 1)
-    sums_bytes = 4 * problem.gaussians * (2 * dim + 1 + owned * WARP)
-    room = max(SCRATCH_BYTES, math.prod(samples.shape) * samples.dtype.itemsize // 4)
-    warps = min(
-        batches * ceil_div(count, layout.tile),
-        BACKWARD_WARPS_PER_SM * gpu.sms,
-        room // max(sums_bytes, 1),
+    merges = estimates and (wide or blocks > 1)
+    workspace_bytes = problem.sums_at(shared) + merges * batches * blocks * partial_bytes
+    shape = problem.shape(shared, blocks, log_weights_at=workspace_bytes)
+    kernel = KernelInstance(
+        _FORWARD, instance("forward", problem.layout_name, problem.task, shared)
     )
-    blocks = max(ceil_div(warps, BACKWARD_WARPS), 1)
+    shared_bytes += problem.table_bytes * shared
+    main = Launch(kernel, batches * blocks, (warps * WARP, 1), shape, shared_bytes)
+    launches = (*problem.tabulate(_FORWARD, shared), main)
+    if merges:
+        merge = KernelInstance(_FORWARD, "merge_estimates")
+        launches += (Launch(merge, batches * ceil_div(dim, 4), (4 * WARP, 1), shape),)
+    return Plan(launches, workspace_bytes)
+
+
+def _plan_fused_backward(gpu: Gpu, problem: _Problem, parameters: bool) -> Plan:
+    batches, count, dim = problem.sizes
+    mixtures, samples = problem.mixtures, problem.inputs.samples
+    tiles = batches // mixtures * ceil_div(count, problem.layout.tile)
+
+    sums_bytes = 4 * problem.warp_sums
+    room = max(SCRATCH_BYTES, math.prod(samples.shape) * samples.dtype.itemsize // 4)
+    most_warps = room // max(sums_bytes, 1)
+    warps = min(tiles, min(BACKWARD_WARPS_PER_SM * gpu.sms, most_warps) // mixtures)
+    block_warps = BACKWARD_WARPS if mixtures == 1 else clamp(tiles, 1, BACKWARD_WARPS)
+    blocks = max(ceil_div(warps, block_warps), 1)
+    warps = blocks * block_warps
+    # Rounding up to whole blocks must not cost a second launch.
+    at_once = mixtures if blocks > 1 else clamp(most_warps // warps, 1, mixtures)
 
     shared = 0 < problem.table_bytes <= gpu.shared_bytes // 4
-    name = instance("backward", problem.layout_name, problem.task, shared, bool(parameters))
-    main = problem.launch(_BACKWARD, name, blocks, (BACKWARD_WARPS * WARP, 1), blocks)
-    main = replace(main, shared_bytes=problem.table_bytes * shared)
-    launches = (*problem.tabulate(_BACKWARD, shared), main)
-    if parameters:
-        adding = ceil_div(problem.gaussians * (2 * dim + 1), 8)
-        name = instance("add_warp_sums", problem.layout_name)
-        add = problem.launch(_BACKWARD, name, adding, (8, 32), blocks)
-        launches += (replace(add, shared_bytes=8 * 32 * 8),)
-    return Plan(launches, problem.table_bytes + blocks * BACKWARD_WARPS * sums_bytes)
+    name = instance("backward", problem.layout_name, problem.task, shared, parameters)
+    main = KernelInstance(_BACKWARD, name)
+    add = KernelInstance(_BACKWARD, instance("add_warp_sums", problem.layout_name))
+    adders = min(next_power_of_two(warps), 32)
+    across = 256 // adders
+    launches = problem.tabulate(_BACKWARD, shared)
+    for first in range(0, mixtures, at_once):
+        some = min(at_once, mixtures - first)
+        shape, threads = problem.shape(shared, blocks, first), (block_warps * WARP, 1)
+        launches += (Launch(main, some * blocks, threads, shape, problem.table_bytes * shared),)
+        if parameters:
+            adding = some * ceil_div(problem.gaussians * (2 * dim + 1), across)
+            shape = problem.shape(shared, warps, first)
+            launches += (Launch(add, adding, (across, adders), shape, 256 * 8),)
+    return Plan(launches, problem.sums_at(shared) + at_once * warps * sums_bytes)

@@ -5,30 +5,14 @@
 // two or three instructions a term. Samples wider than kLanes · kDims are walked chunk by chunk.
 #pragma once
 
-#include "../device/exp_sum.cuh"
-#include "../device/warp.cuh"
+#include "arguments.cuh"
 
-enum Task {
-  kImportance,  // weigh the samples by p / q, and estimate
-  kLogProb,     // log p alone
-  kGiven,       // estimate from given log weights
-};
-
-struct Inputs {
-  char* workspace;
-  const void* samples;
-  const void *mix_weights, *mix_mus, *mix_stds, *q_mu, *q_std;
-  const void* log_weights;
-};
-
-struct Shape {
-  i64 batches, count, dim, components;  // ..., N, D, K
-  i64 gaussians;                        // the mixture's, then q if there is one
-  i64 batch_stride, sample_stride, dim_stride;
+struct Shape : Problem {
   i64 chunks;
-  i64 blocks;       // for each batch going forward, and for all of them going backward
-  i64 table_bytes;  // at the start of shared memory, or else of the workspace
-  Operand mix_weights, mix_mus, mix_stds, q_mu, q_std, log_weights;
+  i64 blocks;         // for each batch going forward, and for each mixture going backward
+  i64 first_mixture;  // of a launch going backward
+  i64 table_bytes;    // at the start of shared memory, or else of the workspace for each mixture
+  i64 sums_at, log_weights_at;  // in the workspace, in bytes
 };
 
 template <class Element, int kLanesOfGroup, int kDimsOfLane, int kSamplesOfGroup, bool kIsPacked,
@@ -53,17 +37,6 @@ struct Layout {
 
   __device__ static i64 chunks(const Shape& shape) { return kWide ? shape.chunks : 1; }
 };
-
-// How many standard deviations from the origin count as far.
-constexpr float kFar = 16.0f;
-
-// Where q lies far out, samples and means are measured from its centre. That subtraction is exact,
-// and saves the digits that the mean, and its gradient, would otherwise spend on the distance.
-__device__ inline float centre_of(const Inputs& in, const Shape& shape, i64 d) {
-  if (!in.q_mu || d >= shape.dim) return 0.0f;
-  const float mu = shape.q_mu.load(in.q_mu, 0, d);
-  return fabsf(mu) > kFar * shape.q_std.load(in.q_std, 0, d) ? mu : 0.0f;
-}
 
 // The Gaussians' parameters in the order in which lanes read them.
 template <class L>
@@ -105,22 +78,18 @@ struct Table {
 
   // Each of `warps` warps fills in whole Gaussians.
   __device__ void fill(const Inputs& in, const Shape& shape, int warp, int warps) const {
-    constexpr float kHalfLog2Pi = 0.9189385332046727f;
     const int lane = threadIdx.x % kWarp;
     NO_UNROLL for (i64 k = warp; k < shape.gaussians; k += warps) {
       const bool is_q = k == shape.components;
-      const Operand mus = is_q ? shape.q_mu : shape.mix_mus;
-      const Operand stds = is_q ? shape.q_std : shape.mix_stds;
-      const float weight = is_q ? 1.0f : shape.mix_weights.load(in.mix_weights, 0, k);
+      const float weight = shape.weight(in, k);
       Terms* const ours = terms + k * terms_of_gaussian;
       float log_scale = 0.0f;
       bool far = false, centred = false;
       NO_UNROLL for (int i = lane; i < 2 * terms_of_gaussian; i += kWarp) {
         const int e = i / 2 / L::kLanes % (L::kDims / 2) * 2 + i % 2;
         const i64 d = L::dimension(i / L::kChunk, i / 2 % L::kLanes, e);
-        const i64 row = is_q ? 0 : k, column = min(d, shape.dim - 1);
-        const float mu = mus.load(is_q ? in.q_mu : in.mix_mus, row, column);
-        const float std = stds.load(is_q ? in.q_std : in.mix_stds, row, column);
+        const i64 column = min(d, shape.dim - 1);
+        const float mu = shape.mu(in, k, column), std = shape.std(in, k, column);
         const float centre = centre_of(in, shape, d);
         ours[i / 2].shift[i % 2] = d < shape.dim ? mu - centre : 0.0f;
         ours[i / 2].precision[i % 2] = d < shape.dim ? 1.0f / std : 0.0f;
@@ -143,10 +112,11 @@ struct Table {
 
 // Every block fills a table of its own if that fits in shared memory; `tabulate` fills any other.
 template <class L, bool kShared>
-__device__ Table<L> open_table(const Inputs& in, const Shape& shape) {
-  Table<L> table(kShared ? ptx::shared_memory<char>() : in.workspace, shape);
+__device__ Table<L> open_table(const Inputs& in, const Shape& shape, i64 mixture) {
+  char* const tabulated = in.workspace + mixture * shape.table_bytes;
+  Table<L> table(kShared ? ptx::shared_memory<char>() : tabulated, shape);
   if constexpr (kShared) {
-    table.fill(in, shape, threadIdx.x / kWarp, blockDim.x / kWarp);
+    table.fill(shape.select(in, mixture), shape, threadIdx.x / kWarp, blockDim.x / kWarp);
     __syncthreads();
   }
   bool unfolded = false;
@@ -158,7 +128,9 @@ __device__ Table<L> open_table(const Inputs& in, const Shape& shape) {
 
 template <class L>
 __global__ void tabulate(const Inputs in, const Shape shape) {
-  Table<L>(in.workspace, shape).fill(in, shape, blockIdx.x, gridDim.x);
+  const i64 mixture = blockIdx.x / shape.gaussians, k = blockIdx.x % shape.gaussians;
+  const Table<L> table(in.workspace + mixture * shape.table_bytes, shape);
+  table.fill(shape.select(in, mixture), shape, k, shape.gaussians);
 }
 
 // The forward and the backward pass get the same bits from a tile, whatever their kSamples. Were
@@ -268,8 +240,11 @@ struct SampleTile {
         owned[o] = -kInfinity;
       } else if constexpr (kTask == kImportance) {
         owned[o] = log_p[o] - owned[o];
-      } else {
+      } else if (in.log_weights) {
         owned[o] = shape.log_weights.load(in.log_weights, batch_index, n);
+      } else {  // The tiled kernels have left them.
+        const auto* const left = reinterpret_cast<float*>(in.workspace + shape.log_weights_at);
+        owned[o] = left[batch_index * shape.count + n];
       }
     }
   }

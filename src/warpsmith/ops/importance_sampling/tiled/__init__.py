@@ -1,0 +1,1 @@
+"""Large mixtures, as three tiled products over samples, Gaussians and dimensions."""

@@ -1,0 +1,187 @@
+"""Large mixtures, and a mixture for each batch, forward and backward against float64."""
+
+import math
+
+import pytest
+import torch
+
+import warpsmith as ws
+from warpsmith.ops.importance_sampling import plan
+from warpsmith.ops.importance_sampling.tiled import plan as tiled
+from warpsmith.runtime.loaded_plan import calls_seen
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated")]
+
+TILED = {"tabulate_planes", "densities", "mix", "share", "slopes", "moments", "add_moments"}
+FUSED = {"forward", "backward", "add_warp_sums"}
+FEW = {"forward_few", "backward_few"}
+
+
+def inputs_for(shape, components, leading=((),) * 3, dtype=torch.float32):
+    """`leading` has the leading dimensions of each parameter: three of them, or five with q."""
+    dim = shape[-1]
+    owns = [(components,), (components, dim), (components, dim), (dim,), (dim,)]
+    noise = [torch.randn(*batch, *own) for batch, own in zip(leading, owns, strict=False)]
+    # The Gaussians overlap, however wide they are.
+    near = [n * dim**-0.5 if i % 2 else (0.2 * n * dim**-0.5).exp() for i, n in enumerate(noise)]
+    return [torch.randn(shape).to(dtype), noise[0].exp(), *near[1:]]
+
+
+def function_of(inputs):
+    return ws.mixture_log_prob if len(inputs) == 4 else ws.importance_sampling
+
+
+def check(inputs, function=None):
+    """Within the mixtures' error bound of the PyTorch path in float64."""
+
+    def results(inputs):
+        leaves = [x.detach().requires_grad_() for x in inputs]
+        outputs = (function or function_of(inputs))(*leaves)
+        outputs = [outputs] if isinstance(outputs, torch.Tensor) else outputs
+        generator = torch.Generator().manual_seed(0)
+        seeds = [torch.randn(out.shape, generator=generator).to(out.dtype) for out in outputs]
+        return [*outputs, *torch.autograd.grad(outputs, leaves, seeds)]
+
+    bound = 1e-5 * max(1, 0.14 * inputs[0].shape[-1])  # |log p| is about 1.4 D.
+    exact = results([x.double() for x in inputs])
+    for index, (got, expected) in enumerate(zip(results(inputs), exact, strict=True)):
+        assert got.shape == expected.shape
+        error = (got.double() - expected).norm() / expected.norm()
+        assert error <= max(bound, torch.finfo(got.dtype).eps), index
+
+
+@pytest.fixture
+def all_tiled(monkeypatch):
+    """Small mixtures take the tiled kernels, in several chunks."""
+    monkeypatch.setattr(plan, "MOST_WARP_SUMS", 0)
+    monkeypatch.setattr(tiled, "CHUNK_BYTES", 2**14)
+
+
+@pytest.mark.parametrize(
+    ("shape", "components", "parameters", "others"),
+    [
+        ((190, 124), 61, 3, set()),
+        ((60, 636), 7, 3, set()),
+        ((60, 636), 7, 5, {"tabulate", "forward", "merge_estimates"}),
+        ((5, 12), 2100, 3, {"add_slopes"}),
+    ],
+)
+def test_large_mixtures(shape, components, parameters, others, emulated):
+    check(inputs_for(shape, components, [()] * parameters))
+    assert emulated == TILED | others
+
+
+def test_a_small_mixture_stays_with_the_fused_kernels(emulated):
+    check(inputs_for((100, 12), 5))
+    assert emulated == FUSED
+
+
+def test_an_estimate_keeps_its_weights_where_one_sample_has_them_all(all_tiled):
+    samples, *parameters = inputs_for((300, 12), 30, [()] * 5)
+    samples[7] = 8  # Far in the tail of q.
+    parameters[2] *= 3
+    estimate = ws.importance_sampling(samples.requires_grad_(), *parameters)
+    assert estimate.ess == 1
+    assert torch.autograd.grad(estimate.ess, samples)[0].abs().max() < 1e-20
+
+
+@pytest.mark.parametrize("parameters", [3, 5])
+def test_tiles_far_from_the_origin(all_tiled, parameters):
+    inputs = inputs_for((300, 12), 30, [()] * parameters)
+    for position in inputs[::2]:
+        position += 1e4
+    check(inputs)
+
+
+def test_tiles_of_tight_components_far_apart(all_tiled):
+    noise, weights, mus, stds = inputs_for((300, 12), 30)
+    mus, stds = 1e3 * mus, 1e-2 * stds
+    check([mus.repeat(10, 1) + 1e-2 * noise, weights, mus, stds])
+
+
+@pytest.mark.parametrize("count", [1, 40])
+def test_weights_that_are_tiny_or_zero(all_tiled, count):
+    inputs = inputs_for((3, count, 12), 30, [(3,)] * 3)
+    inputs[1][:, ::3], inputs[1][:, 1::3] = 0, 1e-37
+    check(inputs)
+
+
+def test_tiles_keep_non_finite_samples_to_themselves(all_tiled):
+    samples, *mixture = inputs_for((40, 12), 30)
+    samples[3, 0], samples[4, -1] = math.nan, math.inf
+    expected = ws.mixture_log_prob(samples.double(), *(p.double() for p in mixture))
+    got = ws.mixture_log_prob(samples, *mixture)
+    torch.testing.assert_close(got, expected.float(), equal_nan=True)
+
+
+def test_tiles_of_16_bit_batches_that_lie_apart(all_tiled, emulated):
+    samples, *mixture = inputs_for((5, 60, 11), 30, dtype=torch.bfloat16)
+    check([samples[:, 3:], *(parameter.bfloat16() for parameter in mixture)])
+    assert emulated >= TILED
+
+
+@pytest.mark.parametrize("wanted", [0, 2])
+def test_tiles_skip_the_gradients_that_nobody_wants(all_tiled, wanted, emulated):
+    inputs = inputs_for((40, 12), 30)
+    inputs[wanted].requires_grad_()
+    ws.mixture_log_prob(*inputs).sum().backward()
+    assert emulated == TILED - ({"slopes"} if wanted else {"moments", "add_moments"})
+
+
+LEADING = [  # Of the samples, and of each parameter.
+    ((5,), [(5,)] * 3),
+    ((), [(5,), (), (1,)]),
+    ((2, 1), [(3,), (2, 3), (1, 1)]),
+    ((5,), [(5,)] * 5),
+    ((2, 1), [(), (), (), (3,), ()]),
+]
+
+
+@pytest.mark.parametrize(("batch", "leading"), LEADING)
+def test_leading_dimensions(batch, leading, emulated):
+    check(inputs_for((*batch, 300, 12), 5, leading))
+    assert emulated == FUSED
+
+
+@pytest.mark.parametrize(("batch", "leading"), LEADING)
+def test_leading_dimensions_in_tiles(all_tiled, batch, leading, emulated):
+    check(inputs_for((*batch, 40, 12), 14, leading))
+    assert emulated >= TILED
+
+
+@pytest.mark.parametrize(("count", "components", "dim"), [(1, 10, 2), (7, 41, 37)])
+@pytest.mark.parametrize(("batch", "leading"), LEADING[:3])
+def test_few_samples_for_each_mixture(batch, leading, count, components, dim, emulated):
+    check(inputs_for((*batch, count, dim), components, leading))
+    assert emulated == FEW
+
+
+def test_a_table_and_a_centre_for_each_wide_mixture(emulated):
+    inputs = inputs_for((2, 21, 636), 2, [(2,)] * 5)
+    for position in inputs[::2]:
+        position[1] += 1e3
+    check(inputs)
+    assert emulated == FUSED | {"tabulate", "merge_estimates"}
+
+
+def test_more_mixtures_than_the_scratch_holds(monkeypatch):
+    monkeypatch.setattr(plan, "SCRATCH_BYTES", 2**13)
+    check(inputs_for((7, 20, 12), 5, [(7,)] * 3))
+
+
+@pytest.mark.parametrize(
+    ("shape", "leading", "dims"),
+    [
+        ((5, 1, 2), [(5,)] * 3, (0, 0, 0, 0)),
+        ((5, 3, 2), [(), (4,), ()], (0, None, None, None)),
+        ((4, 20, 12), [(4, 5), (), (), (5,), ()], (None, 1, None, None, 0, None)),
+    ],
+)
+def test_vmap_takes_one_launch(shape, leading, dims):
+    inputs = inputs_for(shape, 3, leading)
+    mapped = torch.vmap(function_of(inputs), dims)
+    token = calls_seen.set(calls := [])
+    mapped(*inputs)
+    calls_seen.reset(token)
+    assert [len(loaded.plan.launches) for loaded, _ in calls] == [1]
+    check(inputs, mapped)
