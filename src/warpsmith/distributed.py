@@ -64,7 +64,9 @@ def self_normalize(
 ) -> Estimate:
     """`warpsmith.self_normalize` over all ranks' values. A rank may have none."""
     if values is None:
-        return without_mean(functools.partial(self_normalize, group=group), log_weights)
+        return without_mean(
+            functools.partial(self_normalize, group=group), log_weights, allow_empty=True
+        )
     check_tensors(values=values, log_weights=log_weights)
     check_weighted(values, log_weights, allow_empty=True)
     return _estimate(weigh_values, (values, log_weights), group)

@@ -8,11 +8,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from warpsmith.ops.core.checks import check_shape
+from warpsmith.ops.core.checks import check_shape, check_tensors
 from warpsmith.ops.importance_sampling.function import Estimate, importance_sampling
 from warpsmith.ops.l1_normalize.function import check_options, l1_normalize
 from warpsmith.ops.logsumexp.function import logsumexp
-from warpsmith.ops.pairwise_readout.function import no_pair_features, pairwise_readout
+from warpsmith.ops.pairwise_readout.checks import check_graph
+from warpsmith.ops.pairwise_readout.function import (
+    broadcast_mask,
+    no_pair_features,
+    pairwise_readout,
+)
 from warpsmith.ops.token_log_probs.checks import loss_options
 from warpsmith.ops.token_log_probs.function import cross_entropy
 
@@ -190,14 +195,19 @@ class PairwiseReadout(nn.Module):
     def _call_layers(
         self, nodes: Tensor, pair_feats: Tensor | None, edge_mask: Tensor | None
     ) -> Tensor:
+        pair_feats = no_pair_features(nodes) if pair_feats is None else pair_feats
+        check_tensors(nodes=nodes, pair_feats=pair_feats)
+        if (edge_mask := broadcast_mask(edge_mask, nodes)) is not None:
+            check_tensors(edge_mask=edge_mask)
+        check_graph(nodes, pair_feats, edge_mask)
         ends = torch.broadcast_tensors(nodes[:, :, None], nodes[:, None])
-        edges = torch.cat(
-            [*ends, no_pair_features(nodes) if pair_feats is None else pair_feats], -1
-        )
-        if edge_mask is None:
+        edges = torch.cat([*ends, pair_feats], -1)
+        if nodes.shape[1] == 0:  # amax refuses an empty dimension.
+            pooled = self.fuse(edges).sum(2)
+        elif edge_mask is None:
             pooled = self.fuse(edges).amax(2)
         else:
-            dead = ~(edge_mask >= 0.5).expand(edges.shape[:3])[..., None]
+            dead = ~(edge_mask >= 0.5)[..., None]
             # NaN on a masked edge would reach the gradients. Other values stay, for a batch norm.
             edges = edges.masked_fill(dead & ~edges.isfinite(), 0)
             pooled = self.fuse(edges).masked_fill(dead, -torch.inf).amax(2)

@@ -107,6 +107,11 @@ def test_weights_with_no_values(device):
     assert_accurate(torch.autograd.grad(log_evidence.sum(), log_weights)[0], weights)
 
 
+def test_no_weights_and_no_values(device):
+    with pytest.raises(ValueError, match=r"^log_weights .* at least one sample.*\(3, 0\)"):
+        ws.self_normalize(None, torch.empty(3, 0, device=device))
+
+
 class LastAxisGroupNorm(nn.GroupNorm):
     def forward(self, x):
         return super().forward(x.mT).mT
@@ -151,6 +156,21 @@ def test_a_changed_readout_ignores_nan_on_a_masked_edge(device):
         for feats in (pairs, pairs.masked_fill(~mask[:, None], torch.nan))
     )
     torch.testing.assert_close(padded, clean)
+
+
+@pytest.mark.filterwarnings("ignore:PairwiseReadout runs as plain")
+def test_a_changed_readout_takes_the_graphs_that_the_fused_one_does(device):
+    module = ws.nn.PairwiseReadout(6, 0, 8, device=device)
+    module.fuse[1] = nn.GELU()
+    nodes = randn((2, 4, 6), torch.float32, device)
+    with pytest.raises(ValueError, match=r"edge_mask .*\(B, N, N\)"):
+        module(nodes, None, nodes.new_ones(2, 4, 3))
+    with pytest.raises(TypeError, match="edge_mask"):
+        module(nodes, None, [[True]])
+    with pytest.raises(ValueError, match="pair_feats"):
+        module(nodes, nodes.new_ones(2, 3, 4, 0))
+    for mask in (None, nodes.new_ones(2, 0, 0)):
+        assert module(nodes[:, :0], None, mask).shape == (2, 0, 6)
 
 
 def test_winning_edges_takes_the_readouts_arguments(device):

@@ -63,7 +63,7 @@ def check_importance(
 ) -> None:
     check_mixture(samples, mix_weights, mix_mus, mix_stds, q_mu=q_mu, q_std=q_std)
     if not allow_empty:
-        _check_some("samples", samples)
+        _check_some("samples", samples, -2)
 
 
 def check_weighted(values: Described, log_weights: Described, allow_empty: bool = False) -> None:
@@ -71,7 +71,14 @@ def check_weighted(values: Described, log_weights: Described, allow_empty: bool 
     shape = tuple(values.shape[:-1])
     _check_beside("values", values, "log_weights", log_weights, shape, "(..., N)")
     if not allow_empty:
-        _check_some("values", values)
+        _check_some("values", values, -2)
+
+
+def check_log_weights(log_weights: Described, allow_empty: bool) -> None:
+    check_floating("log_weights", log_weights)
+    check_rank("log_weights", log_weights, max(len(log_weights.shape), 1), "(..., N)")
+    if not allow_empty:
+        _check_some("log_weights", log_weights, -1)
 
 
 def _check_samples(name: str, samples: Described) -> None:
@@ -79,8 +86,8 @@ def _check_samples(name: str, samples: Described) -> None:
     check_rank(name, samples, max(len(samples.shape), 2), "(..., N, D)")
 
 
-def _check_some(name: str, samples: Described) -> None:
-    if samples.shape[-2] == 0:
+def _check_some(name: str, samples: Described, dim: int) -> None:
+    if samples.shape[dim] == 0:
         raise ValueError(
             f"{name} must hold at least one sample for an estimate, "
             f"but has shape {tuple(samples.shape)}"

@@ -5,10 +5,15 @@ from typing import cast
 
 from torch import Tensor
 
-from warpsmith.ops.core.checks import check_floating, check_rank, check_tensors
+from warpsmith.ops.core.checks import check_tensors
 from warpsmith.ops.core.routes import has_kernels, is_direct, is_plain, records_gradient
 from warpsmith.ops.importance_sampling import definition, passes
-from warpsmith.ops.importance_sampling.checks import check_importance, check_mixture, check_weighted
+from warpsmith.ops.importance_sampling.checks import (
+    check_importance,
+    check_log_weights,
+    check_mixture,
+    check_weighted,
+)
 from warpsmith.ops.importance_sampling.definition import Estimate as Estimate
 from warpsmith.ops.importance_sampling.definition import Weighed
 from warpsmith.runtime.fast_path import FastPaths
@@ -115,10 +120,11 @@ def weigh_values(values: Tensor, log_weights: Tensor) -> Weighed:
     return Weighed(*route.self_normalize(values, log_weights))
 
 
-def without_mean(estimate: Callable[[Tensor, Tensor], Estimate], log_weights: Tensor) -> Estimate:
+def without_mean(
+    estimate: Callable[[Tensor, Tensor], Estimate], log_weights: Tensor, allow_empty: bool = False
+) -> Estimate:
     check_tensors(log_weights=log_weights)
-    check_floating("log_weights", log_weights)
-    check_rank("log_weights", log_weights, max(log_weights.ndim, 1), "(..., N)")
+    check_log_weights(log_weights, allow_empty)
     zeros = log_weights.new_zeros(()).expand(*log_weights.shape, 1)
     return Estimate(cast(Tensor, None), *estimate(zeros, log_weights)[1:])
 

@@ -25,9 +25,7 @@ def check_readout(
     norm_bias: Described,
     autocast: torch.dtype | None,
 ) -> None:
-    check_floating("nodes", nodes)
-    check_rank("nodes", nodes, 3, "(B, N, D)")
-    check_rank("pair_feats", pair_feats, 4, "(B, N, N, P)")
+    check_graph(nodes, pair_feats, edge_mask)
     check_rank("w1", w1, 2, "(H, 2·D + P)")
     graphs, count, dim = nodes.shape
     pair_dim, hidden = pair_feats.shape[3], w1.shape[0]
@@ -44,6 +42,16 @@ def check_readout(
         check_shape(name, tensor, shape, symbols)
         check_dtype(name, tensor, dtypes, " to go with nodes")
         check_device(name, tensor, "nodes", nodes)
+
+
+def check_graph(nodes: Described, pair_feats: Described, edge_mask: Described | None) -> None:
+    """What holds whichever layers make the messages."""
+    check_floating("nodes", nodes)
+    check_rank("nodes", nodes, 3, "(B, N, D)")
+    check_rank("pair_feats", pair_feats, 4, "(B, N, N, P)")
+    graphs, count, _ = nodes.shape
+    shape = (graphs, count, count, pair_feats.shape[3])
+    check_shape("pair_feats", pair_feats, shape, "(B, N, N, P)")
     if edge_mask is not None:
         check_shape("edge_mask", edge_mask, (graphs, count, count), "(B, N, N)")
         check_device("edge_mask", edge_mask, "nodes", nodes)

@@ -43,7 +43,7 @@ def pairwise_readout(
     key = (eps, autocast, len(masks))
     if outputs := _fast_paths.replay(tensors, key):
         return outputs[0]
-    if (full_mask := _broadcast(edge_mask, nodes)) is not edge_mask:
+    if (full_mask := broadcast_mask(edge_mask, nodes)) is not edge_mask:
         return pairwise_readout(nodes, pair_feats, full_mask, *weights, eps)
     if is_plain(*tensors) and nodes.numel():  # Planning checks the arguments.
         inputs = (nodes, pair_feats, _readable(edge_mask), *weights)
@@ -78,7 +78,7 @@ def winning_edges(
     """The j (B, N, D) of the edge that each maximum, and so its gradient, comes from; -1 where a
     node has no edge."""
     pair_feats = no_pair_features(nodes) if pair_feats is None else pair_feats
-    edge_mask = _broadcast(edge_mask, nodes)
+    edge_mask = broadcast_mask(edge_mask, nodes)
     if not has_kernels(nodes):
         return definition.winning_edges(nodes, pair_feats, edge_mask, w1, b1, w2).int()
     inputs = (nodes, pair_feats, _readable(edge_mask), w1, b1, w2, b2, b2, b2)
@@ -92,7 +92,7 @@ def no_pair_features(nodes: Tensor) -> Tensor:
     return nodes.new_empty((*nodes.shape[:2], nodes.shape[1], 0))
 
 
-def _broadcast(edge_mask: Tensor | None, nodes: Tensor) -> Tensor | None:
+def broadcast_mask(edge_mask: Tensor | None, nodes: Tensor) -> Tensor | None:
     """The same object, unless it is smaller than (B, N, N) and broadcasts to that."""
     if not (isinstance(edge_mask, Tensor) and isinstance(nodes, Tensor) and nodes.ndim == 3):
         return edge_mask
