@@ -24,6 +24,11 @@ def gaussian_log_prob(samples, mu, std):
 
 
 def mixture_log_prob(samples, mix_weights, mix_mus, mix_stds):
+    mix_weights, mix_mus, mix_stds = (
+        mix_weights.unsqueeze(-2),
+        mix_mus.unsqueeze(-3),
+        mix_stds.unsqueeze(-3),
+    )
     components = gaussian_log_prob(samples[..., None, :], mix_mus, mix_stds)
     peak = (components + mix_weights.log()).detach().amax(-1, keepdim=True).nan_to_num(neginf=0)
     # The weights stay out of the logarithm, so that a weight of 0 has its true, finite gradient.
@@ -42,7 +47,8 @@ def self_normalize(values, log_weights):
 
 def importance_sampling(samples, mix_weights, mix_mus, mix_stds, q_mu, q_std):
     log_p = mixture_log_prob(samples, mix_weights, mix_mus, mix_stds)
-    return self_normalize(samples, log_p - gaussian_log_prob(samples, q_mu, q_std))
+    log_q = gaussian_log_prob(samples, q_mu.unsqueeze(-2), q_std.unsqueeze(-2))
+    return self_normalize(samples, log_p - log_q)
 
 
 def live_edges(pair_feats, edge_mask):

@@ -59,13 +59,19 @@ STAGED_REDUCTIONS = [
 SHORT_REDUCTIONS = [((999, 3), 1, F32, 1), ((301, 8), 1, BF16, 0), ((3, 7, 101), 1, F16, 1)]
 # Shape, dtype, storage offset.
 LOGITS = [((2, 70001), BF16, 0), ((3, 4099), F16, 1), ((60001, 3), F32, 0), ((70001, 21), BF16, 1)]
-# The samples' shape, K, dtype, storage offset.
+# The samples' shape, the mixture's (..., K), dtype, storage offset.
 SAMPLES = [
-    ((1, 1), 1, F32, 0),
-    ((5003, 16), 3, F32, 0),
-    ((2, 37, 3), 7, F16, 1),
-    ((131, 64), 32, F32, 0),
-    ((19, 257), 33, BF16, 1),
+    ((1, 1), (1,), F32, 0),
+    ((5003, 16), (3,), F32, 0),
+    ((2, 37, 3), (7,), F16, 1),
+    ((131, 64), (32,), F32, 0),
+    ((19, 257), (21,), BF16, 1),
+    ((3, 37, 16), (3, 5), F32, 0),
+    ((5, 3, 3), (5, 7), F16, 1),  # A block for each mixture.
+    # Tiled: square tiles and narrow ones, split along each of N, K and D.
+    ((190, 124), (61,), F32, 0),
+    ((2, 19, 601), (2, 7), BF16, 1),
+    ((5, 12), (2101,), F32, 0),
 ]
 # B, N, D, P, H, dtype, storage offset.
 GRAPHS = [
@@ -135,11 +141,11 @@ def softmaxes():
 
 
 def sampling():
-    for shape, components, dtype, offset in SAMPLES:
+    for shape, mixture, dtype, offset in SAMPLES:
         samples, dim = randn(*shape, dtype=dtype, offset=offset), shape[-1]
-        positive = [torch.rand(size) + 0.5 for size in (components, (components, dim), dim)]
+        positive = [torch.rand(size) + 0.5 for size in (mixture, (*mixture, dim), dim)]
         weights, stds, q_std = (upload(values, F32) for values in positive)
-        target = [weights, randn(components, dim, dtype=F32), stds]
+        target = [weights, randn(*mixture, dim, dtype=F32), stds]
         yield ws.importance_sampling, [samples, *target, randn(dim, dtype=F32), q_std]
         yield ws.mixture_log_prob, [samples, *target]
         yield ws.self_normalize, [samples, randn(*shape[:-1], dtype=dtype, offset=offset)]

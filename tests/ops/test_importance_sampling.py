@@ -7,6 +7,8 @@ import torch
 from torch import distributions
 
 import warpsmith as ws
+from warpsmith.ops.importance_sampling.tiled import plan as tiled
+from warpsmith.runtime.loaded_plan import LoadedPlan
 
 from . import cases, references
 from .cases import (
@@ -207,6 +209,76 @@ def test_non_finite_samples_spoil_their_own_result_alone(device, check_one, shap
     inputs["samples"][0, -1, -1] = NAN
     inputs["samples"][2, 5, 0] = INF
     check_one(inputs, backward=False)
+
+
+@pytest.fixture
+def launched(monkeypatch, fresh_plans):
+    """The names of the kernels that have run, in order."""
+    names, call = [], LoadedPlan.__call__
+
+    def noting(loaded, *tensors):
+        names.extend(launch.kernel.name.partition("<")[0] for launch in loaded.plan.launches)
+        call(loaded, *tensors)
+
+    monkeypatch.setattr(LoadedPlan, "__call__", noting)
+    return names
+
+
+LARGE = (1900, 124), 61
+
+
+@on("cuda")
+@both
+@each("shape, components", [LARGE, ((2, 301, 764), 125), ((120, 12), 2100)])
+def test_large_mixtures(device, check_one, shape, components, launched, monkeypatch):
+    monkeypatch.setattr(tiled, "CHUNK_BYTES", 2**18)
+    inputs = sampling_inputs(shape, components, torch.float32, device)
+    inputs["mix_weights"][::7] = 0
+    check_one(inputs)
+    assert launched.count("moments") > launched.count("add_moments") == 1
+    assert "backward" not in launched
+
+
+@on("cuda")
+def test_a_large_mixture_of_tight_components_far_apart(device, launched):
+    """Expanding the square would leave no digit."""
+    inputs = sampling_inputs(*LARGE, torch.float32, device)
+    mus = inputs["mix_mus"] = 1e3 * torch.randn_like(inputs["mix_mus"])
+    inputs["samples"] += mus[torch.randint(len(mus), inputs["samples"].shape[:1])]
+    check_log_prob(inputs)
+    assert "densities" in launched
+
+
+def with_leading(inputs, batch):
+    """Each batch gets parameters of its own."""
+    return {
+        name: t if name == "samples" else t * (1 + 0.05 * torch.rand(*batch, *t.shape).to(t))
+        for name, t in inputs.items()
+    }
+
+
+@on("cuda")
+@each(
+    "check_one, shape, components, batch, kernel",
+    [
+        (check_log_prob, (512, 1, 2), 10, (512,), "backward_few"),
+        (check_log_prob, (3, 7, 37), 41, (2, 1), "backward_few"),
+        (check_log_prob, (1001, 16), 3, (5,), "backward"),
+        (check_estimate, (5, 1001, 16), 3, (5,), "backward"),
+        (check_estimate, (3, 190, 124), 61, (3,), "moments"),
+    ],
+)
+def test_leading_dimensions(device, check_one, shape, components, batch, kernel, launched):
+    check_one(with_leading(sampling_inputs(shape, components, torch.float32, device), batch))
+    assert kernel in launched
+
+
+@on("cuda")
+def test_vmap_over_mixtures_takes_one_launch_each_way(device, launched):
+    inputs = with_leading(sampling_inputs((512, 1, 2), 10, torch.float32, device), (512,))
+    mapped = torch.vmap(ws.mixture_log_prob)
+    check_in_float32(mapped, references.mixture_log_prob, target_only(inputs), LOG_PROB)
+    assert launched == ["forward_few", "forward_few", "backward_few"]
 
 
 def test_log_prob_is_that_of_torch_distributions(device):

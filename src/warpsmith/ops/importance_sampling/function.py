@@ -29,7 +29,7 @@ def importance_sampling(
     q_mu: Tensor,
     q_std: Tensor,
 ) -> Estimate:
-    """Self-normalised importance sampling of a Gaussian mixture p, in one pass over the samples.
+    """Self-normalised importance sampling of a Gaussian mixture p.
 
     `samples` (..., N, D) were drawn from the diagonal Gaussian q (`q_mu`, `q_std`: (D,)). p has K
     diagonal components (`mix_weights`: (K,), used as given; `mix_mus`, `mix_stds`: (K, D)). This is
