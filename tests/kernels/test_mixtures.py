@@ -76,6 +76,11 @@ def test_a_small_mixture_stays_with_the_fused_kernels(emulated):
     assert emulated == FUSED
 
 
+def test_many_samples_keep_the_fused_kernel_going_forward(emulated):
+    check(inputs_for((260, 124), 253))
+    assert emulated == TILED - {"mix"} | {"tabulate", "forward"}
+
+
 def test_an_estimate_keeps_its_weights_where_one_sample_has_them_all(all_tiled):
     samples, *parameters = inputs_for((300, 12), 30, [()] * 5)
     samples[7] = 8  # Far in the tail of q.
@@ -185,3 +190,16 @@ def test_vmap_takes_one_launch(shape, leading, dims):
     calls_seen.reset(token)
     assert [len(loaded.plan.launches) for loaded, _ in calls] == [1]
     check(inputs, mapped)
+
+
+def test_leading_dimensions_of_any_size_compile_once(emulated):
+    torch.compiler.reset()
+    compiled = torch.compile(ws.mixture_log_prob, fullgraph=True, dynamic=True, backend="aot_eager")
+    for batch, stance in ((4, "default"), (6, "fail_on_recompile")):
+
+        def function(*inputs, stance=stance):
+            with torch.compiler.set_stance(stance if inputs[0].itemsize == 4 else "force_eager"):
+                return compiled(*inputs)
+
+        check(inputs_for((batch, 1, 1, 2), 10, [(3,), (batch, 3), ()]), function)
+    assert emulated == FEW
