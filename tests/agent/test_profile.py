@@ -4,10 +4,11 @@ import shutil
 import pytest
 
 from warpsmith.common.source import Source
+from warpsmith.compiler.parse.load_inline_calls import find_calls
 from warpsmith.judge import Kernel, Options, Status, Verdict
 from warpsmith.judge.process.task import TaskError
 from warpsmith.judge.profile import Profiler, ncu, profile
-from warpsmith.judge.profile.api import with_launches
+from warpsmith.judge.profile.api import costly_lines, with_launches
 from warpsmith.judge.profile.bottleneck import diagnose
 from warpsmith.judge.profile.launch import Counters, Launch, Traffic
 from warpsmith.judge.profile.specs import Specs
@@ -58,6 +59,56 @@ def test_the_command_tells_a_coalesced_kernel_from_a_strided_one(
     assert coalesced["launch"]["counters"]["loads"]["bytes_used_per_sector"] == 32
     assert strided["bottleneck"] == "uncoalesced access"
     assert "loads touch 32 sectors a request and use 4 of" in strided["explanation"]
+
+
+def with_a_slow_line(code):
+    slow = "float v = x[i]; for (int k = 0; k < 200; ++k) v = sqrtf(v * v + 1e-30f);  // planted"
+    text = code.cuda("2 * copysignf(v, x[i]) + 1").replace(
+        "  if (thread <", f"  {slow}\n  if (thread <"
+    )
+    return Source(text), 1 + text[: text.index("planted")].count("\n")
+
+
+@pytest.mark.gpu
+def test_ncu_points_to_the_planted_slow_line(judge, code, write_problem):
+    solution, line = with_a_slow_line(code)
+    report = profile(judge, write_problem(rows=1024, columns=1024), solution)
+    print(report.summary())
+    assert report.passed
+    if not shutil.which("ncu") or "ERR_NVGPUCTRPERM" in str(report.notes):
+        pytest.skip("naming the line needs ncu, and leave to read the GPU's counters")
+    costliest = report.kernels[0].lines[0]
+    assert (costliest.line, costliest.file, costliest.share > 0.5) == (line, None, True)
+    assert f"at line {line}: float v" in report.summary()
+    assert report.empty_kernel_us is None
+
+
+@pytest.mark.gpu
+def test_a_short_kernel_is_set_beside_an_empty_one(judge, code, problem):
+    report = profile(judge, problem, Source(code.cuda()), profiler=Profiler.PYTORCH)
+    print(report.summary())
+    assert report.empty_kernel_us > 0
+    assert "An empty kernel takes" in report.summary()
+    assert "The roofline allows" in report.summary()
+
+
+def test_sampled_lines_are_traced_to_the_solution(code):
+    solution, line = with_a_slow_line(code)
+    unit = find_calls(solution)[0].extension.units["cuda.cu"].text
+    in_unit = 1 + unit[: unit.index("planted")].count("\n")
+
+    def table(file, *rows):
+        head = f'"File Path","{file}"\n"Function Name","_Z6affinePKfPfii"\n'
+        head += '"Line No","Source","Address","Source","# Samples"\n'
+        instruction = '"","","0x7fbd8325d2e0","      MUFU.RSQ R0, R1","77"\n'
+        return head + "".join(f'"{n}","puts("a,")","-","-","{c}"\n{instruction}' for n, c in rows)
+
+    launch = table("/build/cuda.cu", (in_unit - 1, 1), (in_unit, 299), (in_unit + 1, 50))
+    samples = ncu.parse_samples(2 * (launch + table("/cuda/include/math.hpp", (in_unit, 150))))
+    found = costly_lines("affine(float const*, float*, int, int)", samples, solution)
+    assert [(costly.line, costly.share) for costly in found] == [(line, 0.598), (line + 1, 0.1)]
+    assert found[0].text.startswith("float v = x[i];")
+    assert costly_lines("another()", samples, solution) == ()
 
 
 @pytest.mark.gpu

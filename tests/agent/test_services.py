@@ -174,12 +174,13 @@ def test_the_model_is_told_what_is_timed_and_tried_and_how_far_off_it_is(solve, 
     assert "The largest error is " in server.heard(1) and "µs" not in server.heard(1)
 
 
-def test_a_sweep_ends_in_one_report(warpsmith, server, code, problem, tmp_path):
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def test_a_sweep_ends_in_one_report(warpsmith, server, code, problem, tmp_path, device):
     answers = {"org/good": code.right, "bad": code.wrong}
     server.otherwise = lambda request: server.calls("submit_kernel", answers[request["model"]])
     (tmp_path / "hints.txt").write_bytes("Use float4 – always.\r\n".encode("utf-16"))
     models = ("--model", "org/good", "--model", "bad", "--prompt-file", tmp_path / "hints.txt")
-    where = ("--base-url", server.url, "--out", tmp_path / "sweep", "--device", "cpu", "--json")
+    where = ("--base-url", server.url, "--out", tmp_path / "sweep", "--device", device, "--json")
     episodes = json.loads(warpsmith("solve", problem, *models, *where).out)["episodes"]
     assert {e["model"]: e["status"] for e in episodes} == {"org/good": "pass", "bad": "wrong"}
     assert server.requests[0]["messages"][0]["content"].endswith("Use float4 – always.")

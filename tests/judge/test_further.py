@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from warpsmith.common.source import Source
+from warpsmith.compiler.parse.load_inline_calls import find_calls
 from warpsmith.judge import Options, UsageError
 from warpsmith.judge.referee import sanitizer
 from warpsmith.judge.referee.inputs import integers, shapes, values
@@ -374,7 +375,7 @@ module = load_inline("sum", "", cuda_sources=CODE)
 
 def test_the_sanitizers_log_leads_to_the_solutions_lines():
     source = Source.from_text(KERNEL)
-    unit = sanitizer.find_calls(source)[0].extension.units["cuda.cu"].text.split("\n")
+    unit = find_calls(source)[0].extension.units["cuda.cu"].text.split("\n")
     read = 1 + next(i for i, row in enumerate(unit) if "float first" in row)
     log = f"""========= COMPUTE-SANITIZER
 ========= Error: Race reported between Read access at sum(float *)+0x2a0 in cuda.cu:{read}

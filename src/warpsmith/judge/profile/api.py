@@ -5,18 +5,24 @@ from collections.abc import Sequence
 from enum import StrEnum
 
 from warpsmith.common.diagnostics import ToolchainError, shorten
+from warpsmith.common.source import Source
+from warpsmith.compiler.explain.kernel_lines import locate_kernel_line
 from warpsmith.compiler.toolchain.discovery import find_tool
 from warpsmith.judge.api import DEFAULTS, Judge, Progress
 from warpsmith.judge.job import Job, Options, SourceLike, load_problem, load_solution
 from warpsmith.judge.process.task import TaskError
 from warpsmith.judge.profile import ncu
 from warpsmith.judge.profile.bottleneck import diagnose
-from warpsmith.judge.profile.launch import Launch
-from warpsmith.judge.profile.report import KernelProfile, Profile
-from warpsmith.judge.profile.specs import Specs, find_specs
+from warpsmith.judge.profile.launch import Launch, Samples
+from warpsmith.judge.profile.report import CostlyLine, KernelProfile, Profile
+from warpsmith.judge.profile.specs import Specs, find_empty_kernel_us, find_specs
 from warpsmith.judge.verdict import Kernel, Status, Verdict
 
 _SUBJECT = "warpsmith.judge.profile.target"
+_SHORT_US = 10.0  # An empty kernel's time is a fair part of this.
+_MOST_LINES = 3
+_LEAST_SHARE = 0.05
+_LEAST_SAMPLES = 100  # With fewer, the shares are mostly chance.
 _ESTIMATES = "Occupancy is the most that a launch allows, and bandwidth counts inputs and outputs."
 
 
@@ -47,14 +53,25 @@ def profile(
             progress("profiling")
         options = dataclasses.replace(options, seed=verdict.seed)
         job = Job(load_problem(problem), load_solution(solution, problem), options=options)
-        used, launches, notes = _record(judge, job, profiler)
+        used, launches, samples, notes = _record(judge, job, profiler)
+        short = any(k.own and k.time_us < _SHORT_US * k.launches for k in verdict.kernels)
+        empty_kernel_us = find_empty_kernel_us(judge, options) if short else None
     except TaskError as error:
         if profiler == Profiler.NCU:
             message = f"ncu can't run here: {error}. Use --profiler pytorch."
             return dataclasses.replace(report, status=Status.UNAVAILABLE, message=message)
         return dataclasses.replace(report, notes=(f"There are only times, since {error}.",))
+    report = with_launches(verdict, launches, gpu)
+    kernels = tuple(
+        dataclasses.replace(kernel, lines=costly_lines(kernel.name, samples, job.solution))
+        for kernel in report.kernels
+    )
     return dataclasses.replace(
-        with_launches(verdict, launches, gpu), profiler=used.value, notes=tuple(notes)
+        report,
+        profiler=used.value,
+        kernels=kernels,
+        empty_kernel_us=empty_kernel_us,
+        notes=tuple(notes),
     )
 
 
@@ -78,13 +95,34 @@ def with_launches(verdict: Verdict, launches: Sequence[Launch], gpu: Specs) -> P
     )
 
 
-def _record(judge: Judge, job: Job, wanted: Profiler) -> tuple[Profiler, list[Launch], list[str]]:
+def costly_lines(
+    kernel: str, samples: Sequence[Samples], solution: Source
+) -> tuple[CostlyLine, ...]:
+    """Those of the solution's own code. Lines of libraries' headers count only in the total."""
+    own = sorted((s for s in samples if _key(s.kernel) == _key(kernel)), key=lambda s: -s.warps)
+    total = sum(s.warps for s in own)
+    places = (
+        (locate_kernel_line(solution, kernel, s.file, s.line), s.warps / total)
+        for s in own
+        if s.warps >= _LEAST_SHARE * total
+    )
+    lines = [
+        CostlyLine(line=at.line, file=at.file, text=at.text, share=share)
+        for at, share in places
+        if at
+    ]
+    return tuple(lines[:_MOST_LINES]) if total >= _LEAST_SAMPLES else ()
+
+
+def _record(
+    judge: Judge, job: Job, wanted: Profiler
+) -> tuple[Profiler, list[Launch], list[Samples], list[str]]:
     """The profiler that could run, what it saw, and notes on how to read that."""
     options, notes = job.options, []
     seconds = options.timeout + options.build_timeout
     if wanted != Profiler.PYTORCH:
         try:
-            launches = _record_by_ncu(judge, job, seconds)
+            launches, samples = _record_by_ncu(judge, job, seconds)
         except TaskError as error:
             if wanted == Profiler.NCU:
                 raise
@@ -92,19 +130,19 @@ def _record(judge: Judge, job: Job, wanted: Profiler) -> tuple[Profiler, list[La
         else:
             if len(launches) == ncu.MOST_LAUNCHES:
                 notes.append(f"ncu saw only the first {ncu.MOST_LAUNCHES} launches.")
-            return Profiler.NCU, launches, notes
+            return Profiler.NCU, launches, samples, notes
     seen = judge.run_task(f"{_SUBJECT}:under_pytorch", job, options, seconds)
-    return Profiler.PYTORCH, [Launch(**fields) for fields in seen], [*notes, _ESTIMATES]
+    return Profiler.PYTORCH, [Launch(**fields) for fields in seen], [], [*notes, _ESTIMATES]
 
 
-def _record_by_ncu(judge: Judge, job: Job, seconds: float) -> list[Launch]:
+def _record_by_ncu(judge: Judge, job: Job, seconds: float) -> tuple[list[Launch], list[Samples]]:
     try:
         tool = find_tool("ncu")
     except ToolchainError:
         raise TaskError("it is not installed (it comes with the CUDA toolkit)") from None
-    log = judge.run_task(f"{_SUBJECT}:under_ncu", (tool, job), job.options, seconds)
+    log, samples = judge.run_task(f"{_SUBJECT}:under_ncu", (tool, job), job.options, seconds)
     if launches := ncu.parse(log):
-        return launches
+        return launches, [Samples(*fields) for fields in samples]
     raise TaskError(shorten(ncu.complaint(log) or "it saw no kernel", 300))
 
 

@@ -1,6 +1,7 @@
 """What a profiler saw of one kernel launch."""
 
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 
 @dataclass(frozen=True)
@@ -55,3 +56,12 @@ class Launch:
     occupancy: float | None = None
     """The share of an SM's warp slots that were in use, if it was measured."""
     counters: Counters | None = None
+
+
+class Samples(NamedTuple):
+    """How often ncu found a warp of a kernel at one line of source, running or waiting."""
+
+    kernel: str
+    file: str
+    line: int
+    warps: int

@@ -3,14 +3,16 @@
 import csv
 import math
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 
 from warpsmith.compiler.toolchain.discovery import demangle
-from warpsmith.judge.profile.launch import Counters, Launch, Traffic
+from warpsmith.judge.profile.launch import Counters, Launch, Samples, Traffic
 
 MOST_LAUNCHES = 64
 """Each is replayed about a dozen times, so later ones go without counters."""
 
+_SAMPLES = "smsp__pcsamp_sample_count"
 _OF_PEAK = "pct_of_peak_sustained_elapsed"
 _PIPES = {
     "float32": f"sm__pipe_fma_cycles_active.avg.{_OF_PEAK}",
@@ -63,20 +65,31 @@ _METRICS = {
 }
 
 
-def command(ncu: str, log: str, program: Sequence[str]) -> list[str]:
+def command(ncu: str, log: str, report: str, program: Sequence[str]) -> list[str]:
     """Profiles the launches between the program's cudaProfilerStart and cudaProfilerStop."""
-    options = {
-        "clock-control": "none",  # Locked clocks would slow everyone else on the GPU.
-        "profile-from-start": "off",
-        "launch-count": MOST_LAUNCHES,
-        "metrics": ",".join(_METRICS.values()),
-        "page": "raw",
-        "print-units": "base",
-        "print-kernel-base": "mangled",
-        "log-file": log,
-    }
-    flags = [str(word) for name, value in options.items() for word in (f"--{name}", value)]
-    return [ncu, "--csv", *flags, *program]
+    return [
+        ncu,
+        "--clock-control=none",  # Locked clocks would slow everyone else on the GPU.
+        "--profile-from-start=off",
+        f"--launch-count={MOST_LAUNCHES}",
+        f"--metrics={','.join((*_METRICS.values(), _SAMPLES))}",
+        f"--log-file={log}",
+        f"--export={report}",
+        *program,
+    ]
+
+
+def print_commands(ncu: str, report: str) -> tuple[list[str], list[str]]:
+    """They print what `parse` and `parse_samples` read."""
+    common = [
+        ncu,
+        f"--import={report}",
+        "--csv",
+        "--print-units=base",
+        "--print-kernel-base=mangled",
+    ]
+    by_line = ["--page=source", "--print-source=cuda,sass", f"--metrics={_SAMPLES}"]
+    return [*common, "--page=raw"], [*common, *by_line]
 
 
 def parse(log: str) -> list[Launch]:
@@ -85,6 +98,24 @@ def parse(log: str) -> list[Launch]:
     rows = [row for row in table if _number(row.get(_METRICS["ns"]))]
     names = demangle([row["Kernel Name"] for row in rows])
     return [_launch(name, row) for name, row in zip(names, rows, strict=True)]
+
+
+def parse_samples(listing: str) -> list[Samples]:
+    """Each launch has a table for each source file, in which a line precedes its instructions."""
+    counts: Counter[tuple[str, str, int]] = Counter()
+    file = kernel = ""
+    for text in listing.splitlines():
+        # ncu does not escape the quotes within a line of source, so this is no real CSV.
+        first, *rest = text.strip('"').split('","')
+        if first in ("File Path", "File Name"):
+            file = rest[0]
+        elif first in ("Function Name", "Kernel Name"):
+            kernel = rest[0]
+        elif first.isdecimal() and rest and (count := int(_number(rest[-1]))):
+            counts[kernel, file, int(first)] += count
+    names = demangle([kernel for kernel, _, _ in counts])
+    places = zip(names, counts.items(), strict=True)
+    return [Samples(name, file, line, count) for name, ((_, file, line), count) in places]
 
 
 def complaint(log: str) -> str | None:

@@ -10,6 +10,16 @@ from warpsmith.judge.verdict import LargestError
 
 
 @dataclass(frozen=True, kw_only=True)
+class CostlyLine:
+    line: int | None
+    file: str | None
+    """None means the solution's own."""
+    text: str | None
+    share: float
+    """Of the time that the kernel's warps spend, running or waiting."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class KernelProfile:
     """`time_us` is of all its launches in one call. What follows it is of the longest."""
 
@@ -24,6 +34,7 @@ class KernelProfile:
     bottleneck: str | None = None
     explanation: str | None = None
     launch: Launch | None = None
+    lines: tuple[CostlyLine, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,6 +47,8 @@ class Profile(Report):
     reference_time_us: float | None = None
     speedup: float | None = None
     limit_us: float | None = None
+    empty_kernel_us: float | None = None
+    """Measured only if one of the solution's kernels is short."""
     largest_error: LargestError | None = None
     bandwidth_gbps: float | None = None
     """The bytes of the inputs and outputs, over the call's time."""
@@ -51,6 +64,8 @@ class Profile(Report):
             lines.append(f"Inputs and outputs move at {rate} on the {self.device_name}.")
         if self.limit_us:
             lines.append(f"The roofline allows {self.limit_us:,.3f} µs for the whole call.")
+        if self.empty_kernel_us:
+            lines.append(f"An empty kernel takes {self.empty_kernel_us:,.1f} µs.")
         total_us = sum(kernel.time_us for kernel in self.kernels) or 1.0
         for kernel in self.kernels[:most_kernels]:
             lines += _describe(kernel, total_us)
@@ -74,6 +89,9 @@ def _describe(kernel: KernelProfile, total_us: float) -> Iterator[str]:
         main = sorted(launch.counters.stalls.items(), key=lambda stall: -stall[1])[:3]
         shares = (f"{reason} ({warps / waiting:.0%})" for reason, warps in main if warps)
         yield f"  warps wait for: {', '.join(shares)}"
+    for costly in kernel.lines:
+        place = f"{costly.file}:{costly.line}" if costly.file else f"line {costly.line}"
+        yield f"  {costly.share:.0%} at {place}: {costly.text}"
     if kernel.bottleneck:
         yield f"  bottleneck: {kernel.bottleneck}. {kernel.explanation}"
 

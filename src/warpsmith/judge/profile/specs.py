@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import math
+import statistics
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -54,6 +55,12 @@ def find_roofline(judge: Judge, options: Options) -> dict[str, float]:
     return dict(judge.run_task(f"{__name__}:_roofline", None, options, options.build_timeout))
 
 
+def find_empty_kernel_us(judge: Judge, options: Options) -> float | None:
+    """How long the profiler sees a kernel run that does nothing. Raises `TaskError`."""
+    seconds = options.build_timeout
+    return judge.run_task(f"{__name__}:_empty_kernel_us", None, options, seconds) or None
+
+
 @contextlib.contextmanager
 def holding(use: Use) -> Iterator[None]:
     """Takes this process's GPU as a job would."""
@@ -92,3 +99,13 @@ def _roofline(_: None) -> dict[str, float]:
 
     with holding("timing"):
         return dataclasses.asdict(measure_roofline(torch.device("cuda", 0)))
+
+
+def _empty_kernel_us(_: None) -> float:
+    import torch
+
+    from warpsmith.measure.activity import trace
+
+    with holding("timing"):
+        launches = trace(lambda: [torch.cuda._sleep(0) for _ in range(20)], torch.device("cuda", 0))
+    return statistics.median([launch.duration_us for launch in launches] or [0.0])

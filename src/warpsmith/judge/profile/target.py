@@ -30,14 +30,22 @@ _WARM_UP_CALLS = 2
 _MOST_SANITIZED = 256  # Launches. A recurrence repeats its kernels thousands of times.
 
 
-def under_ncu(order: tuple[str, Job]) -> str:
-    """ncu's log."""
+def under_ncu(order: tuple[str, Job]) -> tuple[str, list[list[Any]]]:
+    """ncu's log with its table of counters, and the fields of each `Samples`."""
     tool, job = order
-    log = Path("ncu.log").absolute()
+    log, report = Path("ncu.log").absolute(), Path("launches.ncu-rep").absolute()
     program = _program(_profile, job, torch.cuda.profiler.profile)
-    code = subprocess.call(ncu.command(tool, str(log), program), env={**os.environ, "LC_ALL": "C"})
+    environment = os.environ | {"LC_ALL": "C"}
+    code = subprocess.call(ncu.command(tool, str(log), str(report), program), env=environment)
     text = log.read_text(errors="replace") if log.exists() else ""
-    return f"{text}\n==ERROR== it exited with code {code}" if code else text
+    text += f"\n==ERROR== it exited with code {code}" * bool(code)
+    if not report.exists():
+        return text, []
+    table, listing = (
+        subprocess.run(command, env=environment, capture_output=True, errors="replace").stdout
+        for command in ncu.print_commands(tool, str(report))
+    )
+    return f"{text}\n{table}", [list(samples) for samples in ncu.parse_samples(listing)]
 
 
 def under_sanitizer(order: tuple[str, Job, list[str], Cut, int]) -> list[str]:

@@ -2,13 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
 from warpsmith.common.diagnostics import Diagnostic, ToolchainError, shorten
 from warpsmith.common.source import Source
-from warpsmith.compiler.explain.hints import Finding
-from warpsmith.compiler.explain.source_map import SourceMap
-from warpsmith.compiler.parse.load_inline_calls import find_calls
+from warpsmith.compiler.explain.kernel_lines import base_name, locate_kernel_line
 from warpsmith.compiler.toolchain.discovery import find_tool
 from warpsmith.judge.job import FurtherCheck
 from warpsmith.judge.process import task
@@ -137,7 +134,7 @@ def read_log(log: str, solution: Source) -> list[Fault]:
         if not (places := [found for row in rows if (found := _PLACE.search(row))]):
             continue
         lines = [_line(place, solution) for place in places]
-        kernel = _base_name(places[0]["kernel"])
+        kernel = base_name(places[0]["kernel"])
         if "Race reported" in rows[0]:
             kinds = [kind.lower() for kind in re.findall(r"(Read|Write) access", record)]
             ats = [f" at line {line}" if line else "" for line in lines]
@@ -159,16 +156,10 @@ def read_log(log: str, solution: Source) -> list[Fault]:
 
 
 def _line(place: re.Match[str], solution: Source) -> int | None:
-    """In the solution's file, where the kernel is written in Python or in a `load_inline` call."""
-    name = Path(place["file"] or "").name
-    if name == Path(solution.filename).name and not solution.is_cpp:
-        return int(place["line"])
-    for call in find_calls(solution):
-        unit = call.extension.units.get(name) if call.extension else None
-        if call.extension and unit and _base_name(place["kernel"]) in unit.text:
-            finding = Finding("", file=name, line=int(place["line"]))
-            return SourceMap(solution, call.extension, call.line).place(finding).line
-    return None
+    found = locate_kernel_line(
+        solution, place["kernel"], place["file"] or "", int(place["line"] or 0)
+    )
+    return found.line if found and not found.file else None
 
 
 def _is_clean(log: str) -> bool:
@@ -181,10 +172,4 @@ def _complaint(log: str) -> str:
 
 
 def _own_names(kernels: tuple[Kernel, ...]) -> set[str]:
-    return {_base_name(kernel.name) for kernel in kernels if kernel.own} - {""}
-
-
-def _base_name(signature: str) -> str:
-    """The function's name without its namespace, which is part of the mangled name too."""
-    head = re.split(r"[<(]", re.sub(r"\(anonymous namespace\)|<unnamed>", "", signature))[0]
-    return "".join(re.findall(r"\w+", head)[-1:])
+    return {base_name(kernel.name) for kernel in kernels if kernel.own} - {""}
