@@ -20,6 +20,7 @@ from warpsmith.ops.core.routes import can_read_values
 from warpsmith.ops.importance_sampling.checks import check_importance, check_weighted
 from warpsmith.ops.importance_sampling.definition import Estimate, Weighed
 from warpsmith.ops.importance_sampling.function import weigh_samples, weigh_values, without_mean
+from warpsmith.ops.importance_sampling.problem import RANKS
 from warpsmith.ops.logsumexp.function import dims_from_end, result_dtype, unrounded_logsumexp
 from warpsmith.ops.token_log_probs import checks as token_checks
 from warpsmith.ops.token_log_probs import slices
@@ -94,7 +95,9 @@ def token_log_probs(
     own = slices.reduce_slice(logits.detach(), labels, options)
     whole, outside = slices.merge(_gather(own, group), labels, options)
     if can_read_values(labels):
-        token_checks.refuse_labels("labels", labels, outside, "lie in a rank's slice", ignore_index)
+        token_checks.refuse_labels(
+            "labels", labels, outside, "lie in exactly one rank's slice", ignore_index
+        )
     return TokenLogProbs(*_FromSlice.apply(logits, labels, options, *whole))
 
 
@@ -102,11 +105,13 @@ class _FromSlice(torch.autograd.Function):
     """Ties the whole vocabulary's statistics to this rank's logits."""
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor, options: Options, *whole: Tensor) -> Any:
-        _, entropy, _, top, log_sum = whole
-        ctx.save_for_backward(entropy, top, log_sum, logits, labels)
-        ctx.options = options
+    def forward(_logits: Tensor, _labels: Tensor, _options: Options, *whole: Tensor) -> Any:
         return tuple(result.clone() for result in whole[:3])
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: Any, output: Any) -> None:
+        logits, labels, ctx.options, _, entropy, _, top, log_sum = inputs
+        ctx.save_for_backward(entropy, top, log_sum, logits, labels)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
@@ -152,7 +157,10 @@ def _estimate(
 def _weightless(tensors: Sequence[Tensor]) -> Weighed:
     """The estimate from no samples, tied to the inputs so that their gradients are zeros."""
     samples = tensors[0]
-    mean = samples.sum(-2) + sum(tensor.flatten()[:0].sum() for tensor in tensors[1:])
+    # Each of the others adds zeros with its leading dimensions.
+    ranked = zip(tensors[1:], RANKS[1:], strict=False)
+    zeros = (t.flatten(-rank)[..., :0].sum(-1, keepdim=True) for t, rank in ranked)
+    mean = samples.sum(-2) + sum(zeros)
     zero = mean.sum(-1)
     normalizer = samples.new_zeros((*zero.shape, 2), dtype=torch.float64)
     normalizer[..., 0] = torch.finfo(torch.float64).min

@@ -40,3 +40,15 @@ def test_a_second_derivative_after_plain_steps():
     x = torch.randn(9, 256, requires_grad=True)
     gradient(x)
     assert_alike(second(x), second(x.double()))
+
+
+def test_each_alignment_has_its_own_path(monkeypatch):
+    def check_rows():
+        logits, labels = torch.randn(4, 1001), torch.randint(1001, (4,))
+        for row in zip(logits, labels, strict=True):
+            exact = ws.token_log_probs(row[0].double(), row[1])
+            assert_alike(ws.token_log_probs(*row), [t.float() for t in exact])
+
+    check_rows()
+    monkeypatch.setattr(LoadedPlan, "__call__", None)
+    check_rows()

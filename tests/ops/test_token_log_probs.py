@@ -1,5 +1,6 @@
 """token_log_probs, cross_entropy and linear_token_log_probs against float64."""
 
+import io
 import math
 from functools import partial
 
@@ -9,7 +10,8 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import warpsmith as ws
-from warpsmith.ops.token_log_probs import linear
+from warpsmith.ops.token_log_probs import linear, slices
+from warpsmith.ops.token_log_probs.definition import Options
 
 from . import cases, references
 from .cases import each, each_with_a_dtype, on, randn
@@ -307,6 +309,27 @@ def test_linear_never_holds_the_whole_logits():
     assert 4 * MIB < max(sizes) <= 9 * MIB
 
 
+def test_slices_that_overlap_at_a_label_give_nan():
+    logits, labels, options = torch.randn(2, 8), torch.tensor([1, 4]), Options(-100, None)
+    parts = [
+        slices.reduce_slice(logits[:, start:end], labels, options._replace(vocab_start=start))
+        for start, end in ((0, 5), (4, 8))
+    ]
+    whole, refused = slices.merge(torch.stack(parts), labels, options)
+    assert whole.log_prob.isnan().tolist() == refused.tolist() == [False, True]
+
+
+@pytest.mark.slow
+def test_an_exported_program_may_return_the_named_tuple():
+    class Head(torch.nn.Module):
+        forward = staticmethod(lambda logits, labels: ws.token_log_probs(logits, labels))
+
+    inputs, file = (torch.randn(3, 7), torch.arange(3)), io.BytesIO()
+    torch.export.save(torch.export.export(Head(), inputs), file)
+    loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
+    torch.testing.assert_close(loaded(*inputs).entropy, ws.token_log_probs(*inputs).entropy)
+
+
 LOGITS, LABELS = torch.zeros(3, 7), torch.zeros(3, dtype=torch.int64)
 
 
@@ -326,6 +349,7 @@ LOGITS, LABELS = torch.zeros(3, 7), torch.zeros(3, dtype=torch.int64)
         (lambda: ws.cross_entropy(LOGITS, LABELS, label_smoothing=2), ValueError, "smoothing"),
         (lambda: ws.cross_entropy(LOGITS, LABELS, torch.ones(3)), ValueError, "weight must have"),
         (lambda: ws.cross_entropy(LOGITS, LABELS.float()), ValueError, "class probabilities"),
+        (lambda: ws.cross_entropy(LOGITS[None], LABELS[None]), ValueError, "input.movedim"),
         (lambda: ws.nn.CrossEntropyLoss(z_loss=-1), ValueError, "z_loss"),
         (lambda: ws.linear_token_log_probs(LOGITS, LOGITS.T, LABELS), ValueError, "weight must"),
         (lambda: ws.linear_token_log_probs(LOGITS, LOGITS, LABELS + 3), IndexError, "labels must"),

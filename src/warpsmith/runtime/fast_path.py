@@ -7,10 +7,9 @@ are private to PyTorch, so where they are missing, every call simply takes the l
 """
 
 import contextlib
-import functools
 import itertools
 import operator
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any, TypeVar
 
 import torch
@@ -31,20 +30,24 @@ _empty_strided: Any = getattr(_native._dynamo.guards, "_empty_strided_cuda", Non
 
 
 class FastPaths:
-    """The latest call of one function for each shape of its first tensor and each `options`."""
+    """The latest call of one function for each shape of its first tensor, each `options`, and
+    each way in which its tensors lie between 16-byte boundaries."""
 
     def __init__(self) -> None:
-        self._known: dict[Hashable, _FastPath] = {}
+        self._known: dict[Hashable, dict[Hashable, _FastPath]] = {}
 
     def replay(self, tensors: tuple[Tensor, ...], options: object = None) -> list[Tensor] | None:
         """The outputs, or None if the call is not like a recorded one. Any arguments will do."""
         if torch.compiler.is_compiling():
             return None
         try:
-            fast_path = self._known.get((tensors[0].shape, options, gpu.portable_forced))
-        except (AttributeError, TypeError, RuntimeError):  # No tensor, no shape or no hash.
+            alike = self._known[tensors[0].shape, options, gpu.portable_forced]
+        except (KeyError, AttributeError, TypeError, RuntimeError):  # Or no tensor, shape or hash.
             return None
-        return None if fast_path is None else fast_path.replay(tensors)
+        for fast_path in alike.values():
+            if outputs := fast_path.replay(tensors):
+                return outputs
+        return None
 
     def record(self, tensors: tuple[Tensor, ...], options: object, run: Callable[[], T]) -> T:
         """Calls `run`, and keeps a fast path if all it did was to run one plan on `tensors` and
@@ -61,18 +64,15 @@ class FastPaths:
         outputs = (result,) if isinstance(result, Tensor) else result
         used = [id(field) for field in fields if field is not None]
         expected = [id(tensor) for tensor in (*tensors, *filter(Tensor.numel, outputs))]
-        once_each = sorted(expected) == sorted(set(used))
-        if once_each and not _misaligned(map(Tensor.data_ptr, tensors)):
+        if sorted(expected) == sorted(set(used)):
             if len(self._known) >= _MOST_FAST_PATHS:
                 self._known.clear()
             with contextlib.suppress(TypeError):  # Such as a list among the options.
                 key = (tensors[0].shape, options, gpu.portable_forced)
-                self._known[key] = _FastPath(loaded, fields, tensors, outputs)
+                alike = self._known.get(key, {})  # Other threads may be going through it.
+                new = _FastPath(loaded, fields, tensors, outputs)
+                self._known[key] = alike | {tuple(new.misalignments): new}
         return result
-
-
-def _misaligned(pointers: Iterable[int]) -> int:
-    return functools.reduce(operator.or_, pointers) % VECTOR_BYTES
 
 
 class _FastPath:
@@ -86,6 +86,7 @@ class _FastPath:
         guards = _TensorGuards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None)
         self._look_alike = guards.check
         self._would_record = any(tensor.requires_grad for tensor in tensors)
+        self.misalignments = [0, *(tensor.data_ptr() % VECTOR_BYTES for tensor in tensors)]
         self._index = loaded.device.index
         self._outputs = [(tuple(out.shape), out.stride(), out.dtype) for out in outputs]
         self._workspace_bytes = loaded.plan.workspace_bytes
@@ -103,7 +104,7 @@ class _FastPath:
         ):
             return None
         pointers = [0, *map(Tensor.data_ptr, tensors)]
-        if _misaligned(pointers):
+        if [pointer % VECTOR_BYTES for pointer in pointers] != self.misalignments:
             return None
         outputs = list(itertools.starmap(_empty_strided, self._outputs))
         pointers += map(Tensor.data_ptr, outputs)

@@ -219,7 +219,7 @@ def test_torch_compile_asks_about_the_gpu_with_no_graph_break(device):
 
 SHARDED = """
 import sys, torch, torch.distributed as dist, warpsmith as ws
-from torch.distributed.tensor import DeviceMesh, Shard, distribute_tensor
+from torch.distributed.tensor import DeviceMesh, Replicate, Shard, distribute_tensor
 store, device, rank, size = sys.argv[1], sys.argv[2], int(sys.argv[3]), int(sys.argv[4])
 dist.init_process_group(init_method=store, rank=rank, world_size=size)
 x = torch.randn(5, 7, generator=torch.Generator().manual_seed(0)).to(device)
@@ -229,6 +229,10 @@ for dim in (0, 1):
     out.sum().backward()
     torch.testing.assert_close(out, x.logsumexp(1))
     torch.testing.assert_close(shards.grad.full_tensor(), x.softmax(1))
+    labels = torch.arange(5, device=device)
+    shared = distribute_tensor(labels, shards.device_mesh, [Replicate()])
+    for got, expected in zip(ws.token_log_probs(shards, shared), ws.token_log_probs(x, labels)):
+        torch.testing.assert_close(got.full_tensor(), expected)
 dist.destroy_process_group()
 """
 

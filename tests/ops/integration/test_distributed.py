@@ -94,6 +94,8 @@ def all_cases():
 
     names = ("logsumexp", "importance_sampling", "self_normalize", "token_log_probs")
     lse, estimate, normalize, vocabulary = (partial(Case, name) for name in names)
+    own_proposals = sampling()
+    own_proposals["q_mu"] = own_proposals["q_mu"] + torch.randn(2, 16) / 9
     far = weighted()
     far["log_weights"] -= 1000
     return {
@@ -114,6 +116,7 @@ def all_cases():
         "sampling even": estimate(sampling((300, 16)), 0, (100, 100, 100)),
         "sampling uneven": estimate(sampling(), 0),
         "sampling batched": estimate(sampling((2, 301, 16)), 1, (0, 1, 300)),
+        "sampling batched parameters": estimate(own_proposals, 0),
         "sampling bfloat16": estimate(sampling(dtype=bf16), 0),
         "sampling subgroup": estimate(sampling(), 0, (250, 51), ranks=(1, 2)),
         "weighted uneven": normalize(weighted(), 0),

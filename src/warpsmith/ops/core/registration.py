@@ -125,6 +125,12 @@ def register(
     return call
 
 
+def register_result(named_tuple: type) -> None:
+    """Lets `torch.export.save` store a program that returns one."""
+    name = f"warpsmith.{named_tuple.__name__}"
+    torch.utils._pytree._register_namedtuple(named_tuple, serialized_type_name=name)
+
+
 def gradients_like(inputs: Sequence[Tensor | None], needs: Sequence[bool]) -> tuple[Tensor, ...]:
     """Uninitialised contiguous gradients, empty where none is needed."""
     lead = next(tensor for tensor in inputs if tensor is not None)

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.core.checks import accumulator
+from warpsmith.ops.core.registration import register_result
 
 _FAR = 16  # Standard deviations.
 _LARGEST_LOG_RATIO = 80.0  # Only a component of weight 0 can outweigh the mixture by this much.
@@ -21,6 +22,9 @@ class Estimate(NamedTuple):
     """The effective sample size `1 / Σ w²`, of shape (...)."""
     log_evidence: Tensor
     """`logsumexp(log_w) − log N`, of shape (...)."""
+
+
+register_result(Estimate)
 
 
 class Weighed(NamedTuple):

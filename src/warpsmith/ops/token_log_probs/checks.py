@@ -48,8 +48,8 @@ def _number(name: str, value: float) -> float:
 
 
 def _positive(name: str, value: float) -> float:
-    if not 0 < _number(name, value) < math.inf:
-        raise ValueError(f"{name} must be finite and above 0, not {value}")
+    if not 1e-30 <= _number(name, value) <= 1e30:  # Its inverse must be a float32 too.
+        raise ValueError(f"{name} must be above 0, from 1e-30 to 1e30, not {value}")
     return float(value)
 
 
@@ -67,6 +67,21 @@ def checked_labels(name: str, labels: Tensor, like_name: str, like: Tensor) -> T
     check_device(name, labels, like_name, like)
     check_shape(name, labels, tuple(like.shape[:-1]), f"(one for each token of {like_name})")
     return labels if labels.dtype in _INTEGERS[:2] else labels.long()
+
+
+def check_target_shape(input: Tensor, target: Tensor) -> None:
+    """Names the two common slips."""
+    if target.is_floating_point() and target.shape != input.shape:
+        raise ValueError(
+            f"target must hold integer labels, or class probabilities of shape "
+            f"{tuple(input.shape)}, not {target.dtype} of shape {tuple(target.shape)}"
+        )
+    labels_shape = input.shape[:1] + input.shape[2:]
+    if input.ndim > 2 and labels_shape != target.shape and target.shape == input.shape[:-1]:
+        raise ValueError(
+            f"the classes lie along dimension 1 of input {tuple(input.shape)}, so target can't "
+            f"have shape {tuple(target.shape)}: pass input.movedim(-1, 1)"
+        )
 
 
 def check_range(name: str, labels: Tensor, classes: int, ignore_index: int) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from warpsmith.ops.core.checks import accumulator
+from warpsmith.ops.core.registration import register_result
 
 _VANISHES = -1e4  # Stands for any lower log-probability, since 0 · -inf is NaN.
 
@@ -21,6 +22,9 @@ class TokenLogProbs(NamedTuple):
     entropy: Tensor
     logsumexp: Tensor
     """Of z."""
+
+
+register_result(TokenLogProbs)
 
 
 class Statistics(NamedTuple):
@@ -54,8 +58,10 @@ def token_log_probs(logits: Tensor, labels: Tensor, options: Options) -> Statist
         log_sum = log_sum + torch.where(outside & ~ignored, math.nan, 0)
     norm = log_sum.masked_fill(log_sum == math.inf, math.nan)  # As PyTorch's inf - inf is.
     log_p = shifted - norm.unsqueeze(-1)
+    # A DTensor can't reshape what it has gathered from its shards before it has used it.
+    picked = log_p.gather(-1, index.unsqueeze(-1)).masked_fill(ignored.unsqueeze(-1), 0)
     results = (
-        log_p.gather(-1, index.unsqueeze(-1)).squeeze(-1),
+        picked.squeeze(-1),
         -(log_p.exp() * log_p.clamp_min(_VANISHES)).sum(-1),
         torch.where(log_sum.isinf(), 0, top / options.temperature) + log_sum,
         top,

@@ -7,7 +7,6 @@ from warpsmith.ops.core.checks import (
     KERNEL_DTYPES,
     accumulator,
     check_device,
-    check_shape,
     check_tensors,
 )
 from warpsmith.ops.core.routes import has_kernels, takes_operators
@@ -71,9 +70,9 @@ def cross_entropy(
         checks.check_class_weights(weight, logits)
         weight = weight.to(accumulator(logits.dtype))
 
+    checks.check_target_shape(input, target)
     if target.is_floating_point():
         check_device("target", target, "input", input)
-        check_shape("target", target, tuple(input.shape), "input.shape, as class probabilities,")
         loss = definition.soft_cross_entropy(logits, _classes_last(target), weight, options)
         return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
 

@@ -13,6 +13,7 @@ from torch.nn.functional import linear
 
 from warpsmith.ops.core.checks import accumulator
 from warpsmith.ops.core.registration import Pass, gradients_like, register
+from warpsmith.ops.core.routes import has_kernels
 from warpsmith.ops.token_log_probs import definition
 from warpsmith.ops.token_log_probs.definition import Options
 from warpsmith.ops.token_log_probs.slices import merge, reduce_slice, slice_gradient
@@ -73,8 +74,8 @@ def _backward(*arguments: Any) -> tuple[Tensor, ...]:
 
 
 def _add_product(total: Tensor, left: Tensor, right: Tensor) -> None:
-    if left.is_cuda and left.dtype != total.dtype:
-        torch.addmm(total, left, right, out_dtype=total.dtype, out=total)
+    if has_kernels(left) and left.is_cuda and left.dtype != total.dtype:
+        total += torch.mm(left, right, out_dtype=total.dtype)  # addmm can't, in torch 2.9.
     else:
         total.addmm_(left.to(total.dtype), right.to(total.dtype))
 

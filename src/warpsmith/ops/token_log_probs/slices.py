@@ -31,10 +31,10 @@ def reduce_slice(logits: Tensor, labels: Tensor, options: Options) -> Tensor:
 
 
 def merge(slices: Tensor, labels: Tensor, options: Options) -> tuple[Statistics, Tensor]:
-    """From the stacked results of `reduce_slice`. Also says which labels lie in no slice."""
+    """From the stacked results of `reduce_slice`. Also marks labels in no slice or in several."""
     log_probs, entropies, tops, log_sums, holds_label = slices.unbind(1)
     ignored = labels == options.ignore_index
-    outside = (holds_label.sum(0) == 0) & ~ignored
+    outside = (holds_label.sum(0) != 1) & ~ignored
     top = tops.amax(0)
     levels = (tops - top) / options.temperature + log_sums
     log_sum = levels.logsumexp(0).masked_fill(outside, math.nan)
