@@ -31,7 +31,8 @@ import torch
 assert ws.logsumexp(torch.zeros(1), 0) == 0
 assert not torch.cuda.is_initialized()
 loaded = {name.split(".")[1] for name in sys.modules if name.startswith("warpsmith.")}
-assert loaded == {"distributed", "nn", "ops", "runtime"}, loaded
+assert loaded == {"backend", "distributed", "nn", "ops", "runtime"}, loaded
+assert "torch._dynamo" not in sys.modules
 assert "warpsmith.runtime.nvrtc" not in sys.modules
 """
     subprocess.run([sys.executable, "-c", script], cwd=SOURCE, check=True)

@@ -5,7 +5,8 @@ import sys
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from warpsmith import distributed, nn
+    from warpsmith import backend, distributed, nn
+    from warpsmith.backend.explanation import explain
     from warpsmith.ops.importance_sampling.function import (
         Estimate,
         importance_sampling,
@@ -27,8 +28,10 @@ __version__ = "0.1.0"
 __all__ = [
     "Estimate",
     "TokenLogProbs",
+    "backend",
     "cross_entropy",
     "distributed",
+    "explain",
     "importance_sampling",
     "l1_normalize",
     "linear_token_log_probs",
@@ -55,9 +58,9 @@ _FOLDERS = {
 
 def _load_operators() -> None:
     for name in __all__:
-        if name in ("distributed", "nn"):
+        if name in ("backend", "distributed", "nn"):
             importlib.import_module(f"{__name__}.{name}")
-        else:
+        elif name != "explain":
             module = importlib.import_module(f"{__name__}.ops.{_FOLDERS.get(name, name)}.function")
             globals()[name] = getattr(module, name)
 
@@ -72,6 +75,8 @@ if not TYPE_CHECKING:
     def __getattr__(name: str) -> object:
         if name not in __all__:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        if name == "explain":  # It imports Dynamo, which takes seconds more.
+            return importlib.import_module(f"{__name__}.backend.explanation").explain
         _load_operators()
         return globals()[name]
 

@@ -158,6 +158,11 @@ def poisoning(run):
 class Poison(torch.overrides.TorchFunctionMode):
     def __torch_function__(self, function, _types, arguments=(), keywords=None):
         result = function(*arguments, **(keywords or {}))
-        if function in (torch.empty, torch.empty_like, torch.Tensor.new_empty):
+        if function in (
+            torch.empty,
+            torch.empty_like,
+            torch.empty_permuted,
+            torch.Tensor.new_empty,
+        ):
             result.untyped_storage().fill_(0xFF)
         return result

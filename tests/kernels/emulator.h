@@ -111,6 +111,7 @@ T max(T a, T b) {
 }
 inline float rsqrtf(float x) { return 1.0f / sqrtf(x); }
 inline float __fmul_rn(float a, float b) { return a * b; }
+inline void __trap() { emulator::fail("trap"); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
 inline unsigned __umulhi(unsigned a, unsigned b) { return 1ull * a * b >> 32; }
 inline unsigned __funnelshift_r(unsigned low, unsigned high, unsigned bits) {

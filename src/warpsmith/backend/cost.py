@@ -1,0 +1,127 @@
+"""Whether a region's kernel beats what Inductor makes of the same nodes.
+
+Both are priced in bytes of memory traffic. The model knows only what was measured of Inductor on an
+H100, on dense rows, and doubts count against our kernel.
+"""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from warpsmith.backend.finding.lowering import Operand
+from warpsmith.backend.finding.nodes import (
+    arguments_of,
+    example,
+    is_opaque,
+    is_stored,
+    name_of,
+    readers,
+)
+from warpsmith.backend.finding.regions import Region
+from warpsmith.backend.ir.domain import hint
+from warpsmith.backend.ir.values import ONE, POINTWISE, REDUCTIONS, Value, per_element
+from warpsmith.backend.program import Program, plan_lines
+from warpsmith.runtime.gpu import Gpu
+from warpsmith.runtime.plan import VECTOR_BYTES, View
+
+PERSISTENT_LENGTH = 1024  # Inductor keeps a row of up to so many elements in registers.
+UNCACHED_ROW_BYTES = 64 << 10  # It finds a shorter one in the caches when it reads it again.
+BROADCAST_SHARE = 0.5  # Of the price of memory, for an operand that the caches serve.
+INSTRUCTIONS_PER_BYTE = 8  # What a GPU executes while its memory moves one byte.
+LEAST_SPEEDUP = 1.2
+LEAST_SAVED_BYTES = 32 << 20  # Our launch takes the host longer than one of Inductor's does.
+MOST_INPUTS = 4
+MOST_STATE_BYTES = 64
+
+
+class Estimate(NamedTuple):
+    kernels: tuple[str, ...]
+    bytes_moved: int
+    inductor_bytes: int
+    objection: str | None
+    """Why the region is better left to Inductor."""
+
+
+def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
+    tensors = (example(operand.node) for operand in region.operands)
+    views = [
+        View(tuple(map(hint, t.shape)), tuple(map(hint, t.stride())), t.dtype, t.device, _phase(t))
+        for t in tensors
+    ]
+    lines = program.cut(views, list(map(hint, region.sizes)))
+    launches = plan_lines(gpu, lines).launches
+    kernels = tuple(launch.kernel.name.partition("<")[0] for launch in launches)
+    traffic = _Traffic(region, lines.count, lines.along.size)
+    ours = traffic.ours(rereads=len(launches) > 1 and "cooperative" not in kernels)
+    theirs = traffic.inductors()
+    arithmetic = traffic.arithmetic()
+
+    objection = None
+    if not (lines.rows and lines.vectorized):
+        objection = "its lines are not dense rows that 16-byte vectors can move"
+    elif lines.inputs > MOST_INPUTS or program.policy.state_bytes > MOST_STATE_BYTES:
+        objection = "it would need too many registers"
+    elif theirs < LEAST_SPEEDUP * ours:
+        objection = "Inductor moves about as few bytes, or fewer"
+    elif theirs < LEAST_SPEEDUP * arithmetic:
+        objection = "arithmetic sets its pace, and not memory"
+    elif theirs - ours < LEAST_SAVED_BYTES:
+        objection = "it is too small to pay for its launch"
+    return Estimate(kernels, ours, theirs, objection)
+
+
+def _phase(tensor: Tensor) -> int:
+    return hint(tensor.storage_offset()) * tensor.itemsize % VECTOR_BYTES
+
+
+class _Traffic:
+    def __init__(self, region: Region, lines: int, length: int) -> None:
+        self._region, self._lines, self._length = region, lines, length
+        self._reductions = [value for value in region.values if value.op in REDUCTIONS]
+        self._reducing = per_element(term for r in self._reductions for term in r.args)
+        self._mapping = per_element(region.outputs.values())
+        self._first, self._second = self._reads(self._reducing), self._reads(self._mapping)
+        self._once = self._reads([*self._reducing, *self._mapping])
+        self._written = sum(map(self._bytes, region.stored))
+
+    def ours(self, rereads: bool) -> int:
+        region = self._region
+        total = (self._first + self._second if rereads else self._once) + self._written
+        for operand in (*region.inputs, *region.lookups):
+            if not is_stored(operand.node):  # Inductor would have fused its producer.
+                total += 2 * self._bytes(operand)
+        for operand in (*region.inputs, *region.outputs):
+            if any(r not in region.nodes and not is_opaque(r) for r in readers(operand.node)):
+                total += self._bytes(operand)  # And perhaps this reader.
+        return total
+
+    def inductors(self) -> int:
+        read, exponentials = self._once, [r for r in self._reductions if r.op.startswith("exp_")]
+        if self._length > PERSISTENT_LENGTH:
+            if self._first >= UNCACHED_ROW_BYTES * self._lines:
+                waits = any(r.op == "exp_moment" or r.args[1] is not ONE for r in exponentials)
+                read = self._first * (1 + waits) + self._second
+            if exponentials:  # Its running maximum takes about as long as a second read would.
+                read = max(read, 2 * self._first)
+        # It stores the tensor that it scatters into, and reads that back.
+        scatters = [n for n in self._region.nodes if name_of(n).startswith("scatter")]
+        copied = sum(example(n).itemsize for n in scatters if "src" in arguments_of(n))
+        return read + self._written + 2 * copied * self._lines * self._length
+
+    def arithmetic(self) -> int:
+        """The bytes that memory could move while the region computes."""
+        work = [value for value in (*self._reducing, *self._mapping) if value.varies]
+        instructions = sum(POINTWISE[v.op].instructions if v.op in POINTWISE else 1 for v in work)
+        instructions += 3 * len(self._reductions)
+        return instructions * self._lines * self._length // INSTRUCTIONS_PER_BYTE
+
+    def _bytes(self, operand: Operand) -> int:
+        return int(self._region.elements(operand) * example(operand.node).itemsize)
+
+    def _reads(self, values: Iterable[Value]) -> int:
+        total = 0.0
+        for operand in {value.data for value in values if value.op == "load" and value.varies}:
+            spread = self._lines * self._length * example(operand.node).itemsize
+            total += max(self._bytes(operand), BROADCAST_SHARE * spread)
+        return int(total)

@@ -1,0 +1,1 @@
+"""Finds regions in the graphs that Inductor is about to compile."""

@@ -1,0 +1,79 @@
+"""What the nodes of Inductor's graphs are, and what Inductor will do with them."""
+
+import operator
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "alias"})
+REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "max", "min", "any", "var", "var_mean"})
+_LIBRARY_CALLS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "_scaled_", "_grouped_mm")
+
+
+def name_of(node: Node) -> str:
+    """An ATen or prims operator's name without its overload, and "" for any other node."""
+    target = node.target
+    if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
+        return str(target.overloadpacket.__name__)
+    return ""
+
+
+def arguments_of(node: Node) -> dict[str, Any]:
+    """By their names in the schema and in its order, with the defaults filled in."""
+    schema = node.target._schema.arguments  # type: ignore[union-attr]
+    given = dict(zip((a.name for a in schema), node.args, strict=False)) | dict(node.kwargs)
+    return {a.name: given.get(a.name, a.default_value) for a in schema}
+
+
+def example(node: Node) -> Any:
+    """Its fake result."""
+    return node.meta.get("val")
+
+
+def is_reduction(node: Node) -> bool:
+    return name_of(node) in REDUCTIONS and "other" not in arguments_of(node)
+
+
+def is_view(node: Node) -> bool:
+    return name_of(node) in RESHAPES or bool(getattr(node.target, "is_view", False))
+
+
+def mutates(node: Node) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return bool(schema and schema.is_mutable) or "mutation" in str(node.target)
+
+
+def is_movable(node: Node) -> bool:
+    """Whether it is cheap, and gives the same wherever it runs."""
+    if isinstance(example(node), torch.SymInt):
+        return True
+    seeded = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return not (is_opaque(node) or is_reduction(node) or seeded)
+
+
+def is_opaque(node: Node) -> bool:
+    """Whether Inductor can't fuse it, so that its arguments and results lie in memory."""
+    if node.target is operator.getitem:
+        return is_opaque(node.all_input_nodes[0])
+    name = name_of(node)
+    return not name or name.startswith(_LIBRARY_CALLS) or mutates(node)
+
+
+def readers(node: Node) -> list[Node]:
+    """The nodes that read its elements, directly or through views."""
+    users = (user for user in node.users if not isinstance(example(user), torch.SymInt))
+    return [reader for user in users for reader in (readers(user) if is_view(user) else [user])]
+
+
+def is_stored(node: Node) -> bool:
+    """Whether its elements lie in memory whoever compiles the graph."""
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    if is_view(source):
+        return is_stored(source.all_input_nodes[0])
+    return is_opaque(node) or any(map(is_opaque, readers(node)))
+
+
+def is_tensor(argument: object) -> bool:
+    return isinstance(argument, Node) and isinstance(example(argument), Tensor)

@@ -1,0 +1,204 @@
+"""Finds the region around a reduction: the pointwise nodes before it, the reductions that can
+share its pass, and the pointwise nodes after those."""
+
+import functools
+import heapq
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+import torch
+from torch.fx import Graph, Node
+
+from warpsmith.backend.finding.lowering import Lowering, Operand, reduced_dims
+from warpsmith.backend.finding.nodes import (
+    example,
+    is_movable,
+    is_opaque,
+    is_reduction,
+    is_tensor,
+    is_view,
+    mutates,
+    readers,
+)
+from warpsmith.backend.finding.ties import may_store_output, may_store_result
+from warpsmith.backend.ir.domain import Domain, Size, TooCoarseError, axes_in, hint, same
+from warpsmith.backend.ir.values import COLUMN, FLOAT, UnsupportedError, Value, cast, walk
+
+
+@dataclass(frozen=True)
+class Region:
+    seed: Node
+    """Its first reduction. Every operand can be ready by then."""
+    nodes: tuple[Node, ...]
+    """Those that it replaces, in the graph's order."""
+    domain: Domain
+    sizes: tuple[Size, ...]
+    outputs: dict[Operand, Value]
+    """What it stores for each element."""
+    results: dict[Operand, Value]
+    """What it stores for each line."""
+
+    @cached_property
+    def values(self) -> list[Value]:
+        return walk([*self.outputs.values(), *self.results.values()])
+
+    @cached_property
+    def inputs(self) -> list[Operand]:
+        """The operands that the kernels stream: the largest that vary along the whole line."""
+        loads = (v for v in self.values if v.op == "load" and v.args == (COLUMN,))
+        sizes = {v.data: self.elements(v.data) for v in loads if v.type == FLOAT}
+        return [operand for operand, size in sizes.items() if size == max(sizes.values())]
+
+    @cached_property
+    def lookups(self) -> list[Operand]:
+        loaded = dict.fromkeys(value.data for value in self.values if value.op == "load")
+        return [operand for operand in loaded if operand not in self.inputs]
+
+    @property
+    def stored(self) -> list[Operand]:
+        return [*self.outputs, *self.results]
+
+    @property
+    def operands(self) -> list[Operand]:
+        """In the order of policy.cuh."""
+        return [*self.inputs, *self.stored, *self.lookups]
+
+    def elements(self, operand: Operand) -> int:
+        return hint(self.domain.extent(axes_in(operand.indexing)))
+
+
+def positions(graph: Graph) -> dict[Node, int]:
+    """Of the nodes before the first mutation. Among those, only data dependences fix the order."""
+    found: dict[Node, int] = {}
+    for node in graph.nodes:
+        if mutates(node):
+            break
+        found[node] = len(found)
+    return found
+
+
+def find_region(seed: Node, order: dict[Node, int]) -> Region:
+    shape, dims = example(seed.all_input_nodes[0]).shape, reduced_dims(seed)
+    if not all(map(hint, shape)):
+        raise UnsupportedError("its tensor is empty, or has a size that depends on data")
+    kept = [dim for dim, size in enumerate(shape) if not same(size, 1)]
+    domain = Domain(tuple(shape[dim] for dim in kept), tuple(dim in dims for dim in kept))
+    if not domain.along:
+        raise UnsupportedError("it reduces a single element")
+    while True:
+        try:
+            return _Search(seed, order, domain).region()
+        except TooCoarseError as error:
+            domain = error.finer
+
+
+class _Search:
+    def __init__(self, seed: Node, order: dict[Node, int], domain: Domain) -> None:
+        self._seed, self._order, self._domain = seed, order, domain
+        device = example(seed.all_input_nodes[0]).device
+        self._is_ready = functools.cache(self._can_precede)
+        self._lowering = Lowering(domain, device, self._is_ready, self._is_in_memory)
+        self._reductions: dict[Node, Value] = {}
+
+    def _precedes(self, node: Node) -> bool:
+        return self._order.get(node, len(self._order)) < self._order[self._seed]
+
+    def _can_precede(self, node: Node) -> bool:
+        if self._precedes(node):
+            return True
+        movable = node in self._order and is_movable(node)
+        return movable and all(map(self._is_ready, node.all_input_nodes))
+
+    def _is_in_memory(self, node: Node) -> bool:
+        return not is_view(node) and any(is_opaque(r) and self._precedes(r) for r in readers(node))
+
+    def region(self) -> Region:
+        self._join(self._seed)
+        self._grow()
+        lowering, domain = self._lowering, self._domain
+        replaced: dict[Node, None] = {}
+        outputs: dict[Operand, Value] = {}
+        results: dict[Operand, Value] = {}
+        for node in sorted(lowering.computed, key=self._order.__getitem__, reverse=True):
+            if any(user not in replaced for user in node.users):
+                if not (found := self._storable(node)):
+                    continue  # Inductor computes it, from what the region stores further up.
+                operand, value = found
+                whole = axes_in(operand.indexing) == domain.axes
+                (outputs if whole else results)[operand] = cast(value, FLOAT)
+            replaced[node] = None
+        if not (
+            all(may_store_result(value, self._reductions) for value in results.values())
+            and all(may_store_output(o.node, value, replaced) for o, value in outputs.items())
+        ):
+            raise UnsupportedError("a tie with a maximum could depend on who computes the last bit")
+        nodes, sizes = tuple(reversed(replaced)), tuple(lowering.sizes)
+        region = Region(self._seed, nodes, domain, sizes, outputs, results)
+        if not region.inputs or not any(value.needs for value in region.values):
+            raise UnsupportedError("it reduces no floating-point tensor that lies in memory")
+        return region
+
+    def _join(self, node: Node) -> None:
+        results = self._lowering.reduce(node)
+        ours, its = _streamed(self._reductions.values()), _streamed(results.values())
+        if node is self._seed or ours & its:
+            self._lowering.admit(node, results)
+            self._reductions |= results
+
+    def _grow(self) -> None:
+        """Visits what follows from the region's nodes and operands, in the graph's order."""
+        lowering, order = self._lowering, self._order
+        waiting: list[tuple[int, Node]] = []
+        seen = {self._seed}
+        dependent = set(self._reductions)
+
+        def follow(nodes: Iterable[Node]) -> None:
+            for user in (user for node in nodes for user in node.users):
+                if user in order and user not in seen and not is_opaque(user):
+                    seen.add(user)
+                    heapq.heappush(waiting, (order[user], user))
+
+        follow([*lowering.computed, *lowering.loaded])
+        while waiting:
+            _, node = heapq.heappop(waiting)
+            try:
+                if is_reduction(node):
+                    if not self._precedes(node):
+                        self._join(node)
+                        dependent.update(self._reductions)
+                    if node not in lowering.computed:
+                        continue
+                elif not dependent.isdisjoint(node.all_input_nodes):
+                    dependent.add(node)
+                    self._place(node)
+            except UnsupportedError:
+                continue
+            follow([node])
+
+    def _place(self, node: Node) -> tuple[Operand, Value] | None:
+        """Its value, if it has an element for each point of the domain or for each line."""
+        for axes in (self._domain.axes, self._domain.across) if is_tensor(node) else ():
+            if same(example(node).numel(), self._domain.extent(axes)):
+                indexing = self._domain.regroup(axes, example(node).shape)
+                return Operand(node, indexing), self._lowering.value(node, indexing)
+        return None
+
+    def _storable(self, node: Node) -> tuple[Operand, Value] | None:
+        """Views stay in the graph, and with them the aliasing and the strides that they give."""
+        try:
+            found = None if is_view(node) else self._place(node)
+        except UnsupportedError:
+            return None
+        if not found:
+            return None
+        operand, value = found
+        if axes_in(operand.indexing) == self._domain.axes:
+            wanted = value.type == FLOAT and value.varies and any(map(is_opaque, readers(node)))
+            return found if wanted and not self._is_in_memory(node) else None
+        floats = example(node).is_floating_point() or example(node).dtype == torch.bool
+        return found if floats and value.needs else None
+
+
+def _streamed(values: Iterable[Value]) -> set[Operand]:
+    return {value.data for value in walk(values) if value.op == "load" and value.varies}

@@ -1,0 +1,1 @@
+"""The representation of a region."""

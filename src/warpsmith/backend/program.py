@@ -1,0 +1,95 @@
+"""The operator that runs a region. Its arguments say everything, so a cached graph needs no state
+of the process that compiled it."""
+
+import ast
+import base64
+import functools
+import zlib
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from warpsmith.backend.ir.domain import Domain, Indexing, Size
+from warpsmith.ops.reduction.heuristics import plan_reduce, plan_reduce_and_apply
+from warpsmith.ops.reduction.layout import Lines, Policy, axes_of
+from warpsmith.runtime.gpu import Gpu
+from warpsmith.runtime.loaded_plan import planned
+from warpsmith.runtime.plan import Plan, View
+
+
+class Program(NamedTuple):
+    """A region without its sizes and strides."""
+
+    policy: Policy
+    reduced: tuple[bool, ...]
+    indexings: tuple[Indexing, ...]
+    """Of all operands, in the order of policy.cuh."""
+    inputs: int
+    outputs: int
+    stored: tuple[tuple[str, tuple[int, ...]], ...]
+    """For each output and result, its dtype and its dimensions from the outermost in memory."""
+
+    def encode(self) -> str:
+        """Inductor pastes it into source code and comments, so it has no quotes or line breaks."""
+        text = repr((tuple(self.policy), *self[1:]))
+        return base64.b64encode(zlib.compress(text.encode())).decode()
+
+    @staticmethod
+    @functools.lru_cache(1024)
+    def decode(code: str) -> "Program":
+        policy, *rest = ast.literal_eval(zlib.decompress(base64.b64decode(code)).decode())
+        return Program(Policy(*policy), *rest)
+
+    def domain(self, sizes: Sequence[Size]) -> Domain:
+        return Domain(tuple(sizes[: len(self.reduced)]), self.reduced)
+
+    def cut(self, views: Sequence[View], sizes: Sequence[int]) -> Lines:
+        domain, end = self.domain(sizes), self.inputs + self.outputs
+        shape = (domain.extent(domain.along), *(sizes[axis] for axis in domain.across))
+        strides = map(domain.strides, self.indexings, (view.strides for view in views))
+        along, *across = axes_of(shape, *strides)
+        policy = self.policy._replace(scalars=tuple(sizes))
+        return Lines.cut(policy, along, across, views[: self.inputs], views[self.inputs : end])
+
+
+def plan_lines(gpu: Gpu, lines: Lines) -> Plan:
+    if not lines.count:
+        return Plan(())
+    return (plan_reduce_and_apply if lines.maps else plan_reduce)(gpu, lines)
+
+
+_prepare = planned(
+    lambda gpu, *given: plan_lines(gpu, Program.decode(given[-1]).cut(given[:-2], given[-2]))
+)
+
+
+def _allocate(operands: list[Tensor], sizes: list[Size], code: str) -> list[Tensor]:
+    program = Program.decode(code)
+    domain, device = program.domain(sizes), operands[0].device
+    return [
+        torch.empty_permuted(
+            list(map(domain.extent, indexing)), order, dtype=getattr(torch, dtype), device=device
+        )
+        for (dtype, order), indexing in zip(
+            program.stored, program.indexings[program.inputs :], strict=False
+        )
+    ]
+
+
+def _run(operands: list[Tensor], sizes: list[int], code: str) -> list[Tensor]:
+    stored, inputs = _allocate(operands, sizes, code), Program.decode(code).inputs
+    tensors = (*operands[:inputs], *stored, *operands[inputs:])
+    _prepare(tensors, tuple(sizes), code)(*tensors)
+    return stored
+
+
+_LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
+_LIBRARY.define(
+    "fused_region(Tensor[] operands, SymInt[] sizes, str program) -> Tensor[]",
+    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+)
+_LIBRARY.impl("fused_region", _run, "CUDA")
+FUSED_REGION = torch.ops.warpsmith.fused_region.default
+torch.library.register_fake(FUSED_REGION, _allocate, lib=_LIBRARY)

@@ -1,0 +1,54 @@
+"""Compares a compiled function with eager mode and with float64."""
+
+import torch
+
+from warpsmith.backend.explanation import without_codegen
+from warpsmith.backend.program import FUSED_REGION
+
+
+def compile_all_regions(function, **options):
+    """And the list of decisions, which fills as it compiles. Inductor generates no code."""
+    regions = []
+    backend = without_codegen(regions, force=True)
+    return torch.compile(function, backend=backend, fullgraph=True, **options), regions
+
+
+def count_launches(call):
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = call()
+    return result, sum(event.name == FUSED_REGION.name() for event in profile.events())
+
+
+def values_and_gradients(function, inputs, trains=True):
+    leaves = [t.detach().requires_grad_(trains and t.is_floating_point()) for t in inputs]
+    outputs = function(*leaves)
+    outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
+    if not trains:
+        return outputs
+    generator = torch.Generator().manual_seed(0)
+    # Every dtype holds these exactly.
+    weights = [torch.randn(o.shape, generator=generator).bfloat16().half().to(o) for o in outputs]
+    wanted = [leaf for leaf in leaves if leaf.requires_grad]
+    gradients = torch.autograd.grad(outputs, wanted, weights, allow_unused=True)
+    return [*(o.detach() for o in outputs), *gradients]
+
+
+def assert_as_accurate_as_eager(compiled, function, inputs, trains=True):
+    """Infinities and NaN must be eager's."""
+    __tracebackhide__ = True
+    wide = [t.double() if t.is_floating_point() else t for t in inputs]
+    runs = ((compiled, inputs), (function, inputs), (function, wide))
+    results = [values_and_gradients(*run, trains) for run in runs]
+    for number, (ours, eager, exact) in enumerate(zip(*results, strict=True)):
+        if eager is None:
+            assert ours is None or not ours.any()
+            continue
+        assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
+        finite = eager.isfinite() & exact.isfinite()
+        special = (t.masked_fill(finite, 0) for t in (ours, eager))
+        torch.testing.assert_close(*special, equal_nan=True, msg=f"result {number}: {{}}".format)
+        ours, eager, exact = (t.masked_fill(~finite, 0) for t in (ours, eager, exact))
+        limits = torch.finfo(ours.dtype)
+        floor = (limits.eps + 2e-5) * exact.abs().max() + limits.eps * limits.smallest_normal
+        error, allowed = (ours - exact).abs().max(), 4 * (eager - exact).abs().max() + floor
+        assert error <= allowed, f"result {number} is off by {error:.3g}, not {allowed:.3g} at most"
