@@ -24,6 +24,11 @@ class _Backend(ModuleType):
 
         return compile_graph(*arguments, **keywords)
 
+    def reset(self) -> None:
+        """`torch.compiler.reset` calls it, to free the memory of CUDA graphs."""
+        if trees := sys.modules.get("torch._inductor.cudagraph_trees"):
+            trees.reset_cudagraph_trees()
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A compiled module holds its backend, and can be copied and pickled."""
         return importlib.import_module, (__name__,)

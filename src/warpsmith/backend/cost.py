@@ -88,12 +88,11 @@ class _Traffic:
     def ours(self, rereads: bool) -> int:
         region = self._region
         total = (self._first + self._second if rereads else self._once) + self._written
-        for operand in (*region.inputs, *region.lookups):
-            if not is_stored(operand.node):  # Inductor would have fused its producer.
+        for operand in (*region.inputs, *region.outputs, *region.lookups):
+            if not is_stored(operand.node):  # Inductor would have fused right through it.
                 total += 2 * self._bytes(operand)
-        for operand in (*region.inputs, *region.outputs):
-            if any(r not in region.nodes and not is_opaque(r) for r in readers(operand.node)):
-                total += self._bytes(operand)  # And perhaps this reader.
+            elif not all(r in region.nodes or is_opaque(r) for r in readers(operand.node)):
+                total += self._bytes(operand)  # It might have shared the read with another node.
         return total
 
     def inductors(self) -> int:

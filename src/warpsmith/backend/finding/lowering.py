@@ -12,7 +12,7 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from warpsmith.backend.finding.nodes import RESHAPES, arguments_of, example, is_tensor, name_of
+from warpsmith.backend.finding.nodes import RESHAPES, arguments_of, example, is_tensor, name_of, only_squeezes
 from warpsmith.backend.finding.pointwise import TYPES, convert, literal, pointwise, rounded
 from warpsmith.backend.ir import merging
 from warpsmith.backend.ir.domain import Domain, Indexing, Size, axes_in, broadcast, same, same_shape
@@ -156,7 +156,7 @@ class Lowering:
             return apply("add", apply("mul", COLUMN, step), start)
         if name in ("gather", "scatter", "scatter_add"):
             return self._typed(self._indexed(node, indexing), dtype)
-        if name in (*RESHAPES, "expand", "permute", "as_strided"):
+        if name in (*RESHAPES, "expand", "permute", "as_strided") or only_squeezes(node):
             return self.value(arguments["self"], self._viewed(node, indexing))
 
         def argument(given: Any, to: torch.dtype, rounds: bool) -> Value:

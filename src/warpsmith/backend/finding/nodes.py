@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from warpsmith.backend.ir.domain import same
+
 RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "alias"})
 REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "max", "min", "any", "var", "var_mean"})
 _LIBRARY_CALLS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "_scaled_", "_grouped_mm")
@@ -33,7 +35,15 @@ def example(node: Node) -> Any:
 
 
 def is_reduction(node: Node) -> bool:
-    return name_of(node) in REDUCTIONS and "other" not in arguments_of(node)
+    reduces = name_of(node) in REDUCTIONS and "other" not in arguments_of(node)
+    return reduces and not only_squeezes(node)
+
+
+def only_squeezes(node: Node) -> bool:
+    """Whether it is a sum over dimensions of size 1."""
+    if name_of(node) != "sum":
+        return False
+    return same(example(node).numel(), example(node.all_input_nodes[0]).numel())
 
 
 def is_view(node: Node) -> bool:

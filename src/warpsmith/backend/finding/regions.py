@@ -21,9 +21,9 @@ from warpsmith.backend.finding.nodes import (
     mutates,
     readers,
 )
-from warpsmith.backend.finding.ties import may_store_output, may_store_result
+from warpsmith.backend.finding.ties import may_store, may_store_extremum
 from warpsmith.backend.ir.domain import Domain, Size, TooCoarseError, axes_in, hint, same
-from warpsmith.backend.ir.values import COLUMN, FLOAT, UnsupportedError, Value, cast, walk
+from warpsmith.backend.ir.values import COLUMN, FLOAT, INTEGER, UnsupportedError, Value, cast, walk
 
 
 @dataclass(frozen=True)
@@ -122,16 +122,13 @@ class _Search:
         results: dict[Operand, Value] = {}
         for node in sorted(lowering.computed, key=self._order.__getitem__, reverse=True):
             if any(user not in replaced for user in node.users):
-                if not (found := self._storable(node)):
+                if not (found := self._storable(node, replaced)):
                     continue  # Inductor computes it, from what the region stores further up.
                 operand, value = found
                 whole = axes_in(operand.indexing) == domain.axes
                 (outputs if whole else results)[operand] = cast(value, FLOAT)
             replaced[node] = None
-        if not (
-            all(may_store_result(value, self._reductions) for value in results.values())
-            and all(may_store_output(o.node, value, replaced) for o, value in outputs.items())
-        ):
+        if not all(may_store_extremum(value, self._reductions) for value in results.values()):
             raise UnsupportedError("a tie with a maximum could depend on who computes the last bit")
         nodes, sizes = tuple(reversed(replaced)), tuple(lowering.sizes)
         region = Region(self._seed, nodes, domain, sizes, outputs, results)
@@ -184,20 +181,22 @@ class _Search:
                 return Operand(node, indexing), self._lowering.value(node, indexing)
         return None
 
-    def _storable(self, node: Node) -> tuple[Operand, Value] | None:
+    def _storable(self, node: Node, replaced: dict[Node, None]) -> tuple[Operand, Value] | None:
         """Views stay in the graph, and with them the aliasing and the strides that they give."""
         try:
             found = None if is_view(node) else self._place(node)
         except UnsupportedError:
             return None
-        if not found:
-            return None
+        if not found or node in self._reductions:
+            return found
         operand, value = found
         if axes_in(operand.indexing) == self._domain.axes:
-            wanted = value.type == FLOAT and value.varies and any(map(is_opaque, readers(node)))
-            return found if wanted and not self._is_in_memory(node) else None
-        floats = example(node).is_floating_point() or example(node).dtype == torch.bool
-        return found if floats and value.needs else None
+            # What needs no reduction rides along only if it must be stored anyway.
+            needed = bool(value.needs) or any(map(is_opaque, readers(node)))
+            wanted = needed and value.varies and value.type == FLOAT
+        else:
+            wanted = bool(value.needs) and value.type != INTEGER
+        return found if wanted and may_store(node, value, replaced) else None
 
 
 def _streamed(values: Iterable[Value]) -> set[Operand]:

@@ -35,7 +35,7 @@ def may_compare(a: Value, b: Value) -> bool:
     return True
 
 
-def may_store_result(value: Value, reductions: dict[Node, Value]) -> bool:
+def may_store_extremum(value: Value, reductions: dict[Node, Value]) -> bool:
     """Not a maximum of our own elements, which Inductor may compare with its own."""
     core = _bare(value)
     if core.op != "max" or is_reproducible(core.args[0]):
@@ -43,8 +43,8 @@ def may_store_result(value: Value, reductions: dict[Node, Value]) -> bool:
     return all(_only_shifts(node) for node, own in reductions.items() if _bare(own) is core)
 
 
-def may_store_output(node: Node, value: Value, replaced: dict[Node, None]) -> bool:
-    """Not our own elements, if Inductor is left to find their maximum or to compare them."""
+def may_store(node: Node, value: Value, replaced: dict[Node, None]) -> bool:
+    """Not our own numbers, if Inductor is left to find a maximum or a tie from them."""
     waiting, seen = [node], {node}
     while waiting:
         for user in waiting.pop().users.keys() - seen - replaced.keys():

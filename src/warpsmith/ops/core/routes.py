@@ -53,6 +53,12 @@ def is_plain(lead: Tensor, *others: Tensor) -> bool:
     )
 
 
+def can_be_fused() -> bool:
+    """Whether torch.compile is tracing the call, and would fuse a definition with its neighbours.
+    An exported program may never be compiled. Dynamo took `is_exporting()` for true up to 2.11."""
+    return torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
+
+
 def inside_func_grad() -> bool:
     if not torch._C._are_functorch_transforms_active():
         return False

@@ -9,6 +9,7 @@ from torch import Tensor
 from warpsmith.ops.core.checks import KERNEL_DTYPES, check_floating, check_tensors, from_end
 from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import (
+    can_be_fused,
     has_kernels,
     is_direct,
     records_gradient,
@@ -74,7 +75,7 @@ def unrounded_logsumexp(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tens
         check_floating("x", x)
     elif not x.is_complex():
         x = x.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
-    if x.ndim and has_kernels(x):
+    if x.ndim and has_kernels(x) and not can_be_fused():
         # Under vmap, x does not show that a gradient will be taken.
         trains = records_gradient(x) or torch._C._are_functorch_transforms_active()
         out: Tensor = _training(x, dims, keepdim)[0] if trains else _inference(x, dims, keepdim)
