@@ -33,6 +33,8 @@
 //   results(factor)    the line's Results, if those are not the Factor itself
 //   rebase(factor, own)  the factor for a thread whose own elements gave the state `own`. With
 //                      it, `apply` can use what `add` computed, and that then stays in registers.
+//   kBatch             the most elements of a batch in registers, a power of two from 8 on. What
+//                      `add` computes in one visit and uses in the next takes a register for each.
 //   kPadding           a first input that changes no state if all others are zero. `each` then
 //                      visits such padding too, which spares the tests, so `add` must not use
 //                      `in.index`. The cooperative kernel takes only policies that have one.
@@ -94,6 +96,12 @@ constexpr bool kPadded = requires { Op::kPadding; };
 // How many elements of the widest input or output fill 16 bytes.
 template <class Op>
 constexpr int kVecSizeOf = 16 / largest_size(Joined<typename Op::Inputs, typename Op::Outputs>{});
+
+template <class Op>
+__device__ constexpr int batch_size(int elements) {
+  if constexpr (requires { Op::kBatch; }) return Op::kBatch < elements ? Op::kBatch : elements;
+  return elements;
+}
 
 template <class Op>
 __device__ constexpr float padding(int input) {
@@ -164,14 +172,18 @@ __device__ bool has(const Line<Op>& line) {
   return line.tensors.operands[K];
 }
 
-// One element of a lookup or an input: an integer as it is, and anything else as a float.
-template <int K, class Op>
-__device__ auto read(const Line<Op>& line, i64 index = 0) {
-  using T = Nth<K, Operands<Op>>;
-  const T* const element = start_of<K>(line) + index * line.along.stride[K];
+// An integer as it is, and anything else as a float.
+template <class T>
+__device__ auto fetch(const T* element) {
   if constexpr (kSame<T, Half> || kSame<T, BFloat>) {
     return to_float(T{__ldg(&element->bits)});
   } else {
     return __ldg(element);
   }
+}
+
+// One element of a lookup or an input.
+template <int K, class Op>
+__device__ auto read(const Line<Op>& line, i64 index = 0) {
+  return fetch(start_of<K>(line) + index * line.along.stride[K]);
 }

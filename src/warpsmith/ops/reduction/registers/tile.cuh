@@ -31,6 +31,7 @@ class LineTile {
   // A unit is one step along the line: a vector, or an element.
   static constexpr int kUnits = kVectorized ? kVecs : 4 * kVecs;
   static constexpr int kUnitLength = kPeeled ? kVecSize : 1;
+  static constexpr int kBatchUnits = batch_size<Op>(kUnits * kUnitLength) / kUnitLength;
 
  public:
   static constexpr bool kRows = kPeeled || kWalk == kRowElements;
@@ -83,7 +84,11 @@ class LineTile {
 
   template <class State>
   __device__ void add_to(State (&states)[kLines]) const {
-    UNROLL for (int i = 0; i < kLines; ++i) Op::add(states[i], Each{*this, i}, line(i));
+    UNROLL for (int i = 0; i < kLines; ++i) {
+      UNROLL for (int first = 0; first < kUnits; first += kBatchUnits) {
+        Op::add(states[i], Each{*this, i, first}, line(i));
+      }
+    }
   }
 
   __device__ void keep_packed(u32 zero) {
@@ -128,20 +133,20 @@ class LineTile {
   struct Each {
     using First = Nth<0, typename Op::Inputs>;
     const LineTile& tile;
-    int line;
+    int line, first;
 
     template <class Visit>
     __device__ void operator()(Visit visit) const {
-      UNROLL for (int u = 0; u < kUnits; ++u) {
+      UNROLL for (int u = first; u < first + kBatchUnits && u < kUnits; ++u) {
         if (!kPadded<Op> && !tile.inside(u)) continue;
         UNROLL for (int i = 0; i < kUnitLength; ++i) visit(tile.element(u, line + i));
       }
-      if (kPeeled && (kPadded<Op> || tile.has_edge_)) visit(tile.edge());
+      if (kPeeled && first == 0 && (kPadded<Op> || tile.has_edge_)) visit(tile.edge());
     }
 
     // Of the first input, two at a time. Unpacked for this, they would stay so, and spill.
     __device__ float largest() const
-      requires(kPeeled && sizeof(First) == 2)
+      requires(kPeeled && sizeof(First) == 2 && kBatchUnits == kUnits)
     {
       auto pair =
           Vec<First, 2>::filled(kPadded<Op> || tile.has_edge_ ? tile.edge()[0] : -kInfinity);
