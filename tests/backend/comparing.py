@@ -1,9 +1,11 @@
 """Compares a compiled function with eager mode and with float64."""
 
+from unittest.mock import patch
+
 import torch
 
+from warpsmith.backend import program
 from warpsmith.backend.explanation import without_codegen
-from warpsmith.backend.program import FUSED_REGION
 
 
 def compile_all_regions(function, **options):
@@ -14,9 +16,8 @@ def compile_all_regions(function, **options):
 
 
 def count_launches(call):
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
-        result = call()
-    return result, sum(event.name == FUSED_REGION.name() for event in profile.events())
+    with patch.object(program, "_prepare", wraps=program._prepare) as prepare:
+        return call(), prepare.call_count
 
 
 def values_and_gradients(function, inputs, trains=True):

@@ -1,6 +1,7 @@
 import pytest
 import torch
 from kernels.conftest import emulated, has_kernels  # noqa: F401
+from torch._subclasses import FakeTensorMode
 
 from warpsmith.backend import fusion
 from warpsmith.runtime import gpu
@@ -22,9 +23,15 @@ def device(request):
 
 
 @pytest.fixture
-def h100(monkeypatch):
-    """Meta tensors of any size are planned for as if they lay on one."""
+def on_an_h100(monkeypatch):
+    """Makes fake tensors of any size, which are planned for as if they lay on one."""
     facts = gpu.Gpu(arch=90, sms=132, shared_bytes=227 * 1024, hopper=True)
     monkeypatch.setattr(fusion, "has_kernels", has_kernels)
     monkeypatch.setattr(gpu, "describe_gpu", lambda _: facts)
-    return facts
+    mode = FakeTensorMode(allow_non_fake_inputs=True)
+
+    def fake(shape, dtype=torch.float32, trains=False):
+        with mode:
+            return torch.empty(shape, dtype=dtype, requires_grad=trains)
+
+    return fake

@@ -4,6 +4,7 @@ Both are priced in bytes of memory traffic. The model knows only what was measur
 H100, on dense rows, and doubts count against our kernel.
 """
 
+import re
 from collections.abc import Iterable
 from typing import NamedTuple
 
@@ -23,7 +24,8 @@ from warpsmith.backend.ir.domain import hint
 from warpsmith.backend.ir.values import ONE, POINTWISE, REDUCTIONS, Value, per_element
 from warpsmith.backend.program import Program, plan_lines
 from warpsmith.runtime.gpu import Gpu
-from warpsmith.runtime.plan import VECTOR_BYTES, View
+from warpsmith.runtime.nvrtc import compile_kernel
+from warpsmith.runtime.plan import VECTOR_BYTES, KernelInstance, View
 
 PERSISTENT_LENGTH = 1024  # Inductor keeps a row of up to so many elements in registers.
 UNCACHED_ROW_BYTES = 64 << 10  # It finds a shorter one in the caches when it reads it again.
@@ -31,8 +33,12 @@ BROADCAST_SHARE = 0.5  # Of the price of memory, for an operand that the caches 
 INSTRUCTIONS_PER_BYTE = 8  # What a GPU executes while its memory moves one byte.
 LEAST_SPEEDUP = 1.2
 LEAST_SAVED_BYTES = 32 << 20  # Our launch takes the host longer than one of Inductor's does.
-MOST_INPUTS = 4
-MOST_STATE_BYTES = 64
+LOOKUP_INSTRUCTIONS = 10  # For each element, mostly to find its address.
+SETUP_INSTRUCTIONS = 6  # An element's share of a thread's set-up and shuffles.
+MOST_STACK_BYTES = 64
+
+# A cubin's attribute EIATTR_MIN_STACK_SIZE: its tag, its length, a symbol and the size.
+_STACK_SIZE = re.compile(rb"\x04\x12\x08\x00.{4}(.{4})", re.DOTALL)
 
 
 class Estimate(NamedTuple):
@@ -55,20 +61,26 @@ def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
     traffic = _Traffic(region, lines.count, lines.along.size)
     ours = traffic.ours(rereads=len(launches) > 1 and "cooperative" not in kernels)
     theirs = traffic.inductors()
-    arithmetic = traffic.arithmetic()
+    price = max(ours, traffic.arithmetic())
 
     objection = None
     if not (lines.rows and lines.vectorized):
         objection = "its lines are not dense rows that 16-byte vectors can move"
-    elif lines.inputs > MOST_INPUTS or program.policy.state_bytes > MOST_STATE_BYTES:
-        objection = "it would need too many registers"
     elif theirs < LEAST_SPEEDUP * ours:
         objection = "Inductor moves about as few bytes, or fewer"
-    elif theirs < LEAST_SPEEDUP * arithmetic:
+    elif theirs < LEAST_SPEEDUP * price:
         objection = "arithmetic sets its pace, and not memory"
-    elif theirs - ours < LEAST_SAVED_BYTES:
-        objection = "it is too small to pay for its launch"
+    elif theirs - price < LEAST_SAVED_BYTES:
+        objection = "it saves too little to pay for its launch"
+    elif any(_stack_bytes(launch.kernel, gpu) > MOST_STACK_BYTES for launch in launches):
+        objection = "its kernel spills registers"
     return Estimate(kernels, ours, theirs, objection)
+
+
+def _stack_bytes(kernel: KernelInstance, gpu: Gpu) -> int:
+    """The first call would compile the kernel anyway, and now finds it in the cache."""
+    sizes = _STACK_SIZE.findall(compile_kernel(kernel, gpu.arch).cubin)
+    return max((int.from_bytes(size, "little") for size in sizes), default=0)
 
 
 def _phase(tensor: Tensor) -> int:
@@ -110,9 +122,12 @@ class _Traffic:
 
     def arithmetic(self) -> int:
         """The bytes that memory could move while the region computes."""
-        work = [value for value in (*self._reducing, *self._mapping) if value.varies]
-        instructions = sum(POINTWISE[v.op].instructions if v.op in POINTWISE else 1 for v in work)
-        instructions += 3 * len(self._reductions)
+        instructions = SETUP_INSTRUCTIONS + 3 * len(self._reductions)
+        for value in (value for value in (*self._reducing, *self._mapping) if value.varies):
+            if value.op == "load":
+                instructions += 1 if value.data in self._region.inputs else LOOKUP_INSTRUCTIONS
+            elif value.op in POINTWISE:
+                instructions += POINTWISE[value.op].instructions
         return instructions * self._lines * self._length // INSTRUCTIONS_PER_BYTE
 
     def _bytes(self, operand: Operand) -> int:

@@ -14,6 +14,7 @@ from warpsmith.backend.ir.values import (
     BOOL,
     COLUMN,
     FLOAT,
+    INDEX,
     POINTWISE,
     REDUCTIONS,
     Value,
@@ -115,6 +116,7 @@ class _Printer:
             "Lookups": region.lookups,
         }
         lists = [f"using {name} = {self._list(group)};" for name, group in operands.items()]
+        lists.append("static constexpr int kBatch = 32;")
         if padding:
             lists.append(f"static constexpr float kPadding = {padding};")
         members = [
@@ -196,6 +198,8 @@ class _Printer:
             number = self._region.operands.index(value.data)
             if self._is_streamed(value):
                 return f"in[{number}]"
+            if value.varies and self._region.is_dense(value.data):  # It spares a multiplication.
+                return f"fetch(start_of<{number}>(line) + {args[0]})"
             return f"read<{number}>({', '.join(['line', *args])})"
         if value.op == "div" and not value.varies:  # Once for each line, it may as well be exact.
             return " / ".join(args)
@@ -247,4 +251,4 @@ def _is_neutral(reduction: Value, known: dict[Value, float]) -> bool:
 
 
 def _bytes(value: Value) -> int:
-    return {FLOAT: 4, BOOL: 1}.get(value.type, 8)
+    return {FLOAT: 4, INDEX: 4, BOOL: 1}.get(value.type, 8)

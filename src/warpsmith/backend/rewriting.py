@@ -14,12 +14,17 @@ from warpsmith.backend.printing import print_policy
 from warpsmith.backend.program import FUSED_REGION, Program
 from warpsmith.runtime.plan import MOST_POINTERS
 
+MOST_INPUTS = 4
+MOST_STATE_BYTES = 64
+
 
 def program_of(region: Region) -> Program:
-    if len(region.operands) >= MOST_POINTERS:
+    if len(region.inputs) > MOST_INPUTS or len(region.operands) >= MOST_POINTERS:
         raise UnsupportedError("it has more operands than a kernel takes")
     for node, indexing in region.operands:  # For all sizes, and not only for today's.
         region.domain.strides(indexing, example(node).stride())
+    if (policy := print_policy(region)).state_bytes > MOST_STATE_BYTES:
+        raise UnsupportedError("it has more reductions than a kernel takes")
     stored = []
     for node, _ in region.stored:
         tensor = example(node)
@@ -28,7 +33,7 @@ def program_of(region: Region) -> Program:
         stored.append((str(dtype).removeprefix("torch."), tuple(order)))
     indexings = tuple(operand.indexing for operand in region.operands)
     counts = len(region.inputs), len(region.outputs)
-    return Program(print_policy(region), region.domain.reduced, indexings, *counts, tuple(stored))
+    return Program(policy, region.domain.reduced, indexings, *counts, tuple(stored))
 
 
 def replace(region: Region, program: Program, order: dict[Node, int]) -> None:

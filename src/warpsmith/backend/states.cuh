@@ -16,6 +16,12 @@ __device__ inline float divide(float a, float b) {
   return multiply(a * scale, ptx::reciprocal(b * scale));
 }
 
+// `fast_exp` flushes subnormal results to 0, whose logarithm is -inf. Its square does not.
+__device__ inline float exponential(float x) {
+  const float root = ptx::exp2(x * (0.5f * kLog2E));
+  return multiply(root, root);
+}
+
 __device__ inline float maximum(float a, float b) { return ptx::max_or_nan(a, b); }
 __device__ inline float minimum(float a, float b) { return -ptx::max_or_nan(-a, -b); }
 __device__ inline i64 maximum(i64 a, i64 b) { return max(a, b); }

@@ -12,13 +12,21 @@ import torch
 from torch._inductor import config
 from torch.fx import Node
 
-from warpsmith.backend.finding.nodes import RESHAPES, arguments_of, example, is_tensor, name_of, only_squeezes
+from warpsmith.backend.finding.nodes import (
+    RESHAPES,
+    arguments_of,
+    example,
+    is_tensor,
+    name_of,
+    only_squeezes,
+)
 from warpsmith.backend.finding.pointwise import TYPES, convert, literal, pointwise, rounded
 from warpsmith.backend.ir import merging
 from warpsmith.backend.ir.domain import Domain, Indexing, Size, axes_in, broadcast, same, same_shape
 from warpsmith.backend.ir.values import (
     COLUMN,
     FLOAT,
+    INDEX,
     INTEGER,
     ZERO,
     UnsupportedError,
@@ -136,11 +144,11 @@ class Lowering:
             first, end = places[0], places[-1] + 1
             if end - first != len(places):
                 raise UnsupportedError
-            index = [COLUMN]
-            if along[end:]:
-                index = [apply("quotient", *index, self._extent(along[end:]))]
-            if first:
-                index = [apply("remainder", *index, self._extent(along[first:end]))]
+            column = COLUMN
+            for op, axes in (("quotient", along[end:]), ("remainder", first and along[first:end])):
+                if axes:
+                    column = apply(op, self._narrow(column), self._narrow(self._extent(axes)))
+            index = [column]
         self.loaded[operand.node] = None
         return make("load", TYPES[tensor.dtype], *index, data=operand)
 
@@ -209,7 +217,11 @@ class Lowering:
         else:
             raise UnsupportedError
         new = apply("add", old, new) if name_of(node) == "scatter_add" else new
-        return apply("where", apply("eq", COLUMN, column), new, old)
+        return apply("where", apply("eq", self._narrow(COLUMN), self._narrow(column)), new, old)
+
+    def _narrow(self, column: Value) -> Value:
+        length = self.domain.extent(self.domain.along)
+        return cast(column, INDEX) if isinstance(length, int) and length < 2**32 else column
 
     def _typed(self, value: Value, dtype: torch.dtype) -> Value:
         value = cast(value, TYPES[dtype])

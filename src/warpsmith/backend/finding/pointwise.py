@@ -67,6 +67,11 @@ def rounded(value: Value, dtype: torch.dtype) -> Value:
     return apply(_ROUNDINGS[dtype], value) if dtype in _ROUNDINGS else value
 
 
+def unrounded(value: Value, dtype: torch.dtype) -> Value:
+    """What to store as `dtype`, since storing rounds too."""
+    return value.args[0] if value.op == _ROUNDINGS.get(dtype) else value
+
+
 def convert(value: Value, source: torch.dtype, dtype: torch.dtype) -> Value:
     if source == dtype:
         return value

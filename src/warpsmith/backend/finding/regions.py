@@ -7,7 +7,6 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
-import torch
 from torch.fx import Graph, Node
 
 from warpsmith.backend.finding.lowering import Lowering, Operand, reduced_dims
@@ -21,6 +20,7 @@ from warpsmith.backend.finding.nodes import (
     mutates,
     readers,
 )
+from warpsmith.backend.finding.pointwise import unrounded
 from warpsmith.backend.finding.ties import may_store, may_store_extremum
 from warpsmith.backend.ir.domain import Domain, Size, TooCoarseError, axes_in, hint, same
 from warpsmith.backend.ir.values import COLUMN, FLOAT, INTEGER, UnsupportedError, Value, cast, walk
@@ -63,6 +63,10 @@ class Region:
     def operands(self) -> list[Operand]:
         """In the order of policy.cuh."""
         return [*self.inputs, *self.stored, *self.lookups]
+
+    def is_dense(self, operand: Operand) -> bool:
+        """Whether its stride along the lines is 1."""
+        return same(self.domain.strides(operand.indexing, example(operand.node).stride())[0], 1)
 
     def elements(self, operand: Operand) -> int:
         return hint(self.domain.extent(axes_in(operand.indexing)))
@@ -125,8 +129,9 @@ class _Search:
                 if not (found := self._storable(node, replaced)):
                     continue  # Inductor computes it, from what the region stores further up.
                 operand, value = found
+                stored = unrounded(cast(value, FLOAT), example(node).dtype)
                 whole = axes_in(operand.indexing) == domain.axes
-                (outputs if whole else results)[operand] = cast(value, FLOAT)
+                (outputs if whole else results)[operand] = stored
             replaced[node] = None
         if not all(may_store_extremum(value, self._reductions) for value in results.values()):
             raise UnsupportedError("a tie with a maximum could depend on who computes the last bit")

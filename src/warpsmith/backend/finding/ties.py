@@ -10,7 +10,6 @@ from torch.fx import Node
 from warpsmith.backend.finding.nodes import example, is_opaque, is_reduction, is_tensor, name_of
 from warpsmith.backend.ir.values import COMPARISONS, FLOAT, REDUCTIONS, Value, walk
 
-_SHIFTING = ("softmax", "logsumexp")  # Their maxima only shift exponents, and have no gradient.
 _EXACT = ("load", "constant", "neg", "abs", "cast", "where", "maximum", "minimum")
 
 
@@ -59,7 +58,9 @@ def may_store(node: Node, value: Value, replaced: dict[Node, None]) -> bool:
 
 
 def _only_shifts(node: Node) -> bool:
-    return any(name in str(node.meta.get("original_aten")) for name in _SHIFTING)
+    """Whether a maximum has no gradient. One of no origin is from Inductor's scaled softmax."""
+    origin = node.meta.get("original_aten")
+    return origin is None or "softmax" in str(origin) or "logsumexp" in str(origin)
 
 
 def _bare(value: Value) -> Value:

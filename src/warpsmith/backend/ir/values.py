@@ -20,6 +20,8 @@ from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 FLOAT, INTEGER, BOOL = "float", "i64", "bool"
+INDEX = "u32"
+"""A column of a line that is known to be short enough, for fewer instructions."""
 REDUCTIONS = frozenset({"sum", "max", "deviations", "exp_sum", "exp_moment"})
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
@@ -49,7 +51,7 @@ POINTWISE = {
     "logical_and": Pointwise("{} && {}"),
     "logical_or": Pointwise("{} || {}"),
     "logical_not": Pointwise("!{}", 0),
-    "exp": Pointwise("exp2f({} * kLog2E)", 5),
+    "exp": Pointwise("exponential({})", 3),
     "exp2": Pointwise("exp2f({})", 4),
     "expm1": Pointwise("expm1f({})", 20),
     "log": Pointwise("logf({})", 20),
@@ -68,8 +70,8 @@ POINTWISE = {
     "cast": Pointwise("{}"),
     "to_half": Pointwise("to_float(from_float<Half>({}))", 2),
     "to_bfloat": Pointwise("to_float(from_float<BFloat>({}))", 2),
-    "quotient": Pointwise("{} / {}", 12),
-    "remainder": Pointwise("{} % {}", 14),
+    "quotient": Pointwise("{} / {}", 6),
+    "remainder": Pointwise("{} % {}", 8),
     "checked": Pointwise("checked({}, {})", 3),
 }
 

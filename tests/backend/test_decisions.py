@@ -1,0 +1,65 @@
+"""What the cost model takes and leaves at real sizes. Its kernels are built for sm_90."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import warpsmith as ws
+
+from .functions import add_and_norm, causal_loss, log_prob_and_entropy
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("backend")]
+
+BF16, LONG = torch.bfloat16, torch.int64
+
+
+def test_log_probabilities_and_entropy_take_one_pass_each_way(on_an_h100):
+    logits, target = on_an_h100((8192, 50257), BF16, trains=True), on_an_h100((8192,), LONG)
+    explanation = ws.explain(log_prob_and_entropy, logits, target, source=True)
+    forward, backward = explanation.regions
+    assert (forward.taken, backward.taken, backward.backward) == (True, True, True)
+    assert forward.operations.count("sum") == 2
+    assert "scatter_add" in backward.operations
+    assert forward.bytes_moved == pytest.approx(logits.nbytes, rel=0.01)
+    assert backward.bytes_moved == pytest.approx(2 * logits.nbytes, rel=0.01)
+    for text in ("forward (8192, 50257): taken", "kernel: resident", "struct Fused : Policy"):
+        assert text in str(explanation)
+
+
+@pytest.mark.parametrize(
+    ("function", "inputs", "kernel"),
+    [
+        (lambda x: x.softmax(1), [[(4096, 393216)]], "cooperative"),
+        (lambda x: (x / 0.7).softmax(1), [[(4096, 65536)]], "resident"),
+        (lambda a, b: ws.logsumexp(a + b, 1), [[(4096, 32768)], [(32768,)]], "reduce"),
+        (causal_loss, [[(8, 1024, 151936), BF16], [(8, 1024), LONG]], "reduce"),
+        (add_and_norm, [[(4096, 32768), BF16]] * 2 + [[(32768,), BF16]], "resident"),
+    ],
+)
+def test_it_takes(function, inputs, kernel, on_an_h100):
+    region, *others = ws.explain(function, *(on_an_h100(*spec) for spec in inputs)).regions
+    assert region.taken, region.reason
+    assert kernel in region.kernels
+    assert not any(other.taken for other in others)
+
+
+@pytest.mark.parametrize(
+    ("function", "shape", "reason"),
+    [
+        (lambda x: F.rms_norm(x, (4096,)), (65536, 4096), "as few bytes"),
+        (lambda x: x / x.norm(), (16384, 65536), "as few bytes"),
+        (lambda x: x.softmax(1).flip(1), (16384, 65536), "as few bytes"),
+        (lambda x: x.flip(1).softmax(1), (16384, 65536), "as few bytes"),
+        (lambda x: x.softmax(1), (64, 4096), "too little"),
+        (lambda x: x.softmax(0), (16384, 65536), "dense rows"),
+        (lambda x: (x**0.3).sin().logsumexp(1), (16384, 65536), "arithmetic"),
+        (lambda x: x - x.mean((0, 2), True), (64, 64, 65536), "single stride"),
+        (lambda x: x.max(1), (16384, 65536), "index"),
+        (lambda x: x.tanh().amax(1), (16384, 65536), "a tie"),
+        (lambda x: x.double().softmax(1), (16384, 65536), "float64"),
+    ],
+)
+def test_it_leaves(function, shape, reason, on_an_h100):
+    regions = ws.explain(function, on_an_h100(shape)).regions
+    assert reason in regions[0].reason
+    assert not any(region.taken for region in regions)

@@ -1,0 +1,123 @@
+"""The backend under Inductor itself. Most graphs leave it no code to build, which takes long."""
+
+import copy
+import os
+import subprocess
+import sys
+import tomllib
+from importlib.metadata import EntryPoint
+from pathlib import Path
+
+import pytest
+import torch
+from torch._dynamo.utils import counters
+
+import warpsmith as ws
+
+from .comparing import count_launches
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("backend")]
+
+ROOT = Path(__file__).parents[2]
+KEPT_CACHE = "WARPSMITH_TEST_INDUCTOR_CACHE"
+FORCED = {"warpsmith.force": True}
+
+
+@pytest.fixture(autouse=True)
+def own_cache(monkeypatch, tmp_path):
+    """An emulated graph must not be taken for a plain one of the CPU."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", os.environ.get(KEPT_CACHE, str(tmp_path)))
+
+
+def normalize(x):
+    return x / x.abs().mean(-1, keepdim=True)
+
+
+def assert_launches(count, compiled, function, *inputs):
+    ours, launches = count_launches(lambda: compiled(*inputs))
+    torch.testing.assert_close(ours, function(*inputs), check_stride=True)
+    assert launches == count
+
+
+def test_the_entry_point_is_the_backend():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+    value = project["entry-points"]["torch_dynamo_backends"]["warpsmith"]
+    assert EntryPoint("warpsmith", value, "torch_dynamo_backends").load() is ws.backend
+
+
+def test_a_compiled_module_can_be_copied():
+    copy.deepcopy(torch.compile(torch.nn.Softmax(1), backend=ws.backend))
+
+
+def test_one_graph_serves_every_size(device):
+    compiled = torch.compile(normalize, backend=ws.backend, options=FORCED, dynamic=True)
+    compiled(torch.randn(5, 3, 64, device=device).transpose(0, 1))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        x = torch.randn(4, 7, 56, device=device).transpose(0, 1)
+        assert_launches(1, compiled, normalize, x)
+
+
+def test_options_and_the_users_own_pass_reach_inductor(device):
+    seen = []
+    options = FORCED | {"post_grad_custom_pre_pass": seen.append}
+    compiled = torch.compile(normalize, backend=ws.backend, options=options)
+    assert_launches(1, compiled, normalize, torch.randn(15, 64, device=device))
+    assert len(seen) == 1
+    with pytest.raises(Exception, match="Unexpected optimization option"):
+        torch.compile(torch.sin, backend=ws.backend, options={"no_such": 1})(torch.ones(1))
+
+
+def test_a_cpu_has_no_regions():
+    (region,) = ws.explain(normalize, torch.randn(15, 64)).regions
+    assert region.reason == "no kernels serve torch.float32 on cpu"
+
+
+def test_a_cached_graph(device):
+    """It also serves as the new process of the next test."""
+    hits = counters["inductor"]["fxgraph_cache_hit"]
+    compiled = torch.compile(normalize, backend=ws.backend, options=FORCED)
+    assert_launches(1, compiled, normalize, torch.randn(15, 64, device=device))
+    assert counters["inductor"]["fxgraph_cache_hit"] - hits == (KEPT_CACHE in os.environ)
+
+
+def test_a_cached_graph_loads_in_a_new_process(device, tmp_path):
+    test_a_cached_graph(device)
+    command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_a_cached_graph[{device}]"]
+    subprocess.run(command, env=os.environ | {KEPT_CACHE: str(tmp_path)}, cwd=ROOT, check=True)
+
+
+def overwrite(x):
+    before = x.clone()
+    x.div_(x.abs().mean(-1, keepdim=True))
+    return before, x[1:], x.softmax(-1).T
+
+
+@pytest.mark.gpu
+def test_inputs_are_changed_in_place_and_views_stay_views():
+    x = torch.randn(15, 64, device="cuda")
+    ours, eager = x.clone(), x.clone()
+    compiled = torch.compile(overwrite, backend=ws.backend, options=FORCED)
+    results, launches = count_launches(lambda: compiled(ours))
+    torch.testing.assert_close((ours, results), (eager, overwrite(eager)), check_stride=True)
+    assert launches
+    assert results[1].data_ptr() == ours[1].data_ptr()
+
+
+@pytest.mark.gpu
+def test_training_under_autocast_in_cuda_graphs():
+    def loss(hidden, weight, target):
+        return torch.nn.functional.cross_entropy(hidden @ weight.T, target)
+
+    skips = counters["inductor"]["cudagraph_skips"]
+    compiled = torch.compile(loss, backend=ws.backend, mode="reduce-overhead")
+    weight = torch.randn(32000, 64, device="cuda").div(8).requires_grad_()
+    for _ in range(4):  # A warm-up, the recording, and replays.
+        torch.compiler.cudagraph_mark_step_begin()
+        inputs = torch.randn(2048, 64).cuda(), weight, torch.randint(32000, (2048,)).cuda()
+        with torch.autocast("cuda", torch.bfloat16):
+            losses = compiled(*inputs), loss(*inputs)
+        ours, eager = ((value, *torch.autograd.grad(value, weight)) for value in losses)
+        torch.testing.assert_close(ours, eager, rtol=2e-2, atol=1e-4)
+    assert counters["inductor"]["cudagraph_skips"] == skips
+    with torch.autocast("cuda", torch.bfloat16):
+        assert ws.explain(loss, *inputs).regions[0].taken

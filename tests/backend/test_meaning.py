@@ -1,0 +1,83 @@
+"""Corners of meaning that random functions seldom reach."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from .comparing import assert_as_accurate_as_eager, compile_all_regions
+from .functions import causal_loss, log_prob_and_entropy, wide
+
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("backend")]
+
+
+def check(function, *inputs, trains=False, **options):
+    """Returns the operations of the first region."""
+    compiled, regions = compile_all_regions(function, **options)
+    assert_as_accurate_as_eager(compiled, function, inputs, trains)
+    assert regions[0].taken, regions[0].reason
+    return regions[0].operations
+
+
+def awkward_rows(length, device):
+    x = torch.randn(12, length, device=device)
+    x[0], x[1], x[2] = -math.inf, torch.finfo(x.dtype).min, 3.0
+    x[3, 5], x[4, 7], x[5, -1] = math.inf, math.nan, -math.inf
+    x[6, : length // 2], x[7, : length // 2] = -math.inf, torch.finfo(x.dtype).min
+    x[8, 3], x[8, -3] = math.inf, -math.inf
+    x[9] += 1e6
+    x[10] *= 40
+    return x
+
+
+def test_merged_exponentials_on_infinite_and_extreme_rows(device):
+    def function(x, target):
+        # Each row on its own, so that no large one hides the error of another.
+        found = (*log_prob_and_entropy(x, target), x.logsumexp(1), (x.softmax(1) * x).sum(1))
+        return tuple(row for result in found for row in result)
+
+    target = torch.randint(1000, (12,), device=device)
+    assert check(function, awkward_rows(1000, device), target).count("sum") >= 4
+
+
+def test_a_variance_by_hand_is_welfords_and_survives_a_large_mean(device):
+    def function(x):
+        centred = x - x.mean(1, keepdim=True)
+        return centred * (centred.square().mean(1, keepdim=True) + 1e-5).rsqrt()
+
+    x = torch.randn(3, 1000, device=device) + 1e4
+    x[0, 1] = math.inf
+    assert check(function, x).count("mean") == 2
+
+
+def test_explicit_casts_round_and_overflow(device):
+    def function(x):
+        return (x * 1000).half().float().sum(1), (x.bfloat16().float() - x).abs().sum(1)
+
+    x = torch.randn(2, 256, device=device)
+    x[0, 0] = 100
+    compiled, regions = compile_all_regions(function)
+    torch.testing.assert_close(compiled(x), function(x), rtol=1e-4, atol=0)
+    assert regions[0].taken
+
+
+def test_views_that_split_and_join_dimensions(device):
+    logits, labels = (
+        torch.randn(2, 5, 200, device=device),
+        torch.randint(200, (2, 5), device=device),
+    )
+    assert "gather" in check(causal_loss, logits.bfloat16(), labels, dynamic=True)
+
+
+def test_a_weight_for_each_channel_of_a_group(device):
+    x, weight, bias = (torch.randn(shape, device=device) for shape in ((2, 6, 5, 8), 6, 6))
+    assert "mul" in check(lambda x, *affine: F.group_norm(x, 2, *affine), x, weight, bias)
+
+
+def test_the_gradient_of_a_maximum_finds_its_element(device):
+    def function(x):
+        scaled = wide(x).sigmoid() * x.square().mean(1, keepdim=True).log1p()
+        return scaled.amax(1)
+
+    check(function, torch.randn(64, 100, device=device), trains=True)
