@@ -35,7 +35,7 @@ def values_and_gradients(function, inputs, trains=True):
 
 
 def assert_as_accurate_as_eager(compiled, function, inputs, trains=True):
-    """Infinities and NaN must be eager's."""
+    """Infinities and NaN must be eager's, unless it has them only for want of range."""
     __tracebackhide__ = True
     wide = [t.double() if t.is_floating_point() else t for t in inputs]
     runs = ((compiled, inputs), (function, inputs), (function, wide))
@@ -46,7 +46,7 @@ def assert_as_accurate_as_eager(compiled, function, inputs, trains=True):
             continue
         assert (ours.shape, ours.dtype) == (eager.shape, eager.dtype)
         finite = eager.isfinite() & exact.isfinite()
-        special = (t.masked_fill(finite, 0) for t in (ours, eager))
+        special = (t.masked_fill(exact.isfinite(), 0) for t in (ours, eager))
         torch.testing.assert_close(*special, equal_nan=True, msg=f"result {number}: {{}}".format)
         ours, eager, exact = (t.masked_fill(~finite, 0) for t in (ours, eager, exact))
         limits = torch.finfo(ours.dtype)

@@ -28,6 +28,7 @@ def awkward_rows(length, device):
     x[8, 3], x[8, -3] = math.inf, -math.inf
     x[9] += 1e6
     x[10] *= 40
+    x[11, 3:] = torch.finfo(x.dtype).min
     return x
 
 

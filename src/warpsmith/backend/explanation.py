@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from functorch.compile import make_boxed_func
 from torch import Tensor
 from torch._functorch import config
-from torch._functorch.aot_autograd import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 

@@ -145,7 +145,7 @@ class Lowering:
             if end - first != len(places):
                 raise UnsupportedError
             column = COLUMN
-            for op, axes in (("quotient", along[end:]), ("remainder", first and along[first:end])):
+            for op, axes in (("quotient", along[end:]), ("modulo", first and along[first:end])):
                 if axes:
                     column = apply(op, self._narrow(column), self._narrow(self._extent(axes)))
             index = [column]

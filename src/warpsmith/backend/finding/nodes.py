@@ -11,15 +11,18 @@ from warpsmith.backend.ir.domain import same
 
 RESHAPES = frozenset({"view", "reshape", "_unsafe_view", "squeeze", "unsqueeze", "alias"})
 REDUCTIONS = frozenset({"sum", "mean", "amax", "amin", "max", "min", "any", "var", "var_mean"})
+_PRIMS = ("convert_element_type", "iota", "fma")
 _LIBRARY_CALLS = ("mm", "bmm", "addmm", "baddbmm", "convolution", "_scaled_", "_grouped_mm")
 
 
 def name_of(node: Node) -> str:
     """An ATen or prims operator's name without its overload, and "" for any other node."""
     target = node.target
-    if isinstance(target, torch._ops.OpOverload) and target.namespace in ("aten", "prims"):
-        return str(target.overloadpacket.__name__)
-    return ""
+    if not isinstance(target, torch._ops.OpOverload) or target.namespace not in ("aten", "prims"):
+        return ""
+    name: str = target.overloadpacket.__name__
+    # The other prims share names with ATen's operators, but not their arguments.
+    return name if target.namespace == "aten" or name in _PRIMS else f"prims.{name}"
 
 
 def arguments_of(node: Node) -> dict[str, Any]:

@@ -25,6 +25,7 @@ from warpsmith.backend.ir.values import (
 )
 
 _LARGEST = torch.finfo(torch.float32).max
+_HEADROOM = 2**24
 
 
 def largest(term: Value) -> Value:
@@ -66,6 +67,9 @@ def _total_of_exponentials(term: Value) -> Value:
     if len(exponents) != 1 or len(others) > 1:
         raise UnsupportedError
     ((x, exponent),) = exponents
+    # Until the maximum is known, masked elements count in full, and their weights may be huge.
+    headroom = _HEADROOM if weight.varies else 1
+    weight = apply("mul", weight, constant(1 / headroom))
     found = apply("exp_sum", x, weight)
     for other, at_top in others:
         if other is not x:
@@ -75,7 +79,7 @@ def _total_of_exponentials(term: Value) -> Value:
         if not _normalizes(divisor, x):
             raise UnsupportedError
         found = apply("div", found, divisor)
-    return apply("mul", apply("exp", exponent), found)
+    return apply("mul", apply("mul", apply("exp", exponent), found), constant(headroom))
 
 
 def _factors(term: Value) -> Iterator[tuple[str, Value]]:

@@ -71,7 +71,7 @@ POINTWISE = {
     "to_half": Pointwise("to_float(from_float<Half>({}))", 2),
     "to_bfloat": Pointwise("to_float(from_float<BFloat>({}))", 2),
     "quotient": Pointwise("{} / {}", 6),
-    "remainder": Pointwise("{} % {}", 8),
+    "modulo": Pointwise("{} % {}", 8),
     "checked": Pointwise("checked({}, {})", 3),
 }
 
