@@ -67,6 +67,13 @@ def test_options_and_the_users_own_pass_reach_inductor(device):
         torch.compile(torch.sin, backend=ws.backend, options={"no_such": 1})(torch.ones(1))
 
 
+def test_logsumexp_is_traced_as_plain_pytorch_but_exported_as_an_operator(device):
+    module, x, graphs = ws.nn.LogSumExp(1), torch.randn(3, 4, device=device), []
+    torch.compile(module, backend=lambda graph, _: graphs.append(graph) or graph)(x)
+    assert "torch.ops.warpsmith" not in graphs[0].code
+    assert "torch.ops.warpsmith" in torch.export.export(module, (x,), strict=True).graph_module.code
+
+
 def test_a_cpu_has_no_regions():
     (region,) = ws.explain(normalize, torch.randn(15, 64)).regions
     assert region.reason == "no kernels serve torch.float32 on cpu"
