@@ -1,10 +1,11 @@
 import pytest
 import torch
-from kernels.conftest import emulated, has_kernels  # noqa: F401
 from torch._subclasses import FakeTensorMode
 
 from warpsmith.backend import fusion
 from warpsmith.runtime import gpu
+
+from ..kernels.conftest import emulated, has_kernels  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

@@ -6,6 +6,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+from warpsmith.runtime import portable
+
 from .comparing import assert_as_accurate_as_eager, compile_all_regions
 from .functions import causal_loss, log_prob_and_entropy, wide
 
@@ -54,7 +56,7 @@ def test_a_variance_by_hand_is_welfords_and_survives_a_large_mean(device):
 
 def test_explicit_casts_round_and_overflow(device):
     def function(x):
-        return (x * 1000).half().float().sum(1), (x.bfloat16().float() - x).abs().sum(1)
+        return (x * 1000).half().abs().float().sum(1), (x - x.bfloat16().abs()).relu().sum(1)
 
     x = torch.randn(2, 256, device=device)
     x[0, 0] = 100
@@ -74,6 +76,23 @@ def test_views_that_split_and_join_dimensions(device):
 def test_a_weight_for_each_channel_of_a_group(device):
     x, weight, bias = (torch.randn(shape, device=device) for shape in ((2, 6, 5, 8), 6, 6))
     assert "mul" in check(lambda x, *affine: F.group_norm(x, 2, *affine), x, weight, bias)
+
+
+@pytest.mark.parametrize(
+    ("function", "length", "dtype", "kernel"),
+    [
+        (lambda x, _: x.softmax(1), 60_001, torch.float32, "cooperative"),
+        (lambda x, _: x / x.abs().amax(1, True), 60_001, torch.float32, "cooperative"),
+        (lambda x, i: x.softmax(1).scatter(1, i, 0.0), 60_001, torch.float32, "apply"),
+        (lambda x, _: (x * 0.5).log_softmax(1), 50_001, torch.bfloat16, "resident"),
+    ],
+)
+def test_long_rows(function, length, dtype, kernel, emulated):
+    x = torch.randn(3, length).to(dtype)
+    x[0, 9:] = -math.inf
+    with portable():  # With no clusters, these rows count as long.
+        check(function, x, torch.randint(length, (3, 1)))
+    assert kernel in emulated
 
 
 def test_the_gradient_of_a_maximum_finds_its_element(device):
