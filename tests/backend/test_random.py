@@ -16,7 +16,7 @@ from .draws import draw
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("backend")]
 
-DRAWS = int(os.environ.get("WARPSMITH_TEST_DRAWS", "4"))
+DRAWS = int(os.environ.get("WARPSMITH_TEST_DRAWS", "6"))
 LONGEST = {"cpu": 20_000, "cuda": 400_000}
 
 

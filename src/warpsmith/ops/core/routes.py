@@ -55,7 +55,7 @@ def is_plain(lead: Tensor, *others: Tensor) -> bool:
 
 def can_be_fused() -> bool:
     """Whether torch.compile is tracing the call, and would fuse a definition with its neighbours.
-    An exported program may never be compiled. Dynamo took `is_exporting()` for true up to 2.11."""
+    An exported program may never be compiled. In 2.11 Dynamo takes `is_exporting()` for true."""
     return torch.compiler.is_compiling() and not torch.compiler._is_exporting_flag
 
 
