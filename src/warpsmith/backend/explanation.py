@@ -6,13 +6,15 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from functorch.compile import make_boxed_func
 from torch import Tensor
 from torch._functorch import config
+from torch._functorch._aot_autograd.utils import make_boxed_func
 from torch._inductor.compile_fx import compile_fx
 from torch.fx import GraphModule
 
 from warpsmith.backend.fusion import Decision, fuse
+
+_EARLY_BACKWARD = "force_non_lazy_backward_lowering"  # torch 2.9 lacks it.
 
 
 @dataclass(frozen=True, repr=False)
@@ -45,7 +47,7 @@ def explain(function: Callable[..., Any], *inputs: Any, source: bool = False) ->
     regions: list[Decision] = []
     torch.compiler.reset()
     try:
-        with config.patch(force_non_lazy_backward_lowering=True):
+        with config.patch({_EARLY_BACKWARD: True} if hasattr(config, _EARLY_BACKWARD) else {}):
             torch.compile(function, backend=without_codegen(regions), dynamic=False)(*inputs)
     finally:
         torch.compiler.reset()
