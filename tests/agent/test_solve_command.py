@@ -44,7 +44,7 @@ def test_from_a_build_error_through_a_wrong_answer_to_a_timed_pass(
     [episode] = json.loads(done.out)["episodes"]
     verdict = episode["verdict"]
     assert (episode["ending"], episode["fallback"], episode["turns"]) == ("submitted", False, 4)
-    assert verdict["device"] == device
+    assert verdict["device"].partition(":")[0] == device
     assert verdict["speedup"] == pytest.approx(verdict["reference_time_us"] / verdict["time_us"])
     assert [kernel["own"] for kernel in verdict["kernels"]].count(True) == 1
 

@@ -71,6 +71,18 @@ def test_large_mixtures(shape, components, parameters, others, emulated):
     assert emulated == TILED | others
 
 
+def test_the_shares_add_up_to_one_however_large_log_p_is():
+    """The samples' gradient is a small difference between the mixture's slope and q's."""
+    samples, *parameters = inputs_for((60, 636), 7, [()] * 5)
+
+    def gradient(x, *parameters):
+        evidence = ws.importance_sampling(x.requires_grad_(), *parameters).log_evidence
+        return torch.autograd.grad(evidence, x)[0]
+
+    exact = gradient(samples.double(), *(p.double() for p in parameters))
+    assert (gradient(samples, *parameters) - exact).norm() < 2e-4 * exact.norm()
+
+
 def test_a_small_mixture_stays_with_the_fused_kernels(emulated):
     check(inputs_for((100, 12), 5))
     assert emulated == FUSED

@@ -1,11 +1,14 @@
 """Both passes of a training step repeat from their fast paths, on new tensors."""
 
+import weakref
+
 import pytest
 import torch
 from ops.cases import OPERATORS
 from ops.checks import assert_alike, cast, forward_backward
 
 import warpsmith as ws
+from warpsmith.ops.token_log_probs import linear
 from warpsmith.runtime.loaded_plan import LoadedPlan
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("direct")]
@@ -52,3 +55,17 @@ def test_each_alignment_has_its_own_path(monkeypatch):
     check_rows()
     monkeypatch.setattr(LoadedPlan, "__call__", None)
     check_rows()
+
+
+def test_a_pass_of_many_plans_keeps_no_tensor_alive(monkeypatch):
+    def noting(*arguments):
+        chunks.append(weakref.ref((gradient := slice_gradient(*arguments)).untyped_storage()))
+        alive.append(sum(chunk() is not None for chunk in chunks))
+        return gradient
+
+    chunks, alive, slice_gradient = [], [], linear.slice_gradient
+    monkeypatch.setattr(linear, "slice_gradient", noting)
+    monkeypatch.setattr(linear, "CHUNK_BYTES", {"cpu": 1, "cuda": 1})
+    hidden, weight = torch.randn(9, 8, requires_grad=True), torch.randn(1024, 8)
+    ws.linear_token_log_probs(hidden, weight, torch.arange(9)).log_prob.sum().backward()
+    assert alive == [1] * 4

@@ -299,6 +299,13 @@ def test_reductions_copy_nothing(device, name, dim, layout):
 
 
 @on("cuda")
+def test_the_linear_head_holds_two_chunks_at_most(device):
+    hidden, weight = (randn((rows, 64), torch.bfloat16, device) for rows in (4096, 151936))
+    inputs = {"hidden": hidden, "weight": weight, "labels": torch.arange(4096, device=device)}
+    assert extra_memory(lambda: forward_backward(ws.linear_token_log_probs, inputs)) < 530 * MIB
+
+
+@on("cuda")
 def test_the_losses_copy_no_logits(device):
     logits = randn((4, 257, 50257), torch.bfloat16, device)[:, :-1]
     inputs = {"logits": logits, "labels": torch.randint(50257, (4, 257), device=device)[:, 1:]}

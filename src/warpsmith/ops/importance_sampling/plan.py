@@ -41,7 +41,8 @@ LARGE_TABLE_BYTES = 2**14  # Every block fills its own, and must find room for i
 SCRATCH_BYTES = 24 * 2**20
 
 MOST_WARP_SUMS = 12288  # With more, only half of the backward pass's warps fit in the scratch.
-MOST_WIDE_GAUSSIANS = 4  # A wide layout loads the samples again for each.
+TILE_DIMS = 64  # With more, the tiled backward pass is faster from MOST_WIDE_TERMS of K·D on.
+MOST_WIDE_TERMS = 2000
 # With no backward pass to match, the fused kernel keeps larger mixtures if they have few dimensions
 # or a table that stays in the caches, and if the samples fill the GPU.
 FEW_DIMS = 32
@@ -97,8 +98,9 @@ class _Problem(Problem):
 
     @property
     def is_large(self) -> bool:
-        reloads = self.chunks > 1 and self.gaussians > MOST_WIDE_GAUSSIANS
-        return reloads or self.warp_sums > MOST_WARP_SUMS
+        dim = self.sizes[2]
+        fills_tiles = dim > TILE_DIMS and self.gaussians * dim > MOST_WIDE_TERMS
+        return fills_tiles or self.warp_sums > MOST_WARP_SUMS
 
     def streams_well(self, gpu: Gpu) -> bool:
         batches, count, dim = self.sizes

@@ -77,7 +77,7 @@ def plan_backward(
     axes = axes_of(x.shape, x.strides, out.strides, *strides)
     along, *rest = merge_axes((axes[d] for d in dims), by=1) or [unit_axis(5)]
     across = [axes[d] for d in range(-len(axes), 0) if d not in dims] + rest
-    policy = Policy(_SOURCE, instance("LogSumExpBackward", x.dtype))
+    policy = Policy(_SOURCE, instance("LogSumExpBackward", x.dtype), heavy=True)
     return plan_apply(gpu, Lines.cut(policy, along, across, [x], [out]))
 
 

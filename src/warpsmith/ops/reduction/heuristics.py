@@ -89,7 +89,7 @@ def _rows_suit_registers(gpu: Gpu, lines: Lines) -> bool:
     tiling, float32 = registers.streaming_tiling(lines), lines.itemsize == 4
     least_fill = 0.85 if float32 or tiling.line_threads > BLOCK // 2 else 0.93
     full = lines.vecs >= least_fill * tiling.vecs * tiling.line_threads
-    busy = tiling.vecs == STREAMING_VECS or not lines.ragged
+    busy = tiling.vecs >= STREAMING_VECS or not lines.ragged
     suits = full and busy and (float32 or tiling.line_threads <= BLOCK)
     reach = 64 if tiling.line_threads >= WARP else 20
     return suits or tiling.splits > 1 or _is_small(gpu, lines, reach)

@@ -46,6 +46,8 @@ class Policy(NamedTuple):
     """At least the size of its `Factor`, in whole vectors."""
     padded: bool = False
     """Whether it has a `kPadding`."""
+    heavy: bool = False
+    """Whether a thread waits for lookups before or after its elements. It then gets more of them."""
 
     def kernel(self, template: str, *options: str | int) -> KernelInstance:
         sizes = f"STATE_BYTES={self.state_bytes}", f"FACTOR_BYTES={self.factor_bytes}"

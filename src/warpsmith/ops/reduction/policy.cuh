@@ -31,8 +31,6 @@
 //
 //   Total              a wider State, in which `merge` adds up the parts of a split line
 //   results(factor)    the line's Results, if those are not the Factor itself
-//   rebase(factor, own)  the factor for a thread whose own elements gave the state `own`. With
-//                      it, `apply` can use what `add` computed, and that then stays in registers.
 //   kBatch             the most elements of a batch in registers, a power of two from 8 on. What
 //                      `add` computes in one visit and uses in the next takes a register for each.
 //   kPadding           a first input that changes no state if all others are zero. `each` then

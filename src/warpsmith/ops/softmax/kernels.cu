@@ -23,13 +23,6 @@ struct Softmax : Policy {
     return {state.top, kLog ? logf(sum) : ptx::reciprocal(sum)};
   }
 
-  // Spares the second exponential, which would bound the speed in 16 bits.
-  __device__ static Factor rebase(Factor factor, ExpSum own)
-    requires(!kLog)
-  {
-    return {own.top, factor.norm * fast_exp(own.top - factor.top)};
-  }
-
   __device__ static Floats<1> apply(Factor factor, auto x, const auto&) {
     const float shifted = x - factor.top;
     return {kLog ? shifted - factor.norm : fast_exp(shifted) * factor.norm};

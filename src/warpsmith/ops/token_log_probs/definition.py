@@ -141,4 +141,4 @@ def _locate(labels: Tensor, logits: Tensor, options: Options) -> tuple[Tensor, T
     """An index that is safe to use, and where it is not the label's."""
     index = labels.long() - (options.vocab_start or 0)
     safe = index.clamp(0, logits.shape[-1] - 1)
-    return safe, safe != index
+    return safe, ~safe.eq(index)  # A DTensor has no != in torch 2.11.

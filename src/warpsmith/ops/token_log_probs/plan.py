@@ -34,7 +34,7 @@ def _policy(name: str, options: Options, state_bytes: int) -> Policy:
     labels = (options.ignore_index, int(start is not None), start or 0)
     scales = (softcap, 1 / softcap, 1 / options.temperature)
     scalars = (*labels, *scales, options.label_smoothing, options.z_loss)
-    return Policy(_SOURCE, name, scalars, state_bytes)
+    return Policy(_SOURCE, name, scalars, state_bytes, heavy=True)
 
 
 def _plan(

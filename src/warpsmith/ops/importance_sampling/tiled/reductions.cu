@@ -45,14 +45,14 @@ struct Densities {
     return densities;
   }
 
-  __device__ float log_p() const {
+  __device__ ExpSum p() const {
     ExpSum sum;
     item.for_each(components, 4, [&](int k) {
       const Float4 densities = load(k), log_weights = Float4::load(chunk.log_weights() + k);
       sum.add<4>(
           [&](int j) { return k + j < components ? densities[j] + log_weights[j] : -kInfinity; });
     });
-    return item.sum(sum).log();
+    return item.sum(sum);
   }
 
   __device__ float log_q() const {
@@ -67,7 +67,7 @@ struct Densities {
 // log p, or if there is a q, the log weights that ../forward.cu makes an estimate from.
 __global__ void mix(const ForwardTensors tensors, const Shape shape) {
   const Densities row(tensors.in, shape);
-  const float log_p = row.log_p();
+  const float log_p = row.p().log();
   if (!row.item.leads) return;
   const i64 n = row.chunk.sample(row.item.index);
   if (tensors.in.q_mu) {
@@ -82,7 +82,8 @@ __global__ void share(const BackwardTensors tensors, const Shape shape) {
   const Densities row(tensors.in, shape);
   const Item& item = row.item;
   const Chunk& chunk = row.chunk;
-  const float log_p = row.log_p();
+  const ExpSum p = row.p();
+  const float log_p = p.log(), log_sum = kLn2 * ptx::log2(p.sum);
   const i64 n = chunk.sample(item.index);
   float a;
   if constexpr (kTask == kLogProb) {
@@ -112,7 +113,11 @@ __global__ void share(const BackwardTensors tensors, const Shape shape) {
     UNROLL for (int j = 0; j < 4; ++j) {
       float ratio = log_p == -kInfinity ? -kInfinity : densities[j] - log_p;
       if (log_weights[j] == -kInfinity && ratio > kLargestLogRatio) ratio = kLargestLogRatio;
-      shares[j] = a * fast_exp(ratio + fmaxf(log_weights[j], kLeastLogWeight));
+      // With the very terms of the sum, the shares add up to 1 however log p was rounded. dx needs
+      // that, since it is a small difference between their slopes and q's.
+      const bool usual = log_weights[j] >= kLeastLogWeight && log_p != -kInfinity;
+      const float log_share = densities[j] + log_weights[j] - p.top - log_sum;
+      shares[j] = a * fast_exp(usual ? log_share : ratio + kLeastLogWeight);
       if (k + j >= row.components) shares[j] = k + j < chunk.gaussians ? -a : 0.0f;
     }
     chunk.shares().store(item.index, k, shares);

@@ -34,7 +34,6 @@ __global__ void __launch_bounds__(512)
   tile.load(tile.split);
   typename Op::State states[Tile::kLines] = {};
   tile.add_to(states);
-  const auto own = states[0];
   sum_lines<true, Tile>(states);
   if constexpr (kClustered)
     states[0] = sum_cluster(states[0], states_of_blocks, tile.split, shape.splits);
@@ -44,11 +43,7 @@ __global__ void __launch_bounds__(512)
   if (tile.live && tile.line_thread == 0 && tile.split == 0) {
     write_results(tile.line(), factors, shape.across[0].stride);
   }
-  if constexpr (Tile::kFitsAsFloats && requires { Op::rebase(factors[0], own); }) {
-    factors[0] = Op::rebase(factors[0], own);
-  } else {
-    tile.keep_packed(kClustered ? 0 : shape.splits - 1);  // A cluster's wait hides them enough.
-  }
+  tile.keep_packed(kClustered ? 0 : shape.splits - 1);  // A cluster's wait hides them enough.
   tile.template store<true>(factors);
 }
 

@@ -14,6 +14,7 @@ RESIDENT_VECS = 16  # 64 registers of data, over all inputs.
 # A block's tiles are bounded to shorten the last wave, and a thread's chain of float additions.
 MOST_ROW_TILES = 8
 MOST_COLUMN_TILES = 64  # Each split of a column leaves a state for every line of the block.
+HEAVY_BLOCKS_PER_SM = 3  # With so many rows, merging split ones costs more than it gains.
 ELEMENT_COLUMNS = 128  # In a block, so that few of its sectors are shared with a neighbour.
 
 
@@ -30,7 +31,8 @@ class Tiling(NamedTuple):
 def plan_reduce(gpu: Gpu, lines: Lines) -> Plan:
     tiling = streaming_tiling(lines)
     tiles = tiling.splits
-    wanted = ceil_div(BLOCKS_PER_SM * gpu.sms, ceil_div(lines.groups, tiling.block_lines))
+    per_sm = HEAVY_BLOCKS_PER_SM if _is_long_and_heavy(lines) else BLOCKS_PER_SM
+    wanted = ceil_div(per_sm * gpu.sms, ceil_div(lines.groups, tiling.block_lines))
     # A second launch costs about what a few tiles do.
     most = MOST_ROW_TILES if lines.rows else MOST_COLUMN_TILES
     each = clamp(ceil_div(tiles, wanted), 2, most) if tiles > 4 else tiles
@@ -46,8 +48,13 @@ def plan_apply(lines: Lines) -> Plan:
         return Plan((_launch(lines, "apply", streaming_tiling(lines)),))
     steps = "Vectors" if lines.vectorized else "Shifted"
     lines = replace(lines, vectorized=True)
-    # Light threads keep the stores close behind the loads.
-    return Plan((_launch(lines, "apply", _tiling(lines, 1, LARGEST_BLOCK), steps=steps),))
+    if steps == "Shifted":
+        tiling = _tiling(lines, STREAMING_VECS, BLOCK // 2)
+    elif lines.policy.heavy:
+        tiling = _tiling(lines, STREAMING_VECS if lines.itemsize == 2 else 2, BLOCK)
+    else:  # Light threads keep the stores close behind the loads.
+        tiling = _tiling(lines, 1, LARGEST_BLOCK)
+    return Plan((_launch(lines, "apply", tiling, steps=steps),))
 
 
 def plan_resident(lines: Lines, tiling: Tiling) -> Plan:
@@ -56,8 +63,11 @@ def plan_resident(lines: Lines, tiling: Tiling) -> Plan:
 
 def streaming_tiling(lines: Lines) -> Tiling:
     if lines.rows:  # As many threads as leave the last tile about as full as the others.
-        tiles = ceil_div(lines.vecs, STREAMING_VECS * LARGEST_BLOCK)
-        return _tiling(lines, STREAMING_VECS, ceil_div(lines.vecs, STREAMING_VECS * tiles))
+        vecs, block = STREAMING_VECS, LARGEST_BLOCK
+        if _is_long_and_heavy(lines):  # With more axes to locate, registers are short already.
+            vecs, block = (2 * vecs, BLOCK) if len(lines.across) == 1 else (vecs, BLOCK // 2)
+        tiles = ceil_div(lines.vecs, vecs * block)
+        return _tiling(lines, vecs, ceil_div(lines.vecs, vecs * tiles))
     width = min(next_power_of_two(lines.groups), WARP if lines.vectorized else ELEMENT_COLUMNS)
     # A block that spans several slabs takes short runs from each. Long columns can fill it alone.
     in_a_slab = next_power_of_two(lines.across[0].size // lines.lines_per_thread)
@@ -74,8 +84,6 @@ def resident_tiling(gpu: Gpu, lines: Lines) -> Tiling | None:
         for vecs, block in choices:
             may_cluster = gpu.hopper and vecs == most_vecs
             splits = ceil_div(lines.vecs, vecs * block)
-            if may_cluster and vecs == RESIDENT_VECS and lines.itemsize == 2:
-                splits = max(splits, 2)  # Without a cluster, this kernel unpacks early and spills.
             if splits <= (LARGEST_CLUSTER if may_cluster else 1):
                 return _tiling(lines, vecs, ceil_div(lines.vecs, vecs * next_power_of_two(splits)))
         return None
@@ -86,6 +94,12 @@ def resident_tiling(gpu: Gpu, lines: Lines) -> Tiling | None:
             if lines.vecs <= vecs * block // width:
                 return _tiling(lines, vecs, block // width, block)
     return None
+
+
+def _is_long_and_heavy(lines: Lines) -> bool:
+    """Such a row gets a smaller block, since a block idles while one thread concludes it."""
+    long = lines.rows and lines.vectorized and lines.vecs > STREAMING_VECS * LARGEST_BLOCK
+    return long and lines.policy.heavy and not lines.maps
 
 
 def _tiling(lines: Lines, vecs: int, most_threads: int, block: int = BLOCK) -> Tiling:

@@ -36,7 +36,6 @@ class LineTile {
  public:
   static constexpr bool kRows = kPeeled || kWalk == kRowElements;
   static constexpr int kLines = kWalk == kColumnVectors ? kVecSize : 1;
-  static constexpr bool kFitsAsFloats = kRows && kUnits * kUnitLength <= 64;
 
   const int line_thread = kRows ? threadIdx.x : threadIdx.y;
   const int line_threads = kRows ? blockDim.x : blockDim.y;
