@@ -99,14 +99,18 @@ def _attribute(launch: Launch, gpu: Gpu) -> _Attribute | None:
 
 def pack(fields: Fields) -> bytes:
     """The bytes of the C++ struct that `fields` stands for."""
-
-    def leaves(fields: Fields) -> Iterator[int | float]:
-        for field in fields:
-            yield from leaves(field) if isinstance(field, tuple) else (field,)
-
-    values = list(leaves(fields))
-    codes = "".join("f" if isinstance(value, float) else "q" for value in values)
+    values = _leaves(fields, [])
+    codes = "".join(["f" if isinstance(value, float) else "q" for value in values])
     return struct.pack(f"@{codes}0q", *values)
+
+
+def _leaves(fields: Fields, found: list[int | float]) -> list[int | float]:
+    for field in fields:
+        if isinstance(field, tuple):
+            _leaves(field, found)
+        else:
+            found.append(field)
+    return found
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Launch plans: plain data, made by pure functions of a GPU and of the tensors' layouts."""
 
+import functools
 import math
 from dataclasses import dataclass
 from pathlib import Path
@@ -92,6 +93,7 @@ _CPP_TYPES = {
 }
 
 
+@functools.lru_cache(4096, typed=True)
 def instance(template: str, *arguments: str | int | torch.dtype) -> str:
     """`instance("reduce", torch.float32, 4, True)` is `"reduce<float, 4, true>"`."""
 

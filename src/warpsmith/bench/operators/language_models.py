@@ -142,23 +142,26 @@ class CrossEntropy(TokenLogProbs):
     operator = "cross_entropy"
 
     softcap: float | None = None
+    smoothing: float = 0.0
 
     @property
     def label(self) -> str:
-        return super().label + (f" cap {self.softcap:g}" if self.softcap else "")
+        options = {"cap": self.softcap, "smoothing": self.smoothing}
+        return super().label + "".join(f" {k} {v:g}" for k, v in options.items() if v)
 
     def cotangents(self, generator: torch.Generator, outputs: Tensors) -> Tensors:
         return (torch.ones_like(outputs[0]),)  # As from loss.backward(), which saves Liger a pass.
 
     def ours(self, *inputs: Tensor) -> Tensor:
-        return ws.cross_entropy(*inputs, softcap=self.softcap)
+        return ws.cross_entropy(*inputs, softcap=self.softcap, label_smoothing=self.smoothing)
 
     def plain(self, *inputs: Tensor) -> Tensor:
         return self._loss(*inputs, reduction="mean")
 
     def rivals(self) -> list[Rival]:
-        liger = Rival("liger", "liger_cross_entropy", {"softcap": self.softcap})
-        return [liger] if self.softcap else [liger, Rival("quack", "cross_entropy")]
+        options = {"softcap": self.softcap, "label_smoothing": self.smoothing}
+        liger = Rival("liger", "liger_cross_entropy", options)
+        return [liger] if any(options.values()) else [liger, Rival("quack", "cross_entropy")]
 
     def reference(self, inputs: Tensors, backward: bool) -> Function:
         return lambda *whole: self._in_slices(self._loss, whole).mean()
@@ -167,7 +170,9 @@ class CrossEntropy(TokenLogProbs):
         logits, labels = inputs
         z = logits.to(accumulator(logits.dtype))
         z = self.softcap * torch.tanh(z / self.softcap) if self.softcap else z
-        return functional.cross_entropy(z, labels, reduction=reduction)
+        return functional.cross_entropy(
+            z, labels, reduction=reduction, label_smoothing=self.smoothing
+        )
 
     @classmethod
     def standard(cls) -> list[Workload]:
@@ -176,6 +181,7 @@ class CrossEntropy(TokenLogProbs):
         return [
             *(Workload(case, _AT_THE_LIMIT, _AT_THE_LIMIT) for case in cases),
             Workload(cls(4096, 262144, softcap=30.0), ahead, ahead),
+            Workload(cls(8192, 151936, smoothing=0.1), ahead, ahead),
         ]
 
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ class Policy(NamedTuple):
     padded: bool = False
     """Whether it has a `kPadding`."""
     heavy: bool = False
-    """Whether a thread waits for lookups before or after its elements. It then gets more of them."""
+    """Whether a thread waits for lookups before or after its elements, and so gets more."""
 
     def kernel(self, template: str, *options: str | int) -> KernelInstance:
         sizes = f"STATE_BYTES={self.state_bytes}", f"FACTOR_BYTES={self.factor_bytes}"
@@ -164,7 +165,7 @@ class Lines:
         """The workspace through which a reduction hands its factors to `apply`."""
         return self.count * self.policy.factor_bytes * self.maps
 
-    @property
+    @cached_property
     def count(self) -> int:
         return math.prod(axis.size for axis in self.across)
 
@@ -191,7 +192,7 @@ class Lines:
         """The number of lines, where those that one vector spans count as one."""
         return self.count // self.lines_per_thread
 
-    @property
+    @cached_property
     def vecs(self) -> int:
         """How many vectors of four registers hold one of the `groups`."""
         size = max(self.along.size, 1)  # An empty line still has a result to write.

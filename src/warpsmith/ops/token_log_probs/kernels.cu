@@ -130,14 +130,13 @@ struct TokenLogProbsBackward : OfLogits<T, kCapped> {
   }
 };
 
-template <int kWeights>
-__device__ float class_weight(const auto& line, i64 index) {
-  return has<kWeights>(line) ? read<kWeights>(line, index) : 1.0f;
-}
+// Label smoothing spreads some of the target over all classes, evenly or by their weights.
+enum Smoothing { kUnsmoothed, kEven, kByWeight };
 
 // loss = -(1 - smoothing) · w · log p at the label - smoothing / V · S + z_loss · logsumexp²
-template <class T, class Index, bool kCapped, bool kSmoothed>
+template <class T, class Index, bool kCapped, Smoothing kSmoothing>
 struct CrossEntropy : OfLogits<T, kCapped> {
+  static constexpr bool kSmoothed = kSmoothing != kUnsmoothed;
   using Base = OfLogits<T, kCapped>;
   using Results = List<float, float, float, float, float>;
   using Lookups = List<Index, float>;
@@ -158,7 +157,7 @@ struct CrossEntropy : OfLogits<T, kCapped> {
     batch.exps.raise(Base::largest(each, line));
     each([&](auto logit) {
       const float d = Base::capped(logit, line) - batch.exps.top;
-      const float weight = class_weight<kWeights>(line, logit.index);
+      const float weight = kSmoothing == kByWeight ? read<kWeights>(line, logit.index) : 1.0f;
       batch.exps.sum += fast_exp(d), batch.mass += weight, batch.moment += weight * d;
     });
     state = state + batch;
@@ -169,7 +168,8 @@ struct CrossEntropy : OfLogits<T, kCapped> {
     if (label.ignored) return {};
     const auto [exps, mass, moment] = SmoothedSum{state};
     const auto [log_prob, logsumexp, log_sum] = Base::token(exps.top, exps.sum, label, line);
-    const float weight = label.inside ? class_weight<kWeights>(line, label.index) : 1.0f;
+    const float weight =
+        label.inside && has<kWeights>(line) ? read<kWeights>(line, label.index) : 1.0f;
     const float smoothing = line.scalars.smoothing, z_loss = line.scalars.z_loss;
     float loss = (smoothing - 1.0f) * weight * log_prob;
     if constexpr (kSmoothed) loss -= smoothing / line.along.size * (moment - mass * log_sum);
@@ -178,8 +178,9 @@ struct CrossEntropy : OfLogits<T, kCapped> {
   }
 };
 
-template <class T, class Index, bool kCapped, bool kSmoothed>
+template <class T, class Index, bool kCapped, Smoothing kSmoothing>
 struct CrossEntropyBackward : OfLogits<T, kCapped> {
+  static constexpr bool kSmoothed = kSmoothing != kUnsmoothed;
   using Base = OfLogits<T, kCapped>;
   using Outputs = List<T>;
   using Lookups = List<float, float, float, float, float, Index, float>;
@@ -202,7 +203,7 @@ struct CrossEntropyBackward : OfLogits<T, kCapped> {
   }
 
   __device__ static Floats<1> apply(const Factor& factor, auto logit, const auto& line) {
-    const float spread = factor.on_weight * class_weight<kWeights>(line, logit.index);
-    return Base::gradient(factor, logit, kSmoothed ? spread : -0.0f, line);
+    const float weight = kSmoothing == kByWeight ? read<kWeights>(line, logit.index) : 1.0f;
+    return Base::gradient(factor, logit, kSmoothed ? factor.on_weight * weight : -0.0f, line);
   }
 };

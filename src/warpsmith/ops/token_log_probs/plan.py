@@ -23,7 +23,8 @@ def plan_token_log_probs(gpu: Gpu, logits: View, *rest: Any) -> Plan:
 def plan_cross_entropy(gpu: Gpu, logits: View, *rest: Any) -> Plan:
     *others, labels, weight, options, backward = rest
     smoothed = options.label_smoothing > 0
-    arguments = (logits.dtype, labels.dtype, options.softcap is not None, smoothed)
+    smoothing = "kUnsmoothed" if not smoothed else "kByWeight" if weight else "kEven"
+    arguments = (logits.dtype, labels.dtype, options.softcap is not None, smoothing)
     name = instance("CrossEntropy" + "Backward" * backward, *arguments)
     policy = _policy(name, options, 16 if smoothed else 8)
     return _plan(gpu, policy, logits, [*others, labels], [weight], backward)
