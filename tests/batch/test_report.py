@@ -11,11 +11,13 @@ from typer.testing import CliRunner
 from warpsmith.batch import FolderError
 from warpsmith.batch.folder import Folder
 from warpsmith.batch.report import write_report
+from warpsmith.batch.report.comparison import write_comparison
 from warpsmith.batch.report.curve import HEIGHT, WIDTH, Curve
 from warpsmith.batch.report.runs import read_run
 from warpsmith.cli import app
 from warpsmith.common.diagnostics import Diagnostic
-from warpsmith.judge import Status, Verdict
+from warpsmith.judge import Kernel, Status, Verdict
+from warpsmith.judge.verdict import LargestError
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 
@@ -305,6 +307,49 @@ def test_runs_are_compared(batch, episodes, browser, tmp_path):
     cells = page.locator("#comparison tbody tr").first.locator("td").all_inner_texts()
     assert [cell.strip() for cell in cells] == ["level1/1_Name1", "pass 9.00×", "pass 2.00×", "–"]
     assert "1,280 tokens, 3 s" in page.inner_text("#comparison tr:has-text('sum')")
+
+
+def test_a_comparison_fits_its_window(episodes, browser, tmp_path):
+    path = episodes / "episodes/norm_sample_0.jsonl"
+    path.write_text(path.read_text().replace('"norm"', f'"{"conv_transposed_3D_" * 4}"'))
+    runs = [shutil.copytree(episodes, tmp_path / f"vendor_Model-{n}-Instruct") for n in range(4)]
+    page = browser.new_page(viewport={"width": 1000, "height": 1400})
+    page.goto(write_comparison(runs, tmp_path / "all.html").as_uri())
+
+    def in_sight(selector):
+        box = page.locator(selector).first.bounding_box()
+        return 0 <= box["x"] <= page.viewport_size["width"] - box["width"]
+
+    assert in_sight("#scores td:last-child") and in_sight("#comparison td:last-child")
+    page.set_viewport_size({"width": 420, "height": 1400})
+    photograph(page, "narrow-comparison")
+    assert in_sight("#comparison td") and in_sight("#comparison td:nth-child(2)")
+    page.locator("#comparison td:last-child").first.scroll_into_view_if_needed()
+    assert in_sight("#comparison td")
+
+
+def test_a_comparison_names_the_runs_with_unfinished_episodes(episodes, batch, tmp_path):
+    page = write_comparison([episodes, batch], tmp_path / "all.html").read_text()
+    assert page.count("count as failures") == 1 and "run has unfinished episodes (1)" in page
+
+
+def test_a_run_that_is_named_twice_is_one_run(batch, tmp_path):
+    again, out = batch / ".." / batch.name, tmp_path / "one.html"
+    CliRunner().invoke(app, ["report", str(batch), str(again), "--out", str(out)])
+    assert "Warpsmith batch" in out.read_text()
+
+
+def test_a_row_shows_the_largest_error_of_all_and_no_time_from_a_cpus_profiler(batch, visit):
+    first = next(record for record in Folder(batch).records() if "1_Name1" in record.problem)
+    facts = {"max_error": 1e-8, "largest_error": LargestError(3e-5, "a large offset")}
+    facts |= {"device": "cpu", "kernels": (Kernel("aten::ones", 1, 494.0, False),)}
+    verdict = dataclasses.replace(first.verdict, **facts)
+    Folder(batch).add_record(dataclasses.replace(first, verdict=verdict))
+    page = visit(batch)
+    page.click("text=level1/1_Name1")
+    assert "3.0e-5, with a large offset" in page.inner_text(".facts")
+    page.click("text=Kernels (1)")
+    assert "494" not in page.inner_text(".kernels")
 
 
 def test_an_unfinished_run_shows_none_of_the_run_before_it(work, scripted, monkeypatch):

@@ -18,7 +18,8 @@ from warpsmith.common.storage import FolderError, write_atomically
 
 def runs_in(folder: Path) -> list[Path]:
     """The runs of a sweep over several models, or else the folder itself."""
-    is_run = any((folder / name).exists() for name in (RESULTS, SOLVE_PLAN))
+    # A run that never got an answer leaves its plan behind, and a sweep may follow it there.
+    is_run = (folder / RESULTS).exists() or _has_turns(folder)
     inner = [] if is_run else sorted(plan.parent for plan in folder.glob(f"*/{SOLVE_PLAN}"))
     return inner or [folder]
 
@@ -31,7 +32,7 @@ def write_comparison(
     names = names if len(set(names)) == len(names) else list(map(str, folders))
     runs, empty = {}, []
     for name, folder in zip(names, folders, strict=True):
-        if (folder / SOLVE_PLAN).exists() and not any(folder.glob("episodes/*.jsonl")):
+        if (folder / SOLVE_PLAN).exists() and not _has_turns(folder):
             empty.append(f"{name} has no turn yet, and is left out.")
         else:
             runs[name] = read_run(folder, note)
@@ -54,6 +55,10 @@ def write_comparison(
     )
     write_atomically(out, page)
     return out
+
+
+def _has_turns(folder: Path) -> bool:
+    return any(folder.glob("episodes/*.jsonl"))
 
 
 def _problem(row: Row) -> str:
@@ -96,6 +101,12 @@ def _differences(runs: dict[str, Run]) -> list[str]:
         if len({value for each in values.values() for value in each}) > 1:
             listed = "; ".join(f"{name} has {', '.join(v)}" for name, v in values.items() if v)
             said.append(f"The {label} differ, so the speedups don't compare: {listed}.")
+    for name, run in runs.items():
+        if stopped := sum(row.status == "unfinished" for row in run.rows):
+            said.append(
+                f"{name} has unfinished episodes ({stopped}). "
+                "They count as failures until the run is resumed."
+            )
     if len({frozenset(map(_problem, run.rows)) for run in runs.values()}) > 1:
         said.append("The runs have different problems, and each one's scores count only its own.")
     return said

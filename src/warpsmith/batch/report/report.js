@@ -172,8 +172,10 @@ function jumpTo(note) {
   return [button, " "];
 }
 
-function kernelTable(kernels) {
-  const cells = (tag, [first, ...rest]) => make("tr", "", make(tag, "", first), rest.map((c) => make(tag, "number", c)));
+// On a CPU the kernels' times come from a profiler, which distorts them.
+function kernelTable({ kernels, device }) {
+  const columns = device === "cpu" ? 2 : 3;
+  const cells = (tag, [first, ...rest]) => make("tr", "", make(tag, "", first), rest.slice(0, columns).map((c) => make(tag, "number", c)));
   return make(
     "table",
     "kernels",
@@ -187,6 +189,7 @@ function verdictView(row) {
   const notes = notesOf(verdict);
   const placed = notes.filter((note) => note.line);
   const source = data.sources[row.source];
+  const worst = verdict.largest_error;
   return [
     make("p", "prose", badge(row.status), " ", row.marks.map((mark) => [make("span", "status warning", mark), " "]), verdict.message),
     facts({
@@ -198,13 +201,13 @@ function verdictView(row) {
       "torch.compile": amount(verdict.compile_time_us, " µs"),
       "wall time": amount(verdict.wall_time_us, " µs"),
       "peak memory": verdict.peak_memory_bytes ? amount(verdict.peak_memory_bytes / 2 ** 20, " MiB") : "",
-      "largest error": verdict.max_error?.toExponential(1),
+      "largest error": worst?.size ? `${worst.size.toExponential(1)}, with ${worst.inputs}` : verdict.max_error?.toExponential(1),
       tolerance: verdict.tolerance?.toExponential(1),
       builds: [...new Set(verdict.builds.map((build) => build.route))].join(", "),
       seed: verdict.seed,
     }),
     verdict.notes.map((message) => noteBox({ message, tone: "neutral" })),
-    verdict.kernels.length > 0 && folded(`Kernels (${verdict.kernels.length})`, () => kernelTable(verdict.kernels)),
+    verdict.kernels.length > 0 && folded(`Kernels (${verdict.kernels.length})`, () => kernelTable(verdict)),
     verdict.output.trim() && folded("What it printed", () => make("pre", "box", verdict.output)),
     row.problem_source !== null && folded("The problem", () => listing(data.sources[row.problem_source])),
     source === undefined

@@ -30,7 +30,8 @@ def report(
         raise UsageError("give --out FILE, for the page that compares the runs")
     if out and out.is_dir():
         raise UsageError(f"--out takes a file, such as {out / NAME}")
-    runs = list(dict.fromkeys(run for folder in folders for run in comparison.runs_in(folder)))
+    found = (run for folder in folders for run in comparison.runs_in(folder))
+    runs = list({run.resolve(): run for run in found}.values())
     page = out or folders[0] / NAME
     if len(runs) > 1:
         comparison.write_comparison(runs, page, warn)
