@@ -7,8 +7,10 @@ from concurrent.futures import Future
 import pytest
 
 from warpsmith.agent import Settings
+from warpsmith.agent.folder import run_folders
 from warpsmith.agent.placement import EpisodeTools, Placement
 from warpsmith.agent.transcript import Transcript, Turn
+from warpsmith.batch.report.comparison import runs_in
 from warpsmith.common.source import read_source
 from warpsmith.judge import Options
 
@@ -130,6 +132,50 @@ def test_an_outage_inside_a_success_never_counts_against_the_model(
     assert len(turns()) == 1
 
 
+@pytest.mark.parametrize("code_given", [429, "429", "rate_limit_exceeded"])
+def test_a_rate_limit_inside_a_success_is_no_full_context(solve, server, code, turns, code_given):
+    error = {"code": code_given, "message": "Too many tokens, please wait before trying again."}
+    server.play(server.calls("static_check", code.right), *[server.streams({"error": error})] * 3)
+    assert "Too many tokens" in solve(retries=1).message
+    server.play(server.calls("submit_kernel", code.right))
+    assert solve().status == "pass"
+    assert [turn.forgotten for turn in turns()] == [0, 0]
+
+
+def test_a_failed_response_is_retried(solve, server, code, turns):
+    failed = {"status": "failed", "error": {"code": "server_error", "message": "Overloaded"}}
+    server.play(
+        server.streams({"type": "response.failed", "response": failed}),
+        server.streams({"type": "error", "code": "server_error", "message": "Overloaded"}),
+        response(server, "submit_kernel", code.right),
+    )
+    assert solve(api="responses").status == "pass"
+    assert len(turns()) == 1
+
+
+def test_a_model_that_needs_the_responses_api_says_so(solve, server):
+    words = "Function tools with reasoning_effort are not supported. Use /v1/responses instead."
+    server.play(server.fails(400, words))
+    assert "Use --api responses" in solve().message
+
+
+@pytest.mark.parametrize(
+    ("complaint", "wanted"),
+    [
+        ("Missing `reasoning_content` field in the assistant message.", "reasoning_content"),
+        ("Function call is missing a thought_signature.", "skip_thought_signature_validator"),
+    ],
+)
+def test_state_that_a_service_never_gave_is_filled_in(solve, server, code, complaint, wanted):
+    server.play(
+        server.calls("static_check", code.right),
+        server.fails(400, complaint),
+        server.calls("submit_kernel", code.right),
+    )
+    assert solve().status == "pass"
+    assert [wanted in str(request["messages"]) for request in server.requests[1:]] == [False, True]
+
+
 @pytest.mark.parametrize(
     "words",
     [
@@ -172,6 +218,7 @@ def test_the_model_is_told_what_is_timed_and_tried_and_how_far_off_it_is(solve, 
     system = server.requests[0]["messages"][0]["content"]
     assert "forward on new inputs is timed" in system and "a large offset" in system
     assert "The largest error is " in server.heard(1) and "µs" not in server.heard(1)
+    assert server.heard(1).count("largest error") == 1
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -190,6 +237,14 @@ def test_a_sweep_ends_in_one_report(warpsmith, server, code, problem, tmp_path, 
     page = (tmp_path / "sweep/report.html").read_text()
     assert "2 runs" in page and "org_good" in page and "1,100 tokens" in page
     assert "mistyped has no turn yet" in page
+
+
+def test_a_sweep_may_follow_a_run_that_got_no_answer(tmp_path):
+    (tmp_path / "a").mkdir()
+    for folder in (tmp_path, tmp_path / "a"):
+        (folder / "run.json").write_text("{}")
+    assert run_folders(tmp_path, ["a"]) == {"a": tmp_path / "a"}
+    assert runs_in(tmp_path) == [tmp_path / "a"]
 
 
 def test_episodes_spread_over_the_gpus_and_stay(problem):

@@ -55,6 +55,14 @@ def test_any_argument_gets_a_reply(call, text):
         assert reply.counts
 
 
+def test_the_static_check_names_each_reason_for_a_slow_build(call, code):
+    usual, slow = "#include <torch/extension.h>", ("<ATen/Parallel.h>", "<torch/script.h>")
+    text = code.cpp().replace(usual, "\n".join([usual, *(f"#include {name}" for name in slow)]))
+    reply = call("static_check", text)
+    assert "a minute or more" in reply.text
+    assert all(f"it includes {name}" in reply.text for name in slow)
+
+
 def test_with_no_gpu(call):
     specs, roofline = call("get_gpu_specs"), call("ert_roofline")
     assert specs.text.startswith("GPU specs for this machine: no GPU")

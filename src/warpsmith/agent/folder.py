@@ -89,7 +89,7 @@ def run_folders(out: Path, models: Sequence[str]) -> dict[str, Path]:
     folders = {model: out / _safe(model) for model in models}
     if len(folders) == 1:
         [(model, inner)] = folders.items()
-        joins_a_sweep = any(out.glob(f"*/{PLAN}")) and not (out / PLAN).exists()
+        joins_a_sweep = any(out.glob(f"*/{PLAN}")) and not _has_turns(out)
         return {model: inner if joins_a_sweep else out}
     if _has_turns(out) or (out / "results.jsonl").exists():
         raise UsageError(f"{out} holds a single run: give several models another --out")

@@ -253,7 +253,9 @@ class Toolbox:
 
 def _reply(name: str, report: Report, text: str | None = None) -> Reply:
     if isinstance(report, Verdict):
-        text = summarize(report).removeprefix(f"{report.status}: ")
+        # `max_error` is of the problem's own inputs alone, and would contradict the line below.
+        text = summarize(dataclasses.replace(report, max_error=None))
+        text = text.removeprefix(f"{report.status}: ")
     text = text or report.summary()
     if report.passed and isinstance(report, Verdict | Profile) and report.largest_error:
         first, _, rest = text.partition("\n")  # A long reply is cut at its end.

@@ -28,6 +28,7 @@ _CONTEXT_FULL = re.compile(
     ),
     re.IGNORECASE,
 )
+_RATE_LIMIT = re.compile(r"rate_?limit|too_many_requests|throttl", re.IGNORECASE)
 _HINTS = {
     401: "Check the API key",
     404: "Check --model and --api, and that --base-url ends in /v1",
@@ -59,8 +60,10 @@ class ErrorReply(Exception):
     @classmethod
     def inside_success(cls, error: object) -> Self:
         """Once a reply has begun with status 200, the true status can only come in its body."""
-        code = error.get("code") if isinstance(error, dict) else None
-        status = code if isinstance(code, int) and 400 <= code < 600 else 200
+        code = str(error.get("code")) if isinstance(error, dict) else ""
+        status = int(code) if re.fullmatch(r"[45][0-9][0-9]", code) else 200
+        if _RATE_LIMIT.search(code):  # Its words, such as "too many tokens", can be a context's.
+            status = 429
         return cls(status, json.dumps({"error": error}))
 
     @property
