@@ -185,6 +185,33 @@ def test_bottlenecks(seen, share, kind):
 
 
 @pytest.mark.parametrize(
+    ("reason", "wider_loads"),
+    [("global memory", True), ("barriers", False), ("earlier arithmetic", False)],
+)
+def test_advice_on_latency_suits_what_the_warps_wait_for(reason, wider_loads):
+    explanation = diagnose(launch(Counters(stalls={reason: 9})), GPU, 100, 0.1).explanation
+    assert reason in explanation and ("float4" in explanation) == wider_loads
+
+
+def test_advice_on_launches_and_blocks_needs_its_figures():
+    assert "Fusing" not in diagnose(launch(), GPU, 2, 0.1, launches=1).explanation
+    assert "3 launches" in diagnose(launch(), GPU, 2, 0.1, launches=3).explanation
+    assert diagnose(launch(blocks=8), GPU, 8, 0.1).kind != "too few blocks"
+
+
+@pytest.mark.parametrize(
+    ("device", "call_us", "shown"), [("cpu", 12, False), ("cpu", 480, True), ("cuda", 12, True)]
+)
+def test_times_that_are_mostly_a_cpu_profilers_own_are_not_shown(device, call_us, shown):
+    kernels = (Kernel("aten::ones", 1, 494.1, False),)
+    verdict = Verdict(
+        status=Status.PASS, message="", device=device, time_us=call_us, kernels=kernels
+    )
+    text = with_launches(verdict, [], GPU).summary()
+    assert "aten::ones" in text and ("494.1 µs" in text) == shown
+
+
+@pytest.mark.parametrize(
     ("changes", "warps"),
     [({}, 64), ({"registers": 252}, 8), ({"shared_bytes": 100 << 10}, 16), ({"blocks": 132}, 8)],
 )

@@ -153,6 +153,7 @@ def _from_verdict(verdict: Verdict) -> Profile:
         protocol=verdict.protocol,
         diagnostics=verdict.diagnostics,
         warnings=verdict.warnings,
+        device=verdict.device,
         device_name=verdict.device_name,
     )
     if not verdict.passed:

@@ -13,6 +13,15 @@ _SHORT_US = 4.0  # Under this, starting and draining the grid is most of a kerne
 _LONG_US = 20.0  # A shorter kernel mostly waits for its first loads, however many SMs it has.
 _SATURATED = 0.65
 _LOW_OCCUPANCY = 0.25
+_AGAINST_STALLS = {
+    "global memory": "Give each thread more independent work: wider loads such as float4, and "
+    "several in flight.",
+    "shared memory": "Reuse its values in registers. Special functions, such as exp and sqrt, "
+    "count as this wait too.",
+    "barriers": "Use fewer of them, and give a block's warps equal work between them.",
+    "the load queue": "Use fewer and wider loads and stores, such as float4.",
+    "earlier arithmetic": "Give each thread several independent chains, such as accumulators.",
+}
 
 
 class Bottleneck(NamedTuple):
@@ -70,8 +79,7 @@ def _suspects(
         reason = max(counters.stalls, key=counters.stalls.__getitem__)
         yield Bottleneck(
             "latency",
-            f"No unit is saturated, and warps mostly wait for {reason}. Give each thread more "
-            "independent work: wider loads such as float4, and several in flight.",
+            f"No unit is saturated, and warps mostly wait for {reason}. {_AGAINST_STALLS[reason]}",
         )
     yield Bottleneck(
         "unknown",

@@ -8,6 +8,8 @@ from warpsmith.common.report import Report
 from warpsmith.judge.profile.launch import Launch
 from warpsmith.judge.verdict import LargestError
 
+_MOST_OVERHEAD = 1.25  # A CPU's profiler adds tens to hundreds of µs to an operator.
+
 
 @dataclass(frozen=True, kw_only=True)
 class CostlyLine:
@@ -42,6 +44,7 @@ class Profile(Report):
     """A solution that does not pass has only the judge's status, message and diagnostics."""
 
     profiler: str | None = None
+    device: str | None = None
     device_name: str | None = None
     time_us: float | None = None
     reference_time_us: float | None = None
@@ -67,17 +70,22 @@ class Profile(Report):
         if self.empty_kernel_us:
             lines.append(f"An empty kernel takes {self.empty_kernel_us:,.1f} µs.")
         total_us = sum(kernel.time_us for kernel in self.kernels) or 1.0
+        timed = self.device != "cpu" or total_us <= _MOST_OVERHEAD * (self.time_us or total_us)
         for kernel in self.kernels[:most_kernels]:
-            lines += _describe(kernel, total_us)
+            lines += _describe(kernel, total_us, timed)
         if rest := self.kernels[most_kernels:]:
-            lines.append(f"and {len(rest)} more, {sum(k.time_us for k in rest):,.1f} µs in all")
+            in_all = f", {sum(k.time_us for k in rest):,.1f} µs in all" * timed
+            lines.append(f"and {len(rest)} more{in_all}")
         lines += (f"note: {note}" for note in self.notes)
+        if not timed:
+            lines.append("note: The kernels' times are left out: the profiler distorts them.")
         return printable("\n".join(lines))
 
 
-def _describe(kernel: KernelProfile, total_us: float) -> Iterator[str]:
+def _describe(kernel: KernelProfile, total_us: float, timed: bool) -> Iterator[str]:
     yield shorten(kernel.name.removeprefix("void "), 90) + ("" if kernel.own else " [PyTorch]")
-    facts = [f"{kernel.time_us:,.1f} µs ({kernel.time_us / total_us:.0%}), {kernel.launches}×"]
+    time = f"{kernel.time_us:,.1f} µs ({kernel.time_us / total_us:.0%}), " * timed
+    facts = [f"{time}{kernel.launches}×"]
     if kernel.bandwidth_gbps is not None:
         facts.append(_rate(kernel.bandwidth_gbps, kernel.share_of_limit))
     if kernel.occupancy is not None:
