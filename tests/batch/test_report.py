@@ -275,6 +275,23 @@ def test_a_narrow_window_shows_what_matters(episodes, visit):
         assert box["width"] > 70 and 0 <= box["x"] <= 420 - box["width"]
 
 
+def test_with_several_samples_each_score_says_which_it_counts(episodes, visit):
+    first = (episodes / "episodes/norm_sample_0.jsonl").read_text()
+    second = first.replace('"sample": 0', '"sample": 1')
+    (episodes / "episodes/norm_sample_1.jsonl").write_text(second)
+    labels = visit(episodes).locator(".tiles dt").all_inner_texts()
+    assert {"right, all samples", "fast_1, first sample"} <= set(labels)
+
+
+def test_a_comparison_says_where_the_gpus_differ(episodes, tmp_path):
+    runs = [shutil.copytree(episodes, tmp_path / gpu) for gpu in ("A100", "H100")]
+    for run in runs:
+        path = run / "episodes/norm_sample_0.jsonl"
+        named = f'"speedup": 1.5, "device_name": "{run.name}"'
+        path.write_text(path.read_text().replace('"speedup": 1.5', named))
+    assert "The GPUs differ" in write_comparison(runs, tmp_path / "all.html").read_text()
+
+
 def test_long_episodes_make_a_small_page(episodes, visit, monkeypatch):
     monkeypatch.setattr("warpsmith.batch.report.episodes._MOST_BYTES", 100_000)
     path, noise = (
