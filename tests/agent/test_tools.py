@@ -58,8 +58,11 @@ def test_any_argument_gets_a_reply(call, text):
 def test_the_static_check_names_each_reason_for_a_slow_build(call, code):
     usual, slow = "#include <torch/extension.h>", ("<ATen/Parallel.h>", "<torch/script.h>")
     text = code.cpp().replace(usual, "\n".join([usual, *(f"#include {name}" for name in slow)]))
-    reply = call("static_check", text)
+    reply = call(
+        "static_check", text.replace(usual, f"{usual}\n#if TORCH_VERSION_MAJOR > 1\n#endif")
+    )
     assert "a minute or more" in reply.text
+    assert "it tests the macro TORCH_VERSION_MAJOR" in reply.text
     assert all(f"it includes {name}" in reply.text for name in slow)
 
 

@@ -47,12 +47,10 @@ def lint(source: Source, problem: Source | None = None) -> LintReport:
             source_map = SourceMap(source, extension, call.line)
             faults = [*hints.module_faults(extension), *hints.export_faults(extension)]
             errors += _placed(source_map, [*faults, *_missing_headers(extension)])
-            suspect = [
-                *hints.result_mismatches(extension),
-                *_borrowed_limits(extension),
-                *_slow_route(extension),
-            ]
+            suspect = [*hints.result_mismatches(extension), *_borrowed_limits(extension)]
             warnings += _placed(source_map, [*suspect, *rules.in_cuda(extension, tree)])
+            # These decide the route even where the preprocessor would skip them.
+            warnings += map(source_map.place, itertools.islice(_slow_route(extension), _MOST))
         elif not call.refusal:
             message = "This call's arguments are computed, so its C++ was not read"
             warnings.append(source.at(call.line, message, "Use compile, which runs the file."))
