@@ -54,6 +54,16 @@ def test_a_variance_by_hand_is_welfords_and_survives_a_large_mean(device):
     assert check(function, x).count("mean") == 2
 
 
+def test_a_temperature_behind_the_subtraction_of_the_maximum_stays_there(device):
+    def function(x):
+        powers = ((x - x.amax(1, keepdim=True)) / 0.07).exp()
+        return powers / powers.sum(1, keepdim=True)
+
+    x = torch.randn(2, 64, device=device) / 10 + 1e4
+    x[0] = torch.finfo(x.dtype).min
+    check(function, x)
+
+
 def test_explicit_casts_round_and_overflow(device):
     def function(x):
         return (x * 1000).half().abs().float().sum(1), (x - x.bfloat16().abs()).relu().sum(1)

@@ -16,6 +16,7 @@ from warpsmith.backend.finding.nodes import (
     RESHAPES,
     arguments_of,
     example,
+    is_tempered,
     is_tensor,
     name_of,
     only_squeezes,
@@ -71,6 +72,7 @@ class Lowering:
         """The nodes that it has seen through."""
         self.loaded: dict[Node, None] = {}
         self._values: dict[Operand, Value | None] = {}
+        self._tempered: set[Value] = set()
         self._depth = 0
 
     def value(self, node: Node, indexing: Indexing) -> Value:
@@ -106,6 +108,8 @@ class Lowering:
             raise UnsupportedError(f"it reduces to {dtype}")
         term = cast(convert(self.value(source, indexing), example(source).dtype, dtype), FLOAT)
         values = self._statistics(name, term, arguments)
+        if is_tempered(node):
+            self._tempered.update(values)
         places: dict[Node, Any] = {u: u.args[1] for u in node.users} if several else {node: 0}
         if max(places.values(), default=len(values)) >= len(values):
             raise UnsupportedError("the index of its extremum is used")
@@ -124,8 +128,8 @@ class Lowering:
         if name in ("amin", "min"):
             return [apply("neg", merging.largest(apply("neg", term)))]
         if name == "sum":
-            return [merging.total(term, length)]
-        mean = merging.mean(term, length)
+            return [merging.total(term, length, self._tempered)]
+        mean = merging.mean(term, length, self._tempered)
         if name == "mean":
             return [mean]
         correction = arguments.get("correction", arguments.get("unbiased"))

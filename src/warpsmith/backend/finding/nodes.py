@@ -49,6 +49,12 @@ def only_squeezes(node: Node) -> bool:
     return same(example(node).numel(), example(node.all_input_nodes[0]).numel())
 
 
+def is_tempered(node: Node) -> bool:
+    """Whether it is the maximum in Inductor's own scaled softmax, which it takes of x · 1."""
+    source = node.all_input_nodes[0]
+    return name_of(node) == "amax" and name_of(source) == "mul" and source.args[1:] == (1,)
+
+
 def is_view(node: Node) -> bool:
     return name_of(node) in RESHAPES or bool(getattr(node.target, "is_view", False))
 

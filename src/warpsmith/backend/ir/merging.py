@@ -10,7 +10,7 @@ the line stay inside their sums: moving one out could overflow, or turn a NaN in
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 
 import torch
 
@@ -34,26 +34,27 @@ def largest(term: Value) -> Value:
     return apply("max", term)
 
 
-def mean(term: Value, length: Value) -> Value:
-    return apply("div", total(term, length), length)
+def mean(term: Value, length: Value, tempered: Container[Value] = ()) -> Value:
+    return apply("div", total(term, length, tempered), length)
 
 
-def total(term: Value, length: Value) -> Value:
+def total(term: Value, length: Value, tempered: Container[Value] = ()) -> Value:
+    """`tempered` holds the maxima of x that Inductor put in the place of those of x · c."""
     if not term.needs:
         return apply("sum", term)
     for value in per_element([term]):
         if value.op == "where" and value.varies and value.needs and not value.args[0].varies:
             condition, *cases = value.args
-            totals = (total(substitute(term, value, case), length) for case in cases)
+            totals = (total(substitute(term, value, case), length, tempered) for case in cases)
             return apply("where", condition, *totals)
     if term.op == "mul" and term.args[0] is term.args[1] and term.args[0].op == "sub":
         x, centre = term.args[0].args
         if not x.needs and centre is mean(x, length):
             return apply("deviations", x)
-    return _total_of_exponentials(term)
+    return _total_of_exponentials(term, tempered)
 
 
-def _total_of_exponentials(term: Value) -> Value:
+def _total_of_exponentials(term: Value, tempered: Container[Value]) -> Value:
     weight, divisors, exponents, others = ONE, [], [], []
     for op, factor in _factors(term):
         if not factor.needs:
@@ -61,9 +62,9 @@ def _total_of_exponentials(term: Value) -> Value:
         elif op == "div":
             divisors.append(factor)
         elif factor.op == "exp":
-            exponents.append(_shifted(factor.args[0]))
+            exponents.append(_shifted(factor.args[0], tempered))
         else:
-            others.append(_shifted(factor))
+            others.append(_shifted(factor, tempered))
     if len(exponents) != 1 or len(others) > 1:
         raise UnsupportedError
     ((x, exponent),) = exponents
@@ -94,7 +95,7 @@ def _factors(term: Value) -> Iterator[tuple[str, Value]]:
         yield ("div", term.args[1]) if term.op == "div" else ("mul", constant(-1))
 
 
-def _shifted(f: Value) -> tuple[Value, Value]:
+def _shifted(f: Value, tempered: Container[Value]) -> tuple[Value, Value]:
     """The x of which `f` is a shift, and `f` where x is largest. It must involve that maximum."""
 
     def split(g: Value) -> tuple[Value, Value]:
@@ -105,10 +106,12 @@ def _shifted(f: Value) -> tuple[Value, Value]:
         if g.needs and g.op in ("add", "sub") and not g.args[1].varies:
             x, at_top = split(g.args[0])
             return x, apply(g.op, at_top, g.args[1])
-        # Inductor moves a softmax's temperature behind the subtraction of the maximum.
+        # Inductor moves a softmax's temperature behind the subtraction of the maximum. Only that
+        # may move back: x · c can overflow, or lose digits, where (x - max x) · c does not.
         if g.needs and g.op in ("mul", "div") and 0 < (g.args[1].number or 0) < math.inf:
             x, at_top = split(g.args[0])
-            return apply(g.op, x, g.args[1]), apply(g.op, at_top, g.args[1])
+            if largest(x) in tempered:
+                return apply(g.op, x, g.args[1]), apply(g.op, at_top, g.args[1])
         raise UnsupportedError
 
     return split(f)
