@@ -64,6 +64,15 @@ def test_a_temperature_behind_the_subtraction_of_the_maximum_stays_there(device)
     check(function, x)
 
 
+def test_a_weighted_sum_of_exponentials_keeps_its_range(device):
+    def function(similarity, others):  # A contrastive loss's denominator lacks the largest term.
+        return ((similarity - similarity.amax(1, keepdim=True)).exp() * others).sum(1).log()
+
+    similarity, others = torch.randn(3, 64, device=device), torch.ones(3, 64, device=device)
+    similarity[:, 0], others[:, 0] = torch.tensor([80, 86, 92]), 0
+    assert "sum" in check(function, similarity, others)
+
+
 def test_explicit_casts_round_and_overflow(device):
     def function(x):
         return (x * 1000).half().abs().float().sum(1), (x - x.bfloat16().abs()).relu().sum(1)

@@ -83,9 +83,12 @@ struct ExpSums {
 
   __device__ float top() const { return fminf(fmaxf(max, -kLargest), kLargest); }
 
+  // Weights may cancel the largest terms, and then subnormal ones count.
+  __device__ static float exp(float d) { return kWeights > 1 ? exponential(d) : fast_exp(d); }
+
   __device__ ExpSums raised(float new_max) const {
     ExpSums moved = {new_max};
-    const float drop = fmaxf(top() - moved.top(), -kLargest), shrink = fast_exp(drop);
+    const float drop = fmaxf(top() - moved.top(), -kLargest), shrink = exp(drop);
     UNROLL for (int k = 0; k < kWeights + kMoments; ++k) moved.sums[k] = shrink * sums[k];
     UNROLL for (int k = 0; k < kMoments; ++k) moved.sums[kWeights + k] += shrink * drop * sums[k];
     return moved;
@@ -98,7 +101,7 @@ struct ExpSums {
     *this = raised(largest);
     const float shift = top();
     each([&](float x, auto... weights) {
-      const float d = x - shift, power = fast_exp(d), weight[] = {weights...};
+      const float d = x - shift, power = exp(d), weight[] = {weights...};
       UNROLL for (int k = 0; k < kWeights; ++k) batch[k] += power * weight[k];
       UNROLL for (int k = 0; k < kMoments; ++k) batch[kWeights + k] += power * weight[k] * d;
     });

@@ -68,19 +68,25 @@ def _total_of_exponentials(term: Value, tempered: Container[Value]) -> Value:
     if len(exponents) != 1 or len(others) > 1:
         raise UnsupportedError
     ((x, exponent),) = exponents
+    if any(other is not x for other, _ in others) or not all(_normalizes(d, x) for d in divisors):
+        raise UnsupportedError
+
+    def weighted(weight: Value) -> Value:
+        found = apply("exp_sum", x, weight)
+        for _, at_top in others:
+            found = apply("add", apply("exp_moment", x, weight), apply("mul", at_top, found))
+        for divisor in divisors:
+            found = apply("div", found, divisor)
+        return apply("mul", apply("exp", exponent), found)
+
+    plain = weighted(weight)
+    if not weight.varies:
+        return plain
     # Until the maximum is known, masked elements count in full, and their weights may be huge.
-    headroom = _HEADROOM if weight.varies else 1
-    weight = apply("mul", weight, constant(1 / headroom))
-    found = apply("exp_sum", x, weight)
-    for other, at_top in others:
-        if other is not x:
-            raise UnsupportedError
-        found = apply("add", apply("exp_moment", x, weight), apply("mul", at_top, found))
-    for divisor in divisors:
-        if not _normalizes(divisor, x):
-            raise UnsupportedError
-        found = apply("div", found, divisor)
-    return apply("mul", apply("mul", apply("exp", exponent), found), constant(headroom))
+    # Scaled weights don't overflow then, but small terms underflow, so they are the second choice.
+    scaled = weighted(apply("mul", weight, constant(1 / _HEADROOM)))
+    finite = apply("lt", apply("abs", plain), constant(math.inf))
+    return apply("where", finite, plain, apply("mul", scaled, constant(_HEADROOM)))
 
 
 def _factors(term: Value) -> Iterator[tuple[str, Value]]:
