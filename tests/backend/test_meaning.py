@@ -5,6 +5,7 @@ import math
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._inductor import config
 
 from warpsmith.runtime import portable
 
@@ -71,6 +72,19 @@ def test_a_weighted_sum_of_exponentials_keeps_its_range(device):
     similarity, others = torch.randn(3, 64, device=device), torch.ones(3, 64, device=device)
     similarity[:, 0], others[:, 0] = torch.tensor([80, 86, 92]), 0
     assert "sum" in check(function, similarity, others)
+
+
+def test_inductors_option_for_exact_division(device):
+    def function(x):
+        return (x / x.amax(1, keepdim=True) * 255).floor()
+
+    if not hasattr(config, "eager_numerics"):
+        pytest.skip("this torch lacks the option")
+    x = torch.rand(64, 64, device=device)
+    compiled, regions = compile_all_regions(function)
+    with config.patch({"eager_numerics.division_rounding": True}):
+        assert torch.equal(compiled(x), function(x))
+    assert regions[0].taken
 
 
 def test_explicit_casts_round_and_overflow(device):

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
+from torch._inductor import config
 
 from warpsmith.backend.finding.lowering import Operand
 from warpsmith.backend.finding.nodes import example
@@ -77,6 +78,11 @@ def _of_the_line(roots: Iterable[Value]) -> list[Value]:
 
 def _block(head: str, body: Iterable[str], tail: str = "}") -> str:
     return "\n".join((f"{head} {{", textwrap.indent("\n".join(body), "  "), tail))
+
+
+def _divides_exactly() -> bool:
+    """Inductor's option, which older versions lack."""
+    return getattr(getattr(config, "eager_numerics", None), "division_rounding", False)
 
 
 def _literal(value: Value) -> str:
@@ -201,7 +207,8 @@ class _Printer:
             if value.varies and self._region.is_dense(value.data):  # It spares a multiplication.
                 return f"fetch(start_of<{number}>(line) + {args[0]})"
             return f"read<{number}>({', '.join(['line', *args])})"
-        if value.op == "div" and not value.varies:  # Once for each line, it may as well be exact.
+        # Once for each line, it may as well be exact.
+        if value.op == "div" and (not value.varies or _divides_exactly()):
             return " / ".join(args)
         return POINTWISE[value.op].code.format(*args)
 
