@@ -63,3 +63,14 @@ def test_it_leaves(function, shape, reason, on_an_h100):
     regions = ws.explain(function, on_an_h100(shape)).regions
     assert reason in regions[0].reason
     assert not any(region.taken for region in regions)
+
+
+def test_a_long_unrolled_loop_is_left(on_an_h100):
+    def function(x, y):
+        total = x.sum(1, keepdim=True)
+        for _ in range(300):
+            y = y * 0.99 + 0.01
+        return x * total + y
+
+    (region,) = ws.explain(function, on_an_h100((4, 64)), on_an_h100((4, 64))).regions
+    assert "too long" in region.reason

@@ -60,4 +60,6 @@ def fuse(graph: Graph, force: bool = False) -> list[Decision]:
             order = positions(graph)
         except UnsupportedError as error:
             decision.reason = str(error) or "the kernels can't read one of its operands"
+        except RecursionError:
+            decision.reason = "a chain of its operations is too long"
     return decisions
