@@ -132,7 +132,7 @@ def test_installed_rivals_are_timed_on_a_copy_and_a_refusal_is_shown(monkeypatch
     seen, ours = [], ws.softmax
     monkeypatch.setattr(ws, "softmax", lambda x: seen.insert(0, x.data_ptr()) or ours(x))
     modules = {
-        "quack": SimpleNamespace(softmax=raising(ValueError("N must be even"))),
+        "quack": SimpleNamespace(softmax=raising(ValueError("\x1b[91mN\x1b[0m must be even"))),
         "liger": SimpleNamespace(liger_softmax=overwriting),
     }
     for name, module in modules.items():

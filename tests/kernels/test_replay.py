@@ -57,10 +57,10 @@ def test_each_alignment_has_its_own_path(monkeypatch):
     check_rows()
 
 
-def test_a_pass_of_many_plans_keeps_no_tensor_alive(monkeypatch):
+def test_no_chunk_of_the_linear_head_outlives_its_turn(monkeypatch):
     def noting(*arguments):
-        chunks.append(weakref.ref((gradient := slice_gradient(*arguments)).untyped_storage()))
         alive.append(sum(chunk() is not None for chunk in chunks))
+        chunks.append(weakref.ref((gradient := slice_gradient(*arguments)).untyped_storage()))
         return gradient
 
     chunks, alive, slice_gradient = [], [], linear.slice_gradient
@@ -68,4 +68,4 @@ def test_a_pass_of_many_plans_keeps_no_tensor_alive(monkeypatch):
     monkeypatch.setattr(linear, "CHUNK_BYTES", {"cpu": 1, "cuda": 1})
     hidden, weight = torch.randn(9, 8, requires_grad=True), torch.randn(1024, 8)
     ws.linear_token_log_probs(hidden, weight, torch.arange(9)).log_prob.sum().backward()
-    assert alive == [1] * 4
+    assert alive == [0] * 4

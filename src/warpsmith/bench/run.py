@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from functools import partial
 
 import torch
+from rich.text import Text
 
 from warpsmith.bench.check import as_tuple, check, evaluate, gradients, with_grad
 from warpsmith.bench.report import Measurement, Report, Result, Suite
@@ -277,5 +278,5 @@ def _extra_bytes(call: Callable[[], Tensors], device: torch.device) -> int:
 
 
 def _summary(error: Exception) -> str:
-    lines = str(error).strip().splitlines()
+    lines = Text.from_ansi(str(error)).plain.strip().splitlines()  # Some libraries colour theirs.
     return f"{type(error).__name__}: {' '.join(lines[:3])[:400]}"

@@ -36,8 +36,7 @@ class LoadedPlan(Generic[P]):
         """Launches on the current stream. `tensors` follow the workspace in the kernels' `Tensors`,
         and any fields after them are null."""
         if (calls := calls_seen.get()) is not None:
-            # Several calls make no fast path, and their tensors must not be kept alive.
-            calls[:] = [None, None] if calls else [(self, tensors)]
+            calls.append((self, tensors))
         workspace = None
         if size := self.plan.workspace_bytes:
             # One for each call: PyTorch's allocator then keeps streams and CUDA graphs apart.

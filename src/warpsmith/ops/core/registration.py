@@ -47,7 +47,7 @@ def register(
     backward: Pass,
     definition: Function,
     saves_inputs: bool = True,
-    key: str = "CUDA",
+    composite: bool = False,
 ) -> Function:
     """Registers `warpsmith::{name}` and `warpsmith::{name}_backward`, and returns the first.
 
@@ -63,8 +63,9 @@ def register(
     which must take no gradient from `kept`.
 
     Without `saves_inputs`, the backward pass gets no inputs, so their memory is free sooner. Then
-    `definition` is that pass itself in plain PyTorch, less `needs`. `key` is the dispatch key
-    that both passes serve.
+    `definition` is that pass itself in plain PyTorch, less `needs`. The passes of a
+    `composite` operator call other operators. They serve every device, and get no fast path, whose
+    recording would keep their temporaries alive.
     """
     results = [*outputs, *side_outputs]
     kept_places = [results.index(k) for k in kept]
@@ -74,6 +75,10 @@ def register(
     received = [f"Tensor? grad_{output}" for output in outputs] + [f"Tensor {k}" for k in kept]
     backward_arguments = ", ".join((*received, arguments if saves_inputs else options))
     backward_count = len(received) + saved_count
+    key = "CompositeExplicitAutograd" if composite else "CUDA"
+
+    def replayed(run: Function, count: int) -> Function:
+        return run if composite else _with_fast_paths(run, count)
 
     def by_definition(arguments: Sequence[Any], needs: Sequence[bool]) -> BackwardCall:
         kind = BackwardCall if saves_inputs else FormulaCall
@@ -91,7 +96,7 @@ def register(
     backward_operator = _define(f"{name}_backward", schema, input_count, backward, key)
     dispatched_backward = _differentiable(backward_operator, setup_second, second_derivatives)
     # The dispatcher vets each new kind of gradient: some, such as batched ones, have no storage.
-    gradients = _with_fast_paths(dispatched_backward, backward_count)
+    gradients = replayed(dispatched_backward, backward_count)
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         values = as_tuple(output)
@@ -113,7 +118,7 @@ def register(
 
     operator = _define(name, arguments, len(results), forward, key)
     dispatched = _differentiable(operator, setup_context, first_derivatives)
-    run = _with_fast_paths(forward.run, tensor_count)
+    run = replayed(forward.run, tensor_count)
     undispatched = _undispatched(name, run, setup_context, first_derivatives)
 
     def call(*arguments: Any) -> Any:

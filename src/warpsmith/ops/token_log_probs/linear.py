@@ -98,5 +98,5 @@ in_chunks = register(
     forward=Pass(_forward, _allocate),
     backward=Pass(_backward, lambda *arguments: gradients_like(arguments[6:9], arguments[-1])),
     definition=lambda *arguments: whole(*arguments[3:]),
-    key="CompositeExplicitAutograd",
+    composite=True,
 )
