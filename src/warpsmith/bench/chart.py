@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +50,7 @@ _STYLE: Any = {
 
 # The layout, in inches.
 _WIDTH, _MARGIN, _HEADER, _PANEL_TITLE, _ROW = 12.0, 0.25, 0.85, 0.62, 0.56
+_MOST_ROWS = 8  # A lone panel with more takes two columns.
 
 
 @dataclass(frozen=True)
@@ -94,6 +95,10 @@ def _bars(report: Report) -> Figure:
         ),
     ]
     first, *others = (panel for panel in panels if panel.results)
+    if not others and len(first.results) > _MOST_ROWS:
+        half = (len(first.results) + 1) // 2
+        others = [replace(first, title="", subtitle="", results=first.results[half:])]
+        first = replace(first, results=first.results[:half])
     columns = [[first], others] if others else [[first]]
     present = [name for name in _SERIES if any(result.time_us(name) for result in shown)]
     bars = max(len(present), 3)
@@ -228,7 +233,7 @@ def _size(count: float) -> str:
 
 def _header(figure: Figure, report: Report, title: str, handles: Sequence[Any]) -> None:
     where = report.card.name if report.card else "CPU, so no CUDA kernel ran"
-    facts = [where, f"torch {report.versions['torch']}", "every result checked against float64"]
+    facts = [where, f"torch {report.versions['torch']}", "our results checked against float64"]
     if report.path == "portable":
         facts.insert(1, "portable path")
     height = figure.get_figheight()
