@@ -156,7 +156,7 @@ def always_cooperative(emulated, monkeypatch):
     four_sms = gpu.Gpu(arch=90, sms=4, shared_bytes=227 * 1024, hopper=True)
     monkeypatch.setattr(gpu, "describe_gpu", lambda _index: four_sms)
     monkeypatch.setattr(cooperative, "SECOND_READ_LOSS", math.inf)
-    monkeypatch.setattr(l1_plan, "plan_reduce_and_apply", cooperative.plan_cooperative)
+    monkeypatch.setattr(heuristics, "plan_reduce_and_apply", cooperative.plan_cooperative)
 
 
 def check_cooperative(shape, dim, dtype, view):

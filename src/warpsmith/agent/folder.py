@@ -15,7 +15,7 @@ from warpsmith.agent.settings import Settings
 from warpsmith.common import kernelbench_names as names
 from warpsmith.common.selection import EVERYTHING, Selection, list_problems, select
 from warpsmith.common.source import Source
-from warpsmith.common.storage import DAMAGE, locked, write_json
+from warpsmith.common.storage import DAMAGE, has_turns, locked, write_json
 from warpsmith.common.stored_source import StoredSource, find_neighbours
 from warpsmith.judge import Options, UsageError
 from warpsmith.judge.job import SourceLike, load_problem
@@ -89,9 +89,9 @@ def run_folders(out: Path, models: Sequence[str]) -> dict[str, Path]:
     folders = {model: out / _safe(model) for model in models}
     if len(folders) == 1:
         [(model, inner)] = folders.items()
-        joins_a_sweep = any(out.glob(f"*/{PLAN}")) and not _has_turns(out)
+        joins_a_sweep = any(out.glob(f"*/{PLAN}")) and not has_turns(out)
         return {model: inner if joins_a_sweep else out}
-    if _has_turns(out) or (out / "results.jsonl").exists():
+    if has_turns(out) or (out / "results.jsonl").exists():
         raise UsageError(f"{out} holds a single run: give several models another --out")
     for folder, uses in Counter(folders.values()).items():
         if uses > 1:
@@ -135,14 +135,10 @@ def _describe(folder: Path, settings: dict[str, Any], episodes: Sequence[str]) -
             raise UsageError(f"{path} is not from this version's solve: change --out")
         for name in _FIXED:
             # A run that never got an answer, as with a mistyped model, has nothing to keep.
-            if stored[name] != settings[name] and _has_turns(folder):
+            if stored[name] != settings[name] and has_turns(folder):
                 was = _OTHER.get(name) or f"--{name.replace('_', '-')} {stored[name]}"
                 raise UsageError(f"{folder} holds a run with {was}: keep to that, or change --out")
     write_json(path, now)
-
-
-def _has_turns(folder: Path) -> bool:
-    return any(folder.glob("episodes/*.jsonl"))
 
 
 def _expand(program: SourceLike, selection: Selection) -> list[SourceLike]:

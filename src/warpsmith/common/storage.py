@@ -35,6 +35,11 @@ def locked(folder: Path) -> Iterator[None]:
         yield
 
 
+def has_turns(folder: Path) -> bool:
+    """Whether `solve` has stored any episode there."""
+    return any(folder.glob("episodes/*.jsonl"))
+
+
 def write_atomically(path: Path, text: str) -> None:
     """A reader finds the old text or the new, and never a part."""
     draft = path.with_name(f".{path.name}.{os.getpid()}")

@@ -13,13 +13,13 @@ from warpsmith.batch.report.page import facts_of, fill
 from warpsmith.batch.report.runs import Row, Run, by_problem, in_natural_order, read_run
 from warpsmith.batch.scores import Scores, first_and_best, speedup_of
 from warpsmith.common.diagnostics import shorten
-from warpsmith.common.storage import FolderError, write_atomically
+from warpsmith.common.storage import FolderError, has_turns, write_atomically
 
 
 def runs_in(folder: Path) -> list[Path]:
     """The runs of a sweep over several models, or else the folder itself."""
     # A run that never got an answer leaves its plan behind, and a sweep may follow it there.
-    is_run = (folder / RESULTS).exists() or _has_turns(folder)
+    is_run = (folder / RESULTS).exists() or has_turns(folder)
     inner = [] if is_run else sorted(plan.parent for plan in folder.glob(f"*/{SOLVE_PLAN}"))
     return inner or [folder]
 
@@ -32,7 +32,7 @@ def write_comparison(
     names = names if len(set(names)) == len(names) else list(map(str, folders))
     runs, empty = {}, []
     for name, folder in zip(names, folders, strict=True):
-        if (folder / SOLVE_PLAN).exists() and not _has_turns(folder):
+        if (folder / SOLVE_PLAN).exists() and not has_turns(folder):
             empty.append(f"{name} has no turn yet, and is left out.")
         else:
             runs[name] = read_run(folder, note)
@@ -55,10 +55,6 @@ def write_comparison(
     )
     write_atomically(out, page)
     return out
-
-
-def _has_turns(folder: Path) -> bool:
-    return any(folder.glob("episodes/*.jsonl"))
 
 
 def _problem(row: Row) -> str:

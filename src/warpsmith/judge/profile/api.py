@@ -100,7 +100,8 @@ def costly_lines(
 ) -> tuple[CostlyLine, ...]:
     """Those of the solution's own code. Lines of libraries' headers count only in the total."""
     own = sorted((s for s in samples if _key(s.kernel) == _key(kernel)), key=lambda s: -s.warps)
-    total = sum(s.warps for s in own)
+    if (total := sum(s.warps for s in own)) < _LEAST_SAMPLES:
+        return ()
     places = (
         (locate_kernel_line(solution, kernel, s.file, s.line), s.warps / total)
         for s in own
@@ -111,7 +112,7 @@ def costly_lines(
         for at, share in places
         if at
     ]
-    return tuple(lines[:_MOST_LINES]) if total >= _LEAST_SAMPLES else ()
+    return tuple(lines[:_MOST_LINES])
 
 
 def _record(

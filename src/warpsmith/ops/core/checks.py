@@ -1,5 +1,6 @@
 """Checks of arguments, whose errors name the argument and what it should be."""
 
+import numbers
 import operator
 from collections.abc import Sequence
 
@@ -18,6 +19,12 @@ def check_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"{name} must be a tensor, not {type(value).__name__}")
+
+
+def as_number(name: str, value: float) -> float:
+    if not isinstance(value, (float, int, numbers.Real)):
+        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
+    return float(value)
 
 
 def check_floating(name: str, tensor: Described) -> None:

@@ -1,11 +1,9 @@
 """The public l1_normalize."""
 
-import numbers
-
 import torch
 from torch import Tensor
 
-from warpsmith.ops.core.checks import check_floating, check_tensors, from_end
+from warpsmith.ops.core.checks import as_number, check_floating, check_tensors, from_end
 from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import has_kernels, is_direct
 from warpsmith.ops.l1_normalize import definition
@@ -44,9 +42,7 @@ def l1_normalize(x: Tensor, dim: int = 1, *, reduction: str = "mean", eps: float
 def check_options(reduction: str, eps: float) -> None:
     if reduction not in ("mean", "sum"):
         raise ValueError(f"reduction must be 'mean' or 'sum', not {reduction!r}")
-    if not isinstance(eps, (float, int, numbers.Real)):
-        raise TypeError(f"eps must be a number, not {type(eps).__name__}")
-    if not eps >= 0:
+    if not as_number("eps", eps) >= 0:
         raise ValueError(f"eps must be 0 or more, not {eps}")
 
 

@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from warpsmith.ops.reduction.heuristics import plan_reduce_and_apply
-from warpsmith.ops.reduction.layout import Lines, Policy, axes_of
+from warpsmith.ops.reduction.heuristics import plan_along
+from warpsmith.ops.reduction.layout import Policy
 from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import Plan, View, instance
 
@@ -14,12 +14,8 @@ def plan_l1(
     gpu: Gpu, x: View, grad: View | None, out: View, dim: int, mean: bool, eps: float
 ) -> Plan:
     """The forward pass, or the backward pass if there is a `grad`."""
-    if 0 in x.shape:
-        return Plan(())
     inputs = (x, grad) if grad else (x,)
-    axes = axes_of(x.shape, *(view.strides for view in (*inputs, out)))
-    along = axes.pop(dim)
     name = instance("L1", x.dtype, grad is not None)
-    scalars = (1 / along.size if mean else 1.0, eps)
+    scalars = (1 / max(x.shape[dim], 1) if mean else 1.0, eps)
     policy = Policy(_SOURCE, name, scalars, state_bytes=4 * len(inputs), padded=True)
-    return plan_reduce_and_apply(gpu, Lines.cut(policy, along, axes, inputs, [out]))
+    return plan_along(gpu, policy, dim, inputs, out)

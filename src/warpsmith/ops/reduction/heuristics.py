@@ -1,15 +1,16 @@
 """Chooses the family of kernels that serves a layout best."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 from warpsmith.ops.reduction.cooperative.plan import plan_cooperative
-from warpsmith.ops.reduction.layout import BLOCK, Lines
+from warpsmith.ops.reduction.layout import BLOCK, Lines, Policy, axes_of
 from warpsmith.ops.reduction.per_thread.plan import plan_per_thread
 from warpsmith.ops.reduction.registers import plan as registers
 from warpsmith.ops.reduction.registers.plan import STREAMING_VECS, Tiling
 from warpsmith.ops.reduction.staged import plan as staged
 from warpsmith.runtime.gpu import Gpu
-from warpsmith.runtime.plan import WARP, Plan
+from warpsmith.runtime.plan import WARP, Plan, View
 
 # The staged and cooperative kernels take microseconds to get going, so registers are done sooner
 # with small inputs. The rules below give the size at which they catch up as a multiple of this.
@@ -53,6 +54,15 @@ def plan_reduce_and_apply(gpu: Gpu, lines: Lines) -> Plan:
     if _suits_groups(gpu, lines, tiling, in_a_block) and (plan := plan_cooperative(gpu, lines)):
         return replace(plan, fallback=other)
     return other
+
+
+def plan_along(gpu: Gpu, policy: Policy, dim: int, inputs: Sequence[View], out: View) -> Plan:
+    """`plan_reduce_and_apply` along one dimension, for a policy with no other operands."""
+    if 0 in out.shape:
+        return Plan(())
+    axes = axes_of(out.shape, *(view.strides for view in (*inputs, out)))
+    along = axes.pop(dim)
+    return plan_reduce_and_apply(gpu, Lines.cut(policy, along, axes, inputs, [out]))
 
 
 def _two_passes(gpu: Gpu, lines: Lines) -> Plan:

@@ -6,7 +6,13 @@ import numbers
 import torch
 from torch import Tensor
 
-from warpsmith.ops.core.checks import check_device, check_dtype, check_floating, check_shape
+from warpsmith.ops.core.checks import (
+    as_number,
+    check_device,
+    check_dtype,
+    check_floating,
+    check_shape,
+)
 from warpsmith.ops.core.routes import can_read_values, records_gradient
 from warpsmith.ops.token_log_probs.definition import Options
 
@@ -14,10 +20,9 @@ _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
 
 
 def token_options(temperature: float, softcap: float | None, ignore_index: int) -> Options:
-    if not isinstance(ignore_index, numbers.Integral):
-        raise TypeError(f"ignore_index must be an int, not {type(ignore_index).__name__}")
+    ignore_index = _integer("ignore_index", ignore_index)
     cap = None if softcap is None else _positive("softcap", softcap)
-    return Options(int(ignore_index), cap, _positive("temperature", temperature))
+    return Options(ignore_index, cap, _positive("temperature", temperature))
 
 
 def loss_options(
@@ -25,30 +30,28 @@ def loss_options(
 ) -> Options:
     if reduction not in ("mean", "sum", "none"):
         raise ValueError(f"reduction must be 'mean', 'sum' or 'none', not {reduction!r}")
-    if not 0 <= _number("label_smoothing", label_smoothing) <= 1:
+    if not 0 <= as_number("label_smoothing", label_smoothing) <= 1:
         raise ValueError(f"label_smoothing must be from 0 to 1, not {label_smoothing}")
-    if not 0 <= _number("z_loss", z_loss) < math.inf:
+    if not 0 <= as_number("z_loss", z_loss) < math.inf:
         raise ValueError(f"z_loss must be finite and 0 or more, not {z_loss}")
     ignore_index, softcap, *_ = token_options(1.0, softcap, ignore_index)
     return Options(ignore_index, softcap, 1.0, None, float(label_smoothing), float(z_loss))
 
 
 def checked_start(vocab_start: int) -> int:
-    if not isinstance(vocab_start, numbers.Integral):
-        raise TypeError(f"vocab_start must be an int, not {type(vocab_start).__name__}")
-    if vocab_start < 0:
+    if (start := _integer("vocab_start", vocab_start)) < 0:
         raise ValueError(f"vocab_start must be 0 or more, not {vocab_start}")
-    return int(vocab_start)
+    return start
 
 
-def _number(name: str, value: float) -> float:
-    if not isinstance(value, (float, int, numbers.Real)):
-        raise TypeError(f"{name} must be a number, not {type(value).__name__}")
-    return float(value)
+def _integer(name: str, value: int) -> int:
+    if not isinstance(value, numbers.Integral):
+        raise TypeError(f"{name} must be an int, not {type(value).__name__}")
+    return int(value)
 
 
 def _positive(name: str, value: float) -> float:
-    if not 1e-30 <= _number(name, value) <= 1e30:  # Its inverse must be a float32 too.
+    if not 1e-30 <= as_number(name, value) <= 1e30:  # Its inverse must be a float32 too.
         raise ValueError(f"{name} must be above 0, from 1e-30 to 1e30, not {value}")
     return float(value)
 

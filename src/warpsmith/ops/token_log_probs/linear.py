@@ -16,6 +16,7 @@ from warpsmith.ops.core.registration import Pass, gradients_like, register
 from warpsmith.ops.core.routes import has_kernels
 from warpsmith.ops.token_log_probs import definition
 from warpsmith.ops.token_log_probs.definition import Options
+from warpsmith.ops.token_log_probs.passes import STATISTICS, allocate_results
 from warpsmith.ops.token_log_probs.slices import merge, reduce_slice, slice_gradient
 from warpsmith.runtime.plan import ceil_div, round_up
 
@@ -48,11 +49,6 @@ def _forward(
         chunks = _chunks(hidden, weight, bias, options)
         slices = [reduce_slice(logits, labels, own) for _, logits, own in chunks]
     return tuple(merge(torch.stack(slices), labels, options)[0])
-
-
-def _allocate(hidden: Tensor, *_: object) -> tuple[Tensor, ...]:
-    dtype = accumulator(hidden.dtype)
-    return tuple(hidden.new_empty(hidden.shape[:1], dtype=dtype) for _ in range(5))
 
 
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
@@ -92,10 +88,8 @@ in_chunks = register(
     inputs="Tensor hidden, Tensor weight, Tensor? bias",
     constants="Tensor labels",
     options="int ignore_index, float? softcap, float temperature",
-    outputs=["log_prob", "entropy", "logsumexp"],
-    side_outputs=["top", "log_sum"],
-    kept=["entropy", "top", "log_sum"],
-    forward=Pass(_forward, _allocate),
+    **STATISTICS,
+    forward=Pass(_forward, allocate_results),
     backward=Pass(_backward, lambda *arguments: gradients_like(arguments[6:9], arguments[-1])),
     definition=lambda *arguments: whole(*arguments[3:]),
     composite=True,

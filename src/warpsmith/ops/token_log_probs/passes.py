@@ -6,15 +6,25 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.ops.core.checks import accumulator
 from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.token_log_probs import definition
 from warpsmith.ops.token_log_probs.definition import Options
 from warpsmith.ops.token_log_probs.plan import plan_cross_entropy, plan_token_log_probs
 from warpsmith.runtime.loaded_plan import planned
 
+STATISTICS: dict[str, Any] = {
+    "outputs": ["log_prob", "entropy", "logsumexp"],
+    "side_outputs": ["top", "log_sum"],
+    "kept": ["entropy", "top", "log_sum"],
+}
+"""For `register`: the results of an operator that gives `Statistics`."""
 
-def _allocate(logits: Tensor, *_: object) -> tuple[Tensor, ...]:
-    return tuple([logits.new_empty(logits.shape[:-1], dtype=torch.float32) for _ in range(5)])
+
+def allocate_results(rows: Tensor, *_: object) -> tuple[Tensor, ...]:
+    """Each loss gives five numbers for each token."""
+    dtype = accumulator(rows.dtype)
+    return tuple([rows.new_empty(rows.shape[:-1], dtype=dtype) for _ in range(5)])
 
 
 def _passes(
@@ -25,7 +35,7 @@ def _passes(
     prepare = planned(planner)
 
     def forward(logits: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        results = _allocate(logits)
+        results = allocate_results(logits)
         tensors = (logits, *results, *rest[:constants])
         prepare(tensors, options(*rest[constants:]), False)(*tensors)
         return results
@@ -38,7 +48,7 @@ def _passes(
         return gradient
 
     return {
-        "forward": Pass(forward, _allocate, batched=2),
+        "forward": Pass(forward, allocate_results, batched=2),
         "backward": Pass(backward, lambda *a: torch.empty_like(a[received]), batched=received + 2),
     }
 
@@ -52,9 +62,7 @@ token_log_probs = register(
     inputs="Tensor logits",
     constants="Tensor labels",
     options="int ignore_index, float? softcap, float temperature, int? vocab_start",
-    outputs=["log_prob", "entropy", "logsumexp"],
-    side_outputs=["top", "log_sum"],
-    kept=["entropy", "top", "log_sum"],
+    **STATISTICS,
     **_passes(plan_token_log_probs, 6, 1, Options),
     definition=lambda *a: definition.token_log_probs(a[3], a[4], Options(*a[5:]))[:3],
 )
