@@ -1,11 +1,6 @@
-"""A first try, which does not build."""
-
-import torch
-from torch import nn
-from torch.utils.cpp_extension import load_inline
-
-CUDA = """
+// A first try, which does not build.
 #include <c10/cuda/CUDAStream.h>
+#include <torch/extension.h>
 
 // A block takes a row.
 __global__ void normalize(const float* x, const float* weight, float* y, int width) {
@@ -18,21 +13,9 @@ __global__ void normalize(const float* x, const float* weight, float* y, int wid
   for (int i = threadIdx.x; i < width; i += blockDim.x) y[i] = x[i] * scale * weight[i];
 }
 
-torch::Tensor rms_norm(torch::Tensor x, torch::Tensor weight) {
+torch::Tensor forward(torch::Tensor x, torch::Tensor weight) {
   auto y = torch::empty_like(x);
   normalize<<<x.size(0), 256, 0, c10::cuda::getCurrentCUDAStream()>>>(
       x.data_ptr<float>(), weight.data_ptr<float>(), y.data_ptr<float>(), x.size(1));
   return y;
 }
-"""
-DECLARATION = "torch::Tensor rms_norm(torch::Tensor x, torch::Tensor weight);"
-extension = load_inline("rms_norm", DECLARATION, CUDA, functions=["rms_norm"])
-
-
-class ModelNew(nn.Module):
-    def __init__(self, width):
-        super().__init__()
-        self.weight = nn.Parameter(torch.ones(width))
-
-    def forward(self, x):
-        return extension.rms_norm(x, self.weight)
