@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 import torch
 
+from warpsmith.common.diagnostics import first_few
 from warpsmith.judge import FurtherCheck, Options, Status, in_process
-from warpsmith.judge.model.weights import weights
+from warpsmith.judge.model.weights import constant_in, weights
 from warpsmith.judge.verdict import Failure
 
 __all__ = ["assert_matches"]
@@ -28,7 +29,7 @@ def assert_matches(
 
     Both are functions or modules. They are compared as `warpsmith check` compares them: on these
     inputs and on varied ones, with new memory filled with NaN, and with the further checks that
-    `also` names. A candidate module gets the reference's parameters and buffers of the same names.
+    `also` names. A candidate module gets the reference's `state_dict`, where the names agree.
     That happens on copies: the inputs, the modules and the random generators stay as they were.
 
     >>> assert_matches(lambda x: x + x, lambda x: 2 * x, torch.randn(8, 8), also="shapes")
@@ -57,8 +58,16 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
     for name, buffer in ours.items():
         other = theirs.get(name, buffer)
         is_buffer = not isinstance(buffer, torch.nn.Parameter) and buffer.shape == other.shape
-        if is_buffer and not torch.allclose(buffer, other.to(buffer), equal_nan=True):
+        differs = is_buffer and not torch.allclose(buffer, other.to(buffer), equal_nan=True)
+        if differs and name in case.reference.state_dict():
             yield f"The candidate's buffer {name} differs, and was replaced by the reference's."
+    learned = {name: t.detach() for name, t in theirs.items() if t.requires_grad and t.numel() > 1}
+    constants = [name for name, tensor in learned.items() if constant_in(tensor) is not None]
+    if constants and in_process.may_fold(case):
+        yield (
+            f"The reference holds one constant throughout {first_few(constants, 3)}, so a "
+            "candidate that ignores such a weight passes too. Give it random values first."
+        )
     trained = any(tensor.requires_grad for tensor in ours.values())
     if trained and not theirs and options.requires(FurtherCheck.GRADIENTS):
         yield "The gradients of the candidate's parameters are not checked: the reference has none."

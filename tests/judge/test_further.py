@@ -43,6 +43,10 @@ ASSIGNED = "self.g = nn.Parameter(torch.randn(1))\nself.g.data = torch.zeros(1)"
 LARGE = "self.w = nn.Parameter(torch.zeros(2**15 + 1, 32))"
 SUM = "\nself.register_buffer('total', self.w.detach().sum(0))"
 OWN_ONES = "self.norm = nn.LayerNorm(32)\nself.spare = nn.Parameter(torch.ones(16, 1))"
+STACKED = "self.g = nn.Parameter(torch.ones(2, 32))\nself.h = nn.Parameter(torch.zeros(2, 32))"
+IN_TURN = "x * torch.layer_norm(torch.layer_norm(x, [32], self.g[0], self.h[0]), [32], {})"
+SCALED = "self.fc = nn.Linear(32, 32)\nself.scale = nn.Parameter(torch.ones(32))"
+IN_PLACE = "\nself.fc.weight.data *= self.scale"
 
 
 @slow
@@ -73,6 +77,17 @@ OWN_ONES = "self.norm = nn.LayerNorm(32)\nself.spare = nn.Parameter(torch.ones(1
         (NORM, (SPARE_ZEROS, "return self.norm(x + self.zero)"), "pass"),
         ((ASSIGNED, "x + self.g * x"), (ASSIGNED, "x.clone()"), "fragile"),
         ((LARGE, "x + self.w.sum(0)"), (LARGE + SUM, "x + self.total"), "pass"),
+        (
+            (SCALED, "return self.fc(x * self.scale)"),
+            (SCALED + IN_PLACE, "return self.fc(x)"),
+            "pass",
+        ),
+        (
+            (TWO_NORMS, "x * self.b(self.a(x))"),
+            (STACKED, IN_TURN.format("self.g[1], self.h[1]")),
+            "pass",
+        ),
+        ((TWO_NORMS, "x * self.b(self.a(x))"), (STACKED, IN_TURN.format("self.g[1]")), "fragile"),
     ],
 )
 def test_weights_that_start_as_constants(judged, reference, solution, status):
@@ -96,6 +111,13 @@ def test_a_reference_that_needs_its_constants_keeps_them(judged):
 def test_an_update_in_place_must_be_made(check, device, solution, status):
     inputs = "torch.randn(8, 9), torch.randn(8, 9)"
     assert check("x.add_(y)", solution, inputs, "x, y", device=device).status == status
+
+
+@slow
+@pytest.mark.parametrize(("sign", "status"), [("+", "pass"), ("-", "wrong")])
+def test_a_reference_may_only_write_and_return_nothing(check, sign, status):
+    pair = "x.add_(y)\nreturn None", f"x {sign}= y\nreturn None"
+    assert check(*pair, "torch.randn(8, 9), torch.randn(8, 9)", "x, y").status == status
 
 
 @slow
@@ -155,6 +177,36 @@ def test_only_an_element_at_a_jump_may_differ(check, device, reference, solution
 def test_a_tie_may_go_to_either_index_but_not_between(check, solution, status):
     last = solution.format("2047 - x.flip(1).argmax(1)")
     assert check("x.argmax(1)", last, "torch.rand(64, 2048).bfloat16()").status == status
+
+
+@slow
+@pytest.mark.parametrize(
+    ("reference", "solution", "status"),
+    [
+        ("x.sigmoid().topk(4)[1]", "x.argsort(descending=True)[:, :4]", "pass"),
+        ("x.tanh().argmax(1)", "x.argmax(1)", "pass"),
+        ("x.topk(4)[1]", "x.clamp(max=50).topk(4)[1]", "fragile"),
+    ],
+)
+def test_ties_that_large_inputs_make_may_go_either_way(check, device, reference, solution, status):
+    verdict = check(reference, solution, "torch.randn(16, 24)", device=device)
+    assert verdict.status == status, verdict.message
+
+
+@slow
+@pytest.mark.parametrize(("depth", "status"), [("y.shape[0]", "pass"), ("x.shape[0]", "fragile")])
+def test_sizes_that_are_equal_by_chance_come_apart(check, depth, status):
+    solution = f"x[:, : {depth}] @ y[: {depth}]"
+    inputs = "torch.randn(16, 16), torch.randn(16, 16)"
+    assert check("x @ y", solution, inputs, "x, y", also="shapes").status == status
+
+
+@slow
+def test_a_running_maximum_meets_values_of_both_signs(judged):
+    init, update = "self.most = nn.Buffer(torch.zeros(()))", "self.most = self.most.maximum({})"
+    pair = [(init, update.format(new) + "\nreturn 2 * x") for new in ("x.abs().max()", "x.max()")]
+    verdict = judged(*pair, "torch.rand(16, 32)", also="buffers")
+    assert verdict.mismatch.output == "self.most"
 
 
 @slow

@@ -97,7 +97,21 @@ def test_a_tolerance_lets_an_approximation_pass():
 def test_a_function_may_use_the_references_own_weights(device):
     norm = nn.LayerNorm(9, device=device)
     x = torch.randn(8, 9, device=device)
-    assert_matches(lambda x: torch.layer_norm(x, [9], norm.weight, norm.bias), norm, x)
+    with pytest.warns(UserWarning, match="one constant throughout weight, bias"):
+        assert_matches(lambda x: torch.layer_norm(x, [9], norm.weight, norm.bias), norm, x)
+
+
+def test_a_buffer_that_no_checkpoint_holds_stays_the_candidates_own():
+    class Scaled(nn.Module):
+        def __init__(self, step):
+            super().__init__()
+            self.table = nn.Buffer(torch.arange(9.0) * step, persistent=False)
+
+        def forward(self, x):
+            return x * self.table
+
+    with pytest.raises(AssertionError, match="wrong"):
+        assert_matches(Scaled(2), Scaled(1), torch.randn(8, 9))
 
 
 def test_the_callers_things_stay_as_they_were(device):

@@ -59,6 +59,12 @@ def shorten(text: str, limit: int) -> str:
     return text if len(text) <= limit else text[: limit - 1] + "…"
 
 
+def first_few(names: Sequence[object], most: int) -> str:
+    """Such as `a, b and 3 more`."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(str, names[:most])) + more
+
+
 def render(diagnostics: Sequence[Diagnostic], budget: int = BUDGET) -> str:
     """As many whole diagnostics as fit in `budget` characters, and a count of the rest."""
     for count in range(min(len(diagnostics), 20), 0, -1):

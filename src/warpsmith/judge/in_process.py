@@ -47,7 +47,7 @@ class Case:
 def check(case: Case, options: Options) -> Verdict:
     """Works on copies of the modules and the inputs. The options must have a seed."""
     job = Job(Source(""), Source(""), Stage.CHECK, options)
-    attempt: dict[str, Any] = {"alone": True, "skip": [VARIED_WEIGHTS] * _may_fold(case)}
+    attempt: dict[str, Any] = {"alone": True, "skip": [VARIED_WEIGHTS] if may_fold(case) else []}
     while True:
         try:
             return Referee(_Context(case, job, Attempt(**attempt))).verdict()
@@ -55,7 +55,7 @@ def check(case: Case, options: Options) -> Verdict:
             attempt |= retry.changes
 
 
-def _may_fold(case: Case) -> bool:
+def may_fold(case: Case) -> bool:
     """Whether it may hold something made from the weights, which other weights would not change."""
     if not isinstance(case.candidate, torch.nn.Module):
         return True
@@ -122,10 +122,14 @@ class _Reference(Reference):
         self._case = case
         super().__init__(job, device, seed)
 
-    def construct(self, *, vary: bool, alike: bool = False) -> None:
-        constants = ConstantWeights(self.seed, None if vary else (), alike=alike)
+    def construct(self, *, vary: bool, any_order: bool = False) -> None:
+        constants = ConstantWeights(self.seed, None if vary else (), any_order=any_order)
         self.model = constants.vary(_copy(self._case.reference))
         self.constants, self.varied_weights = constants.constants, constants.starts_in(self.model)
+
+    def tables(self) -> list[str]:
+        """It can't be made again, so these are what a checkpoint would leave out."""
+        return list(weights(self.model).keys() - self.model.state_dict().keys())
 
     @contextlib.contextmanager
     def problem_code(self, what: str, detail: str = "") -> Iterator[None]:
@@ -165,7 +169,7 @@ class _Worker(Worker):
         return self.construct(seed, ())
 
     def construct(
-        self, seed: int, only: Collection[Constant] | None, alike: bool = False
+        self, seed: int, only: Collection[Constant] | None, any_order: bool = False
     ) -> list[Constant]:
         """The varied weights come from the reference, by name."""
         self._model = _copy(self._case.candidate)

@@ -23,7 +23,7 @@ from warpsmith.cli.options import (
     takes_judge_options,
 )
 from warpsmith.cli.printing import echo
-from warpsmith.common.diagnostics import printable
+from warpsmith.common.diagnostics import first_few, printable
 from warpsmith.common.report import FORMAT
 from warpsmith.judge import Options, Status, UsageError
 
@@ -157,8 +157,7 @@ def _describe(summary: Summary, out: Path) -> Iterator[str]:
         if len(summary.levels) > 1 and set(part.counts) == {Status.MISSING}:
             yield f"Level {level} has no solutions, and counts as failed. --level leaves it out."
     if names := summary.unpaired:
-        more = f" and {len(names) - _MOST_NAMED} more" if len(names) > _MOST_NAMED else ""
-        yield f"Paired with no problem: {', '.join(names[:_MOST_NAMED])}{more}"
+        yield f"Paired with no problem: {first_few(names, _MOST_NAMED)}"
     if stuck := [r.verdict for r in summary.records if r.verdict.status is Status.UNAVAILABLE]:
         yield f"{len(stuck)} could not be judged here, and the next run tries them again."
         yield f"  {stuck[0].message}"

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_flatten, tree_leaves_with_path
 
 from warpsmith.judge.model import weights
@@ -100,6 +101,14 @@ class Call:
             -128, 129, like.shape, generator=generator, device=like.device, dtype=torch.int16
         )
         return draws.to(like.dtype).div_(64)
+
+
+class Observer(TorchDispatchMode):
+    """A dispatch mode that does not load Dynamo, which takes seconds."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False
 
 
 def _inputs_by_path(inputs: list[Any]) -> list[tuple[str, Any]]:

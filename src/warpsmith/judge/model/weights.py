@@ -69,13 +69,13 @@ class ConstantWeights(TorchFunctionMode):
     """Varies the trainable parameters and the running statistics that are made as constants."""
 
     def __init__(
-        self, seed: int, only: Collection[Constant] | None = None, *, alike: bool = False
+        self, seed: int, only: Collection[Constant] | None = None, *, any_order: bool = False
     ) -> None:
-        """With `alike`, the order in which the weights are made has no bearing on their values."""
+        """With `any_order`, the values do not depend on the order in which the weights are made."""
         super().__init__()
         self._seed = seed
         self._only = only
-        self._alike = alike
+        self._any_order = any_order
         self._empty: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._trained: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = (
             weakref.WeakKeyDictionary()
@@ -154,7 +154,7 @@ class ConstantWeights(TorchFunctionMode):
         constant, trained = (values.numel(), value), self._trained[values.untyped_storage()]
         if self._only is None or constant in self._only:
             others = self._varied[constant]
-            number = 0 if self._alike else sum(v.trained == trained and v.lasts for v in others)
+            number = 0 if self._any_order else sum(v.trained == trained and v.lasts for v in others)
             values.copy_(_uneven(values.shape, value, (self._seed, trained, number)))
             others.append(_Varied(tensor, _first(values), trained))
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from warpsmith.common.decoding import decode
-from warpsmith.common.diagnostics import printable, shorten
+from warpsmith.common.diagnostics import first_few, printable, shorten
 from warpsmith.common.report import Report, Status
 from warpsmith.common.source import Source
 from warpsmith.judge.api import DEFAULTS, Judge, Progress
@@ -77,7 +77,7 @@ class ModelProfile(Report):
             return "No kernel could save much: each part is near the limit, or takes little time."
         gain = best.share * (1 - best.limit_share)
         return (
-            f"Most worth a kernel: {_where(best)}, with {_some(best.operators)}. That takes "
+            f"Most worth a kernel: {_where(best)}, with {first_few(best.operators, 6)}. That takes "
             f"{best.time_us:,.1f} µs, and one kernel at the limit would take {best.limit_us:,.1f}: "
             f"up to {gain:.0%} of the model's time."
         )
@@ -181,7 +181,7 @@ def _rows(part: Part) -> Iterator[str]:
     figures = f"{part.time_us:12,.1f}{part.share:7.0%}{part.limit_share:10.0%}  "
     yield figures + shorten(_where(part) + (f": {part.text}" if part.text else ""), 110)
     shapes = shorten(", ".join(map(str, part.shapes)), 70)
-    details = _some(part.operators) + f" on {shapes}" * bool(shapes)
+    details = first_few(part.operators, 6) + f" on {shapes}" * bool(shapes)
     yield " " * (len(figures) + 2) + details + f", {part.calls:,} times" * (part.calls > 1)
 
 
@@ -191,7 +191,3 @@ def _where(part: Part) -> str:
         first, last = part.lines[0], part.lines[-1]
         lines = f"line {first}" if first == last else f"lines {first} to {last}"
     return ", ".join(filter(None, (lines, shorten(part.module, 80)))) or "the model"
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names[:6]) + f" and {len(names) - 6} more" * (len(names) > 6)

@@ -14,11 +14,12 @@ from torch.autograd.profiler import profile, record_function
 
 from warpsmith.judge.job import Job
 from warpsmith.judge.model import loading
+from warpsmith.judge.model.calls import Observer
 from warpsmith.judge.profile.breakdown import Operator, summarize
 from warpsmith.judge.profile.specs import holding
 from warpsmith.judge.referee.inputs.nests import dense_leaves
 from warpsmith.judge.referee.reference import SHAPE_SEED, Reference
-from warpsmith.judge.referee.timing.limit import Observer, arithmetic_us, least_time_us
+from warpsmith.judge.referee.timing.limit import arithmetic_us, least_time_us
 from warpsmith.judge.verdict import Failure
 from warpsmith.measure.activity import gpu_activities, raw_events
 from warpsmith.measure.device import DeviceError, choose_device

@@ -1,12 +1,12 @@
 """The first stage: both models are made, and the solution's gets the reference's weights."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from warpsmith.common.diagnostics import shorten
+from warpsmith.common.diagnostics import first_few, shorten
 from warpsmith.judge.job import Stage
 from warpsmith.judge.model.ipc import SharedTensors
 from warpsmith.judge.model.weights import weights
@@ -18,10 +18,46 @@ from warpsmith.judge.verdict import Failure, Status
 
 VARIED_WEIGHTS = "other values in constant weights"
 
-_ALIKE = (
-    "ModelNew makes its constant weights in another order than Model, so those of one size got the "
-    "same values, and a mix-up between them would go unseen."
-)
+
+@dataclasses.dataclass(frozen=True)
+class Pairing:
+    """One way for the solution's weights to come by their values. The default goes by name."""
+
+    by_shape: bool = False
+    """Also pair those that only their shape joins."""
+    keep_own: bool = False
+    """Copy none: the solution made them from the same seed, and may have folded them in place."""
+    any_order: bool = False
+    """Give all constant weights of one size the same values."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Differences:
+    """How the solution's weights differ from the reference's, under the reference's names."""
+
+    replaced: Sequence[str] = ()
+    by_shape: Sequence[str] = ()
+    same_order: bool = True
+    """Whether the solution made each varied weight under its name, and in the same order."""
+
+    def other_pairings(self) -> list[Pairing]:
+        """Those that could give another result than the default."""
+        in_order = [Pairing(by_shape=True)] if self.by_shape else []
+        in_order += [Pairing(keep_own=True)] if self.replaced else []
+        if self.same_order:
+            return in_order
+        return in_order + [dataclasses.replace(p, any_order=True) for p in (Pairing(), *in_order)]
+
+    def notes(self, pairing: Pairing) -> Iterator[str]:
+        if pairing.by_shape:
+            yield f"ModelNew got the reference's {_names(self.by_shape)} by shape alone."
+        if pairing.keep_own:
+            yield f"ModelNew kept its own {_names(self.replaced)}, and can't load the reference's."
+        if pairing.any_order:
+            yield (
+                "ModelNew makes its constant weights in another order than Model, or under other "
+                "names. Those of one size got the same values, so a mix-up would go unseen."
+            )
 
 
 class BuildStage:
@@ -29,9 +65,9 @@ class BuildStage:
         self._context = context
         self._reference = reference
         self._worker = worker
-        self._replaced = self._doubtful = ""
-        self._in_step = True
-        """Whether the solution made each varied weight under its name, and in the same order."""
+        self._differences = Differences()
+        self._tables: list[str] = []
+        """These are part of the model's definition, so the solution must make them itself."""
 
     def run(self) -> None:
         """Both models are made side by side, on the CPU, before the GPU is taken."""
@@ -59,7 +95,12 @@ class BuildStage:
         if context.device.type == "cpu" and any(build.get("kernels") for build in builds):
             message = "The solution has CUDA kernels, and this job has no GPU."
             raise Failure(Status.UNAVAILABLE, message)
-        self._give_weights(by_shape=False)
+        self._differences = found = self._give_weights(Pairing())
+        frozen = {name for name, t in weights(reference.model).items() if not t.requires_grad}
+        if (frozen - reference.varied_weights.keys()) & {*found.replaced, *found.by_shape}:
+            self._tables = reference.tables()
+            worker("construct", seed=reference.seed, only=reference.constants)
+            self._differences = self._give_weights(Pairing())
 
     def list_builds(self) -> list[dict[str, Any]]:
         builds = self._worker("list_builds")
@@ -72,63 +113,65 @@ class BuildStage:
 
     def settle_weights(self, check: Callable[[], None]) -> None:
         """Makes the check. After a mismatch it finds out whether the weights are the cause."""
-        notes, by_shape = self._context.findings.notes, False
         if not (failure := _mismatch(check)):
             return
-        varied, in_step = _names(list(self._reference.varied_weights)), self._in_step
-        if self._doubtful:
-            self._make_again(vary=bool(varied), by_shape=True)
-            other = _mismatch(check)
-            if other is None or _wrong(other) < _wrong(failure):
-                notes.append(f"By shape alone, the reference's values went to {self._doubtful}.")
-                failure, by_shape = other, True
-            if failure is None:
+        notes, differences = self._context.findings.notes, self._differences
+        varied, closest = list(self._reference.varied_weights), Pairing()
+        for pairing in differences.other_pairings():
+            if not (other := self._mismatch_with(pairing, check, vary=bool(varied))):
+                notes += differences.notes(pairing)
                 return
-        if not in_step:
-            self._make_again(vary=True, by_shape=by_shape, alike=True)
-            if not _mismatch(check):
-                notes.append(_ALIKE)
-                return
+            if _wrong(other) < _wrong(failure):
+                failure, closest = other, pairing
         if varied:
-            self._make_again(vary=False, by_shape=by_shape)
-            plain = _mismatch(check)
-            if plain and self._doubtful and not by_shape:
-                self._make_again(vary=False, by_shape=True)
-                plain = _mismatch(check) and plain
-            if not plain:
-                raise _needs_constants(failure, varied)
-            failure = plain
-        if self._replaced:
+            plain = []
+            for pairing in Pairing(), *differences.other_pairings():
+                if not pairing.any_order:
+                    plain.append(self._mismatch_with(pairing, check, vary=False))
+                    if not plain[-1]:
+                        raise _needs_constants(failure, _names(varied))
+            failure = min(filter(None, plain), key=_wrong)
+        if closest.by_shape:
+            notes += differences.notes(Pairing(by_shape=True))
+        if differences.replaced:
             notes.append(
-                f"The reference's values replaced {self._replaced}, which ModelNew had made "
-                "differently. If __init__ folds or rearranges a weight, make the layers in "
-                "Model's order and give the result a new name."
+                f"ModelNew makes {_names(differences.replaced)} differently, and is wrong with the "
+                "reference's values as with its own. If __init__ folds or rearranges a weight, "
+                "make the layers in Model's order."
             )
         raise failure
 
-    def _make_again(self, *, vary: bool, by_shape: bool, alike: bool = False) -> None:
-        reference, worker = self._reference, self._worker
-        reference.construct(vary=vary, alike=alike)
-        worker("construct", seed=reference.seed, only=reference.constants, alike=alike)
-        self._give_weights(by_shape=by_shape)
+    def _mismatch_with(
+        self, pairing: Pairing, check: Callable[[], None], *, vary: bool
+    ) -> Failure | None:
+        """Makes both models again, and then the check."""
+        reference, worker, any_order = self._reference, self._worker, pairing.any_order
+        reference.construct(vary=vary, any_order=any_order)
+        worker("construct", seed=reference.seed, only=reference.constants, any_order=any_order)
+        self._give_weights(pairing)
         reference.place()
         worker("place")
+        return _mismatch(check)
 
-    def _give_weights(self, *, by_shape: bool) -> None:
+    def _give_weights(self, pairing: Pairing) -> Differences:
         theirs = weights(self._reference.model)
         if not theirs or not self._context.job.options.strict:
-            return
+            return Differences()
         shared = SharedTensors(torch.device("cpu"))
         shared.put({name: tensor.detach() for name, tensor in theirs.items()})
-        order = {"handle": shared.region.handle, "layout": shared.layout, "by_shape": by_shape}
-        order["starts"] = self._reference.varied_weights
-        match self._worker("take_weights", shared.region.fds, **order):
-            case {"replaced": list(replaced), "doubtful": list(doubtful), "in_step": bool(in_step)}:
-                self._in_step = in_step
-                self._replaced = shorten(str(replaced), 150) if replaced else ""
-                self._doubtful = _names(doubtful)
-            case _:
-                raise garbled()
+        report = self._worker(
+            "take_weights",
+            shared.region.fds,
+            handle=shared.region.handle,
+            layout=shared.layout,
+            starts=self._reference.varied_weights,
+            withheld=list(theirs) if pairing.keep_own else self._tables,
+            by_shape=pairing.by_shape,
+        )
+        match report:
+            case {"replaced": list(replaced), "by_shape": list(by_shape), "same_order": bool(same)}:
+                return Differences(list(map(str, replaced)), list(map(str, by_shape)), same)
+        raise garbled()
 
 
 def _mismatch(check: Callable[[], None]) -> Failure | None:
@@ -157,6 +200,5 @@ def _needs_constants(failure: Failure, names: str) -> Failure:
     return Failure(Status.FRAGILE, message, [dataclasses.replace(fault, hint=hint)], mismatch)
 
 
-def _names(names: list[Any]) -> str:
-    more = f" and {len(names) - 4} more" if len(names) > 4 else ""
-    return shorten(", ".join(map(str, names[:4])), 150) + more
+def _names(names: Sequence[str]) -> str:
+    return shorten(first_few(names, 4), 200)

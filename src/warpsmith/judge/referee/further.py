@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 import torch
 
-from warpsmith.common.diagnostics import shorten
+from warpsmith.common.diagnostics import first_few, shorten
 from warpsmith.common.source import Source
 from warpsmith.judge.job import FurtherCheck
 from warpsmith.judge.model import exceptions
@@ -14,7 +14,7 @@ from warpsmith.judge.model.calls import Watch
 from warpsmith.judge.model.weights import weights
 from warpsmith.judge.referee.checks import MOST_SINGLE_INPUTS, OWN, Checks, Refusal
 from warpsmith.judge.referee.context import Context
-from warpsmith.judge.referee.inputs import integers
+from warpsmith.judge.referee.inputs import integers, values
 from warpsmith.judge.referee.inputs.layouts import LAYOUTS
 from warpsmith.judge.referee.inputs.nests import (
     Inputs,
@@ -85,10 +85,12 @@ class FurtherChecks:
         report = self._attempt("the state that a call leaves", self._checks.draw, watch)
         if report and report["absent"]:
             message = (
-                f"Right on {OWN}, but the reference updates {_some(report['absent'])}, which "
-                "the solution does not have. Keep that state under the reference's names."
+                f"Right on {OWN}, but the reference updates {first_few(report['absent'], 1)}, "
+                "which the solution does not have. Keep that state under the reference's names."
             )
             raise Failure(Status.FRAGILE, message)
+        # A running maximum or range changes only on values that it has not met yet.
+        self._attempt("the state that other values leave", self._changed(values.beyond), watch)
         return report is not None
 
     def gradients(self) -> bool:
@@ -106,7 +108,7 @@ class FurtherChecks:
         if report is None:
             self._findings.notes.append("Gradients were not tried: the reference gives none.")
         elif report["absent"]:
-            fault = f"gives no {_some(report['absent'])}"
+            fault = f"gives no {first_few(report['absent'], 1)}"
             if required:
                 message = (
                     f"Right on {OWN}, but the solution {fault}. A kernel needs a "
@@ -169,7 +171,7 @@ class FurtherChecks:
             seen = [draw[i] for draw in draws if i in draw]
             for name, change in integers.changes_for(seen, sizes, numbers).items():
                 torch.default_generator.manual_seed(self._context.seed_for(name, i))
-                swap = functools.partial(_with_values, place=i, values=change(seen[0]))
+                swap = functools.partial(_with_values, place=i, new=change(seen[0]))
                 tried |= self._attempt(f"{name} in input {i}", self._changed(swap)) is not None
         if not tried:
             self._findings.notes.append("No other integers were found on which the reference runs.")
@@ -242,12 +244,8 @@ def _integer_leaves(inputs: Inputs) -> dict[int, torch.Tensor]:
     return {i: t.cpu() for i, t in dense_leaves(inputs).items() if integers.holds_integers(t)}
 
 
-def _with_values(inputs: Inputs, place: int, values: torch.Tensor) -> Inputs:
-    return replace_tensors(inputs, lambda i, t: values.to(t, copy=True) if i == place else t)
-
-
-def _some(paths: list[str]) -> str:
-    return paths[0] + (f" and {len(paths) - 1} more" if len(paths) > 1 else "")
+def _with_values(inputs: Inputs, place: int, new: torch.Tensor) -> Inputs:
+    return replace_tensors(inputs, lambda i, t: new.to(t, copy=True) if i == place else t)
 
 
 def _cause(refusal: Refusal) -> str:

@@ -118,16 +118,25 @@ class Reference:
             self.has_inexact_default = torch.backends.cudnn.allow_tf32
             torch.backends.cudnn.allow_tf32 = False
 
-    def construct(self, *, vary: bool, alike: bool = False) -> None:
+    def construct(self, *, vary: bool, any_order: bool = False) -> None:
         """With `vary`, the weights that start as constants get other values."""
         self.model = self._before_call = None
         with self.problem_code("fails in Model.__init__"):
-            arguments = loading.cast(self.arguments, self._dtype, self.device)
-            make = functools.partial(loading.construct, self._problem.Model, arguments, self.seed)
-            constants = ConstantWeights(self.seed, alike=alike)
-            self.model = constants.vary_in(make) if vary else make()
+            constants = ConstantWeights(self.seed, any_order=any_order)
+            self.model = self._make(self.seed, constants if vary else None)
             self.constants = constants.constants
             self.varied_weights = constants.starts_in(self.model)
+
+    def tables(self) -> list[str]:
+        """The weights that are neither trained nor drawn, such as a causal mask."""
+        seed = self.seed + 1
+        with self.problem_code("fails in Model.__init__"):
+            other = weights(self._make(seed, ConstantWeights(seed) if self.constants else None))
+        return [
+            name
+            for name, tensor in weights(self.model).items()
+            if not tensor.requires_grad and name in other and torch.equal(tensor, other[name])
+        ]
 
     def numbers_in_code(self) -> list[int]:
         """The values of the module's whole numbers that its classes refer to."""
@@ -259,6 +268,11 @@ class Reference:
             raise Failure(Status.BAD_PROBLEM, message) from None
         finally:
             self._set_alarm(0)
+
+    def _make(self, seed: int, constants: ConstantWeights | None) -> Any:
+        arguments = loading.cast(self.arguments, self._dtype, self.device)
+        make = functools.partial(loading.construct, self._problem.Model, arguments, seed)
+        return constants.vary_in(make) if constants else make()
 
     def _set_alarm(self, seconds: float) -> None:
         """Its default action ends this process, even inside a kernel that never returns."""

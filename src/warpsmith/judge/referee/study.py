@@ -75,6 +75,9 @@ def _first_call(
         for i, tensor in dense_leaves(inputs).items()
         if tensor._version != versions[i] or not same(given[i], sample(tensor), 0)
     )
+    if not (outputs or traits.writes):
+        message = "The reference returns no tensor or number, and writes to no input."
+        raise Failure(Status.BAD_PROBLEM, message)
     traits.updates = _updates(reference.model, twin)
     traits.output_bytes = bytes_of(outputs, apart_from=inputs)
     samples = _samples(outputs)
@@ -89,8 +92,6 @@ def _comparable(leaves: dict[str, Leaf]) -> dict[str, torch.Tensor]:
         if leaf.kind.startswith("an object"):
             message = f"The reference's {path} is {leaf.kind}, which can't be compared."
             raise Failure(Status.BAD_PROBLEM, message)
-    if not tensors(leaves):
-        raise Failure(Status.BAD_PROBLEM, "The reference returns no tensor or number.")
     return tensors(leaves)
 
 

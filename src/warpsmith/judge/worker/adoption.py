@@ -1,7 +1,7 @@
 """Gives a solution's model the reference's weights, whatever it calls them."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,25 +17,33 @@ class Adoption:
     """For each of the reference's weights that the model has, its name there."""
     replaced: list[str] = field(default_factory=list)
     """The model's weights that have the reference's names, and held other values."""
-    doubtful: dict[str, str] = field(default_factory=dict)
+    by_shape: dict[str, str] = field(default_factory=dict)
     """Pairs that only their shape joins. The model's may be a copy, or be folded from several."""
+    stacks: dict[str, list[str]] = field(default_factory=dict)
+    """The model's constants that have room for several of the reference's, one after another."""
 
 
 def adopt(
-    model: Any, theirs: Mapping[str, torch.Tensor], starts: Mapping[str, float], *, by_shape: bool
+    model: Any,
+    theirs: Mapping[str, torch.Tensor],
+    starts: Mapping[str, float],
+    withheld: Collection[str],
+    *,
+    by_shape: bool,
 ) -> Adoption:
     """Pairs weights by name, then by equal values, and then by a shape that no other has.
 
     A constant that one of theirs started as, which is in `starts`, counts as part of its shape.
+    The values of those that are `withheld` are never copied.
     """
     ours = {name: t.detach() for name, t in weights(model).items() if 0 not in t.stride()}
     adoption = Adoption()
     for name, tensor in ours.items():
         if name in theirs and _form(theirs[name]) == _form(tensor):
-            before = sample(tensor)
-            tensor.copy_(theirs[name].reshape(tensor.shape))
             adoption.names[name] = name
-            if not torch.equal(before, sample(tensor)):
+            values = theirs[name].reshape(tensor.shape).to(tensor)
+            if name not in withheld and not torch.equal(tensor, values):
+                tensor.copy_(values)
                 adoption.replaced.append(name)
     own_groups = _unpaired(ours, adoption.names)
     for form, wanted in _unpaired(theirs, adoption.names).items():
@@ -49,15 +57,24 @@ def adopt(
             rivals = [n for n in wanted if starts.get(n) == starts[name]]
             twins = [n for n in own if constant_in(ours[n]) == starts[name]]
             if len(rivals) == len(twins) == 1:
-                adoption.doubtful[name] = twins[0]
+                adoption.by_shape[name] = twins[0]
                 own.remove(twins[0])
                 wanted.remove(name)
-        if len(own) == len(wanted) == 1:
-            adoption.doubtful[wanted[0]] = own[0]
+        if len(own) == len(wanted) == 1 and wanted[0] not in withheld:
+            adoption.by_shape[wanted[0]] = own[0]
+    paired = adoption.names | adoption.by_shape
+    left = [name for names in own_groups.values() for name in names if name not in paired.values()]
+    for value in set(starts.values()):
+        parts = [name for name in starts if starts[name] == value and name not in paired]
+        size = sum(theirs[name].numel() for name in parts)
+        stacks = [n for n in left if 0 < ours[n].numel() == size and constant_in(ours[n]) == value]
+        if len(stacks) == 1:
+            adoption.stacks[stacks[0]] = parts
     if by_shape:
-        adoption.names |= adoption.doubtful
-        for name, twin in adoption.doubtful.items():
-            ours[twin].copy_(theirs[name].reshape(ours[twin].shape))
+        adoption.names = paired
+        sources = {twin: [name] for name, twin in adoption.by_shape.items()} | adoption.stacks
+        for twin, parts in sources.items():
+            ours[twin].copy_(torch.cat([theirs[n].flatten() for n in parts]).view(ours[twin].shape))
     return adoption
 
 
@@ -67,7 +84,7 @@ def restore_spare_constants(
     """A varied weight that stands for none of the reference's is a constant of the model's own."""
     ours = weights(model)
     left = {theirs[names[0]].numel() for names in _unpaired(theirs, adoption.names).values()}
-    paired = {ours[name].data_ptr() for name in adoption.names.values()}
+    paired = {ours[name].data_ptr() for name in (*adoption.names.values(), *adoption.stacks)}
     for name, value in starts.items():
         if ours[name].data_ptr() not in paired and ours[name].numel() not in left:
             ours[name].detach().fill_(value)

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import os
 import socket
 from collections.abc import Collection, Iterator
@@ -109,13 +110,13 @@ class Worker:
         return self.construct(seed, None if vary else ())
 
     def construct(
-        self, seed: int, only: Collection[Constant] | None, alike: bool = False
+        self, seed: int, only: Collection[Constant] | None, any_order: bool = False
     ) -> list[Constant]:
         """Returns the constant weights that were varied: all that there are, or `only` these."""
         dtype = loading.forced_dtype(self._job.options)
         arguments = loading.cast(self._arguments, dtype, self._device)
         make = functools.partial(loading.construct, self._model_class, arguments, seed)
-        self._model, constants = None, ConstantWeights(seed, only, alike=alike)
+        self._model, constants = None, ConstantWeights(seed, only, any_order=any_order)
         try:
             self._model = constants.vary_in(make) if only is None or only else make()
         except TypeError:
@@ -129,17 +130,22 @@ class Worker:
         return [dataclasses.asdict(build) for build in self._builds]
 
     def take_weights(
-        self, handle: Handle, layout: Any, starts: dict[str, float], by_shape: bool
+        self,
+        handle: Handle,
+        layout: Any,
+        starts: dict[str, float],
+        withheld: list[str],
+        by_shape: bool,
     ) -> dict[str, Any]:
         """`starts` has the constant that each of the reference's varied weights had."""
         theirs = ipc.views(layout, ipc.attach(handle, self._fds))
-        adoption = adopt(self._model, theirs, starts, by_shape=by_shape)
+        adoption = adopt(self._model, theirs, starts, withheld, by_shape=by_shape)
         restore_spare_constants(self._model, self._starts, theirs, adoption)
         self._names = adoption.names
         return {
             "replaced": adoption.replaced,
-            "doubtful": list(adoption.doubtful.values()),
-            "in_step": all(
+            "by_shape": [*adoption.by_shape, *itertools.chain(*adoption.stacks.values())],
+            "same_order": all(
                 adoption.names.get(n) == n and n not in adoption.replaced for n in starts
             ),
         }

@@ -1,6 +1,7 @@
 """Holds one output to the tolerance, and allows for what the reference itself can't hold."""
 
 import dataclasses
+import itertools
 import math
 
 import torch
@@ -72,7 +73,10 @@ class Assessor:
             )
             tolerance = self._widen(trial, path, tolerance, error, limits.cap, cause)
         else:
-            needed, unsteady = metric.allow_for(self.accuracy.jittered(trial, path), limits.cap)
+            probes = self.accuracy.jittered(trial, path)
+            if trial.kind is Kind.VARIED:
+                probes = itertools.chain(probes, self.accuracy.with_other_ties(trial, path))
+            needed, unsteady = metric.allow_for(probes, limits.cap)
             tolerance = max(tolerance, needed)
         if result.wrong:
             result = compare.compare(expected, read, metric, tolerance)

@@ -13,6 +13,7 @@ from warpsmith.judge.model import exceptions
 from warpsmith.judge.model.outputs import Index, slices
 from warpsmith.judge.process.memory import available_memory
 from warpsmith.judge.referee.accuracy.compare import relative_errors
+from warpsmith.judge.referee.accuracy.ties import ShuffledTies
 from warpsmith.judge.referee.inputs import values
 from warpsmith.judge.referee.reference import Reference, Trial
 from warpsmith.judge.verdict import Failure
@@ -163,6 +164,21 @@ class ReferenceAccuracy:
                 if output is not None:
                     yield output
                 del output
+
+    def with_other_ties(self, trial: Trial, path: str) -> Iterator[torch.Tensor]:
+        """The output where a top-k, a sort or an argmax breaks its ties in other ways."""
+
+        def run(ties: ShuffledTies) -> dict[str, torch.Tensor]:
+            inputs = trial.make()
+            with ties:
+                return self._reference.again(inputs, trial)
+
+        for seed in (None, trial.seed, trial.seed + 1):
+            outputs = self._try(functools.partial(run, ties := ShuffledTies(seed)))
+            if not (ties.has_shuffled and outputs and path in outputs):
+                return
+            yield outputs[path]
+            del outputs
 
     def moved(
         self, trial: Trial, path: str, step: float, seed: int | None, *, wide: bool

@@ -1,5 +1,6 @@
 """Other sizes, made by cutting the problem's own inputs. The reference decides which are valid."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ Place = tuple[int, int]
 """An input's place among the leaves, and one of its axes."""
 Cut = Mapping[Place, int]
 
-_MOST_DIMENSIONS = 10
+_MOST_DIMENSIONS = 48
 _DRAWS = {
     *(torch.rand, torch.randn, torch.rand_like, torch.randn_like, torch.randint, torch.normal),
     *(torch.Tensor.normal_, torch.Tensor.uniform_),
@@ -42,7 +43,11 @@ class Dimension:
 
 
 def find_dimensions(inputs: Inputs, held: Collection[int]) -> list[Dimension]:
-    """For each size that is not `held`: all its axes, and then those with the same number."""
+    """For each size that is not `held`: all its axes, and then parts of them.
+
+    Equal sizes need not belong together, as in a product of square matrices. So the parts are the
+    axes with the same number, each axis alone, and each pair from two inputs.
+    """
     tensors = dense_leaves(inputs)
     tables = [
         t for t in tensors.values() if integers.holds_integers(t) and integers.is_structured(t)
@@ -54,13 +59,20 @@ def find_dimensions(inputs: Inputs, held: Collection[int]) -> list[Dimension]:
         for axis, size in enumerate(tensor.shape):
             if size > 1 and size not in held:
                 by_size[size].append((i, axis))
-    whole, parts = [], []
+    ranked = []
     for size, places in by_size.items():
         least = max((reach + 1 for reach in reaches if reach <= size), default=1)
-        whole.append(Dimension(size, tuple(places), least))
-        if len(axes := sorted({axis for _, axis in places})) > 1:
-            parts += [Dimension(size, tuple(p for p in places if p[1] == a), least) for a in axes]
-    return [*whole, *parts][:_MOST_DIMENSIONS]
+        numbers = sorted({axis for _, axis in places})
+        ways = (
+            [tuple(places)],
+            [tuple(place for place in places if place[1] == number) for number in numbers],
+            itertools.combinations(places, 1),
+            [pair for pair in itertools.combinations(places, 2) if pair[0][0] != pair[1][0]],
+        )
+        for rank, parts in enumerate(ways):
+            ranked += [(rank, Dimension(size, part, least)) for part in parts]
+    ranked.sort(key=lambda entry: entry[0])
+    return list(dict.fromkeys(dimension for _, dimension in ranked))[:_MOST_DIMENSIONS]
 
 
 def crop(inputs: Inputs, cut: Cut) -> Inputs:

@@ -59,6 +59,12 @@ def rescale(inputs: Inputs, targets: Collection[int], factor: float) -> Inputs:
     return variation.apply(inputs, set(targets_in(inputs, _is_continuous)) & set(targets))
 
 
+def beyond(inputs: Inputs) -> Inputs:
+    """All negative and twice as large, so outside the range of the problem's own."""
+    change = _elementwise(lambda piece: _make_negative(piece.mul_(2)))
+    return Variation("", _is_continuous, change).apply(inputs, targets_in(inputs, _is_continuous))
+
+
 def jitter(inputs: Inputs, step: float, seed: int | None) -> Inputs:
     """Moves each value by up to `step` of itself, to show which results hang on rounding.
 

@@ -5,9 +5,9 @@ import os
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.flop_counter import flop_registry
 
+from warpsmith.judge.model.calls import Observer
 from warpsmith.judge.referee.inputs.nests import dense_leaves
 from warpsmith.judge.referee.reference import SHAPE_SEED, Reference
 from warpsmith.judge.verdict import Failure
@@ -53,14 +53,6 @@ def arithmetic_us(func: Any, args: Any, kwargs: Any, result: Any, device: torch.
     element_size = min(tensor.element_size() for tensor in dense_leaves(args[:2]).values())
     flops = float(formula(*args, **kwargs, out_val=result))
     return flops / _rate(device, element_size, "conv" in func.__name__)
-
-
-class Observer(TorchDispatchMode):
-    """A dispatch mode that does not load Dynamo, which takes seconds."""
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        return False
 
 
 class _FlopCounter(Observer):
