@@ -14,6 +14,7 @@ import traceback
 
 def serve(requests: socket.socket) -> None:
     """Forks a supervisor for each request, until nobody is left who could send one."""
+    gc.disable()  # Collections take a fifth of torch's import.
     import cuda.bindings.driver  # noqa: F401 (so that no job waits for it)
 
     from warpsmith.judge.process import supervisor, task
@@ -23,6 +24,7 @@ def serve(requests: socket.socket) -> None:
     entries = {"referee": referee.main, "worker": worker.main, "task": task.main}
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel reaps the supervisors.
     gc.freeze()  # A child's collections then leave these pages shared.
+    gc.enable()
     while True:
         message, fds, _, _ = socket.recv_fds(requests, 1 << 16, 3)
         if not message:
