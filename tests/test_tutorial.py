@@ -14,8 +14,9 @@ STEPS = re.findall(r"^\$ warpsmith (.*)\n(\w+):", (ROOT / "docs/tutorial.md").re
 pytestmark = pytest.mark.slow
 
 
-def _only_builds(command, status):
-    return command.startswith("compile") or status == "compile_error"
+def _needs_a_gpu(command, status):
+    runs_a_kernel = ".cu" in command and not command.startswith("compile")
+    return runs_a_kernel and status != "compile_error"
 
 
 def test_the_tutorial_uses_every_file_of_its_own():
@@ -27,7 +28,7 @@ def test_the_tutorial_uses_every_file_of_its_own():
     ("command", "status"),
     [
         pytest.param(
-            command, status, marks=() if _only_builds(command, status) else pytest.mark.gpu
+            command, status, marks=pytest.mark.gpu if _needs_a_gpu(command, status) else ()
         )
         for command, status in STEPS
     ],
