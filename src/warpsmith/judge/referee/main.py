@@ -14,6 +14,7 @@ import torch
 from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.judge.job import FurtherCheck, Stage
 from warpsmith.judge.model import exceptions, loading
+from warpsmith.judge.model.calls import Watch
 from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.referee.build_stage import VARIED_WEIGHTS, BuildStage
 from warpsmith.judge.referee.checks import OWN, Checks
@@ -71,7 +72,54 @@ class Referee:
         return fault.verdict(**self._facts())
 
     def _judge(self) -> str:
-        context, options, fields = self._context, self._options, self._context.findings.fields
+        context, fields = self._context, self._context.findings.fields
+        reference, sanitizer = self._start_reference(), Sanitizer(context)
+        worker = context.start_worker("solution", self._options.timeout)
+        try:
+            build = BuildStage(context, reference, worker)
+            build.run()
+            if context.job.stage is Stage.BUILD:
+                return "The solution builds, and its model can be made."
+            checks = self._checks = self._prepare_checks(reference, worker)
+            build.settle_weights(checks.own)
+            if reference.varied_weights:
+                checks.passed.append(VARIED_WEIGHTS)
+            further = FurtherChecks(context, reference, checks)
+            further.run(FurtherCheck.BUFFERS, FurtherCheck.GRADIENTS)
+            # An extreme input could leave its mark on a model's state, so there they come last.
+            if not reference.traits.keeps_state:
+                checks.varied()
+            timing = TimingStage(context, reference, checks.trials)
+            if context.job.stage is Stage.EVAL:
+                timing.time_solution(worker, self._timed_gradients(further))
+            elif self._options.require_kernel or sanitizer.wanted:
+                timing.list_kernels(worker)
+            # After the timing, since other shapes can make a solution compile itself anew.
+            further.run(FurtherCheck.SHAPES, FurtherCheck.LAYOUTS, FurtherCheck.INTEGERS)
+            if reference.traits.keeps_state:
+                checks.varied()
+            self._insist_on_a_kernel()
+            build.list_builds()  # Some build in their first call.
+            if sanitizer.wanted:
+                sanitizer.cut_inputs(reference, checks, further)
+        finally:
+            # Before the reference is timed, so that nothing of the solution can slow it.
+            fields |= {"built": worker.imported, "output": worker.close()}
+        untested = further.untested + self._sanitize(sanitizer, further)
+        sentences = [_right_on(len(checks.passed) - 1, further.passed)]
+        checks.passed += (kind.value for kind in further.passed)
+        if context.job.stage is Stage.EVAL:
+            sentences.append(timing.compare())
+        every_input_is_fixed = reference.traits.fixed == reference.traits.stand_ins.keys()
+        if checks.degenerate:
+            sentences.append(_DEGENERATE)
+        elif checks.same_on_own_inputs and not every_input_is_fixed:
+            context.findings.warnings.append(_SAME_ON_OWN_INPUTS)
+        fields |= {"untested": tuple(untested), "degenerate": checks.degenerate}
+        return " ".join(sentences)
+
+    def _start_reference(self) -> Reference:
+        context, options = self._context, self._options
         context.choose_device()
         loading.set_tf32(options)
         context.findings.notes += (
@@ -84,64 +132,32 @@ class Referee:
         if options.strict and not options.tf32:
             reference.forgo_tf32()
         torch.set_grad_enabled(False)
-        sanitizer = Sanitizer(context)
-        worker = context.start_worker("solution", options.timeout)
-        try:
-            build = BuildStage(context, reference, worker)
-            build.run()
-            if context.job.stage is Stage.BUILD:
-                return "The solution builds, and its model can be made."
-            checks = self._checks = self._prepare_checks(reference, worker)
-            build.settle_weights(checks.own)
-            checks.passed += [VARIED_WEIGHTS] * bool(reference.varied_weights)
-            further = FurtherChecks(context, reference, checks)
-            further.run(FurtherCheck.BUFFERS, FurtherCheck.GRADIENTS)
-            # An extreme input could leave its mark on a model's state, so there they come last.
-            if not reference.traits.keeps_state:
-                checks.varied()
-            timing = TimingStage(context, reference, checks.trials)
-            if context.job.stage is Stage.EVAL:
-                timed = options.backward and FurtherCheck.GRADIENTS in further.passed
-                if options.backward and not timed:
-                    context.findings.notes.append("There is no backward pass to time.")
-                timing.time_solution(worker, further.every_gradient if timed else None)
-            elif options.require_kernel or sanitizer.wanted:
-                timing.list_kernels(worker)
-            # After the timing, since other shapes can make a solution compile itself anew.
-            further.run(FurtherCheck.SHAPES, FurtherCheck.LAYOUTS, FurtherCheck.INTEGERS)
-            if reference.traits.keeps_state:
-                checks.varied()
-            if options.require_kernel and not any(kernel.own for kernel in fields["kernels"]):
-                message = (
-                    "The solution launches no kernel of its own, and --require-kernel asks for one."
-                )
-                raise Failure(Status.REJECTED, message)
-            build.list_builds()  # Some build in their first call.
-            if sanitizer.wanted:
-                sanitizer.cut_inputs(reference, checks, further)
-        finally:
-            # Before the reference is timed, so that nothing of the solution can slow it.
-            fields |= {"built": worker.imported, "output": worker.close()}
-        untested = further.untested
-        if options.requires(FurtherCheck.SANITIZER) and context.device.type == "cpu":
+        return reference
+
+    def _timed_gradients(self, further: FurtherChecks) -> Watch | None:
+        if not self._options.backward:
+            return None
+        if FurtherCheck.GRADIENTS not in further.passed:
+            self._context.findings.notes.append("There is no backward pass to time.")
+            return None
+        return further.every_gradient
+
+    def _insist_on_a_kernel(self) -> None:
+        fields = self._context.findings.fields
+        if self._options.require_kernel and not any(kernel.own for kernel in fields["kernels"]):
+            message = (
+                "The solution launches no kernel of its own, and --require-kernel asks for one."
+            )
+            raise Failure(Status.REJECTED, message)
+
+    def _sanitize(self, sanitizer: Sanitizer, further: FurtherChecks) -> list[str]:
+        """Returns what this leaves untested."""
+        if self._options.requires(FurtherCheck.SANITIZER) and self._context.device.type == "cpu":
             sanitizer.give_up("it needs a GPU")
         if sanitizer.wanted and sanitizer.run():
             further.passed.append(FurtherCheck.SANITIZER)
-        elif sanitizer.applies:
-            untested.append(FurtherCheck.SANITIZER.value)
-        sentences = [_right_on(len(checks.passed) - 1, further.passed)]
-        checks.passed += (kind.value for kind in further.passed)
-        if context.job.stage is Stage.EVAL:
-            sentences.append(timing.compare())
-        if checks.degenerate:
-            sentences.append(_DEGENERATE)
-        elif (
-            checks.same_on_own_inputs
-            and reference.traits.fixed != reference.traits.stand_ins.keys()
-        ):
-            context.findings.warnings.append(_SAME_ON_OWN_INPUTS)
-        fields |= {"untested": tuple(untested), "degenerate": checks.degenerate}
-        return " ".join(sentences)
+            return []
+        return [FurtherCheck.SANITIZER.value] if sanitizer.applies else []
 
     def _prepare_checks(self, reference: Reference, worker: WorkerProxy) -> Checks:
         context, findings, traits = self._context, self._context.findings, reference.traits
