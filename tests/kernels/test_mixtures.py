@@ -1,6 +1,7 @@
 """Large mixtures, and a mixture for each batch, forward and backward against float64."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ import torch
 import warpsmith as ws
 from warpsmith.ops.importance_sampling import plan
 from warpsmith.ops.importance_sampling.tiled import plan as tiled
+from warpsmith.runtime import gpu
 from warpsmith.runtime.loaded_plan import calls_seen
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated")]
@@ -89,8 +91,58 @@ def test_a_small_mixture_stays_with_the_fused_kernels(emulated):
 
 
 def test_many_samples_keep_the_fused_kernel_going_forward(emulated):
-    check(inputs_for((260, 124), 253))
-    assert emulated == TILED - {"mix"} | {"tabulate", "forward"}
+    check(inputs_for((1030, 28), 253))
+    assert emulated == TILED - {"mix"} | {"forward"}
+
+
+@pytest.mark.parametrize("leading", [(), (2,)])
+def test_many_dimensions_keep_their_densities(all_tiled, leading, emulated):
+    inputs = inputs_for((*leading, 150, 68), 30, [leading] * 3)
+    check(inputs)
+    out = ws.mixture_log_prob(*(tensor.requires_grad_() for tensor in inputs))
+    emulated.clear()
+    out.sum().backward()
+    assert emulated == TILED - {"densities", "mix"}
+
+
+def test_kept_densities_that_a_hook_has_moved():
+    def misaligned(tensor):
+        return torch.cat((tensor.new_zeros(1), tensor.flatten()))[1:].view_as(tensor)
+
+    def function(*inputs):
+        def pack(tensor):
+            return misaligned(tensor) if tensor.shape == (20, 32) else tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            return ws.mixture_log_prob(*inputs)
+
+    check(inputs_for((20, 68), 30), function)
+
+
+@pytest.fixture
+def many_sms(emulated, monkeypatch):
+    facts = replace(gpu.describe_gpu(0), sms=16)
+    monkeypatch.setattr(gpu, "describe_gpu", lambda _: facts)
+
+
+@pytest.mark.parametrize(
+    ("shape", "components", "leading", "offset"),
+    [((3, 12), 5, (), 0), ((4200, 12), 2, (), 0), ((2, 150, 37), 20, (2,), 1e3)],
+)
+def test_a_small_estimate_takes_one_cluster(many_sms, shape, components, leading, offset, emulated):
+    inputs = inputs_for(shape, components, [leading] * 5)
+    for position in inputs[::2]:
+        position += offset
+    check(inputs)
+    assert emulated == FUSED - {"forward"} | {"forward_small"}
+
+
+def test_a_cluster_gives_the_backward_pass_its_exact_weights(many_sms):
+    samples, *parameters = inputs_for((300, 12), 5, [()] * 5)
+    samples[7] = 8  # Far in the tail of q.
+    parameters[2] *= 3
+    estimate = ws.importance_sampling(samples.requires_grad_(), *parameters)
+    assert torch.autograd.grad(estimate.ess, samples)[0].abs().max() < 1e-20
 
 
 def test_an_estimate_keeps_its_weights_where_one_sample_has_them_all(all_tiled):
@@ -108,6 +160,14 @@ def test_tiles_far_from_the_origin(all_tiled, parameters):
     for position in inputs[::2]:
         position += 1e4
     check(inputs)
+
+
+def test_tiles_with_one_component_far_out(all_tiled):
+    """Its tile of Gaussians takes the exact form, and the other one does not."""
+    samples, weights, mus, stds = inputs_for((100, 12), 125)
+    samples[::3] += 1e4
+    mus[-1] += 1e4
+    check([samples, weights, mus, stds])
 
 
 def test_tiles_of_tight_components_far_apart(all_tiled):

@@ -240,6 +240,13 @@ def test_large_mixtures(device, check_one, shape, components, launched, monkeypa
 
 
 @on("cuda")
+def test_many_dimensions_keep_their_densities(device, launched):
+    inputs = target_only(sampling_inputs(*LARGE, torch.float32, device))
+    ws.mixture_log_prob(*(t.requires_grad_() for t in inputs.values())).sum().backward()
+    assert launched.count("densities") == launched.count("moments") == 1
+
+
+@on("cuda")
 def test_a_large_mixture_of_tight_components_far_apart(device, launched):
     """Expanding the square would leave no digit."""
     inputs = sampling_inputs(*LARGE, torch.float32, device)

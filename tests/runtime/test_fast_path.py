@@ -18,7 +18,8 @@ def assert_right(x, dim=1):
 @pytest.fixture
 def x():
     x = torch.randn(64, 64, device="cuda")
-    ws.logsumexp(x, 1)
+    for _ in range(2):  # The first call of a shape leaves no fast path.
+        ws.logsumexp(x, 1)
     return x
 
 
@@ -50,16 +51,17 @@ def test_another_dimension(x):
 
 def test_a_gradient_is_recorded_after_a_call_without_one(x):
     x.requires_grad_()
-    with torch.no_grad():
-        ws.logsumexp(x, 1)
-    for _ in range(2):
+    for _ in range(4):
+        with torch.no_grad():
+            assert not ws.logsumexp(x, 1).requires_grad
         (gradient,) = torch.autograd.grad(ws.logsumexp(x, 1).sum(), x)
         torch.testing.assert_close(gradient, x.softmax(1))
 
 
 def test_autocast_turned_on(x):
     x = x.half()
-    assert ws.logsumexp(x, 1).dtype == torch.float16
+    for _ in range(2):
+        assert ws.logsumexp(x, 1).dtype == torch.float16
     with torch.autocast("cuda"):
         assert ws.logsumexp(x, 1).dtype == torch.logsumexp(x, 1).dtype
 
@@ -79,6 +81,7 @@ def test_a_dispatch_mode_sees_the_call(x):
 
 def test_a_workspace_is_given_back():
     x = torch.randn(2, 2**20, device="cuda")
+    assert_right(x)
     assert_right(x)
     before = torch.cuda.memory_allocated()
     assert_right(x)

@@ -57,7 +57,7 @@ def sampling_plans(gpu, batches, count, dim, components, dtype=F32, task="import
         "given": [*[None] * 5, view(batches, count)],
     }[task]
     inputs = (view(batches, count, dim, dtype=dtype), *others)
-    backward = sampling.plan_backward(gpu, *inputs, True, task != "given")
+    backward = sampling.plan_backward(gpu, *inputs, True, task != "given", False)
     return [sampling.plan_forward(gpu, *inputs, task != "log_prob"), backward]
 
 
@@ -189,7 +189,7 @@ def test_a_large_mixture_fills_the_gpu_from_a_bounded_workspace(count, component
         (lambda n: l1_plans(HOPPER, view(n, 1000), -1), 2),
         (lambda n: l1_plans(HOPPER, view(7, n), -1), 30),
         (lambda n: logsumexp_plans(HOPPER, view(n, 64), -2), 10),
-        (lambda n: sampling_plans(HOPPER, 1, n, 16, 3), 4),
+        (lambda n: sampling_plans(HOPPER, 1, n, 16, 3), 5),
         (lambda n: readout_plans(HOPPER, n // 1000 + 1, n % 1000 + 1, 96, 16, 192), 9),
     ],
 )
@@ -209,6 +209,7 @@ FAMILIES = {
     "vectorized columns": lambda gpu: logsumexp_plans(gpu, view(9999, 64), -2),
     "odd columns": lambda gpu: l1_plans(gpu, view(3, 50, 7), -2),
     "importance": lambda gpu: sampling_plans(gpu, 1, 10**6, 16, 3),
+    "small importance": lambda gpu: sampling_plans(gpu, 1, 999, 16, 3)[:1],
     "wide log_prob": lambda gpu: sampling_plans(gpu, 1, 99, 601, 3, BF16, "log_prob"),
     "large mixture": lambda gpu: sampling_plans(gpu, 1, 99, 61, 300, F16),
     "few samples": lambda gpu: sampling_plans(gpu, 99, 1, 2, 10, F32, "log_prob", each=True),

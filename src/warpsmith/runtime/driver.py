@@ -24,23 +24,24 @@ class LaunchRefusedError(RuntimeError):
     """The context can't run all blocks at once, as under MPS or in a green context."""
 
 
-class _Attribute(ctypes.Structure):
-    """`CUlaunchAttribute`, holding a cluster's size or a flag."""
-
-    _fields_ = (("id", ctypes.c_int64), ("value", ctypes.c_uint32 * 16))
+_ATTRIBUTE = struct.Struct("q3I52x")
+"""`CUlaunchAttribute`: its kind, and a cluster's size or a flag."""
 
 
 class _Config(ctypes.Structure):
     """`CUlaunchConfig`."""
 
     _fields_ = (
-        ("grid", ctypes.c_uint32 * 3),
-        ("block", ctypes.c_uint32 * 3),
+        *[(f"{of}_{axis}", ctypes.c_uint32) for of in ("grid", "block") for axis in "xyz"],
         ("shared_bytes", ctypes.c_uint32),
         ("stream", ctypes.c_void_p),
-        ("attributes", ctypes.POINTER(_Attribute)),
+        ("attributes", ctypes.c_char_p),
         ("attribute_count", ctypes.c_uint32),
     )
+
+
+_Pointers = ctypes.c_uint64 * MOST_POINTERS
+_Parameters = ctypes.c_char_p * 2
 
 
 class Launcher:
@@ -52,9 +53,9 @@ class Launcher:
 
     def __init__(self, launches: Sequence[Launch], gpu: Gpu, index: int) -> None:
         self._index = index
-        self._context = int(_primary_context(index))
+        self._context = _primary_context(index)
         self._launch_kernel = _entry_point("cuLaunchKernelEx")
-        self._pointers = (ctypes.c_uint64 * MOST_POINTERS)()
+        self._pointers = _Pointers()
         # The driver copies the pointers during the call, with the interpreter lock released.
         self._pointers_in_use = threading.Lock()
         self._calls = [self._prepare(launch, gpu) for launch in launches]
@@ -74,43 +75,43 @@ class Launcher:
         return None
 
     def _prepare(self, launch: Launch, gpu: Gpu) -> tuple[_Config, Any, Any, Any]:
-        function = ctypes.c_void_p(int(_load(launch.kernel, gpu.arch, self._index)))
-        shape = ctypes.create_string_buffer(pack(launch.shape))
-        parameters = (ctypes.c_void_p * 2)(
-            ctypes.addressof(self._pointers), ctypes.addressof(shape)
-        )
-        config = _Config((launch.blocks, 1, 1), (*launch.threads, 1), launch.shared_bytes)
+        config = _Config(launch.blocks, 1, 1, *launch.threads, 1, launch.shared_bytes)
         if attribute := _attribute(launch, gpu):
-            config.attributes, config.attribute_count = ctypes.pointer(attribute), 1
-        parameters.shape = shape  # type: ignore[attr-defined]  # Keeps it alive.
-        return config, ctypes.byref(config), function, parameters
+            config.attributes, config.attribute_count = attribute, 1
+        parameters = _Parameters(ctypes.addressof(self._pointers), pack(launch.shape))
+        return config, ctypes.byref(config), _load(launch.kernel, gpu.arch, self._index), parameters
 
 
-def _attribute(launch: Launch, gpu: Gpu) -> _Attribute | None:
+def _attribute(launch: Launch, gpu: Gpu) -> bytes | None:
     kinds = driver.CUlaunchAttributeID
     if launch.cluster > 1:
-        return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION), (launch.cluster, 1, 1))
+        return _ATTRIBUTE.pack(kinds.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, launch.cluster, 1, 1)
     if launch.cooperative:
-        return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE), (1,))
+        return _ATTRIBUTE.pack(kinds.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1, 0, 0)
     if launch.dependent and gpu.hopper:
-        return _Attribute(int(kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION), (1,))
+        return _ATTRIBUTE.pack(kinds.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, 1, 0, 0)
     return None
 
 
 def pack(fields: Fields) -> bytes:
     """The bytes of the C++ struct that `fields` stands for."""
     values = _leaves(fields, [])
-    codes = "".join(["f" if isinstance(value, float) else "q" for value in values])
-    return struct.pack(f"@{codes}0q", *values)
+    return _layout(*map(type, values)).pack(*values)
 
 
 def _leaves(fields: Fields, found: list[int | float]) -> list[int | float]:
     for field in fields:
-        if isinstance(field, tuple):
-            _leaves(field, found)
-        else:
+        if type(field) is int or not isinstance(field, tuple):
             found.append(field)
+        else:
+            _leaves(field, found)
     return found
+
+
+@functools.cache
+def _layout(*types: type) -> struct.Struct:
+    codes = "".join(["f" if issubclass(kind, float) else "q" for kind in types])
+    return struct.Struct(f"@{codes}0q")
 
 
 @functools.cache
@@ -119,7 +120,7 @@ def _entry_point(name: str) -> Any:
 
 
 @functools.cache
-def _load(kernel: KernelInstance, arch: int, index: int) -> Any:
+def _load(kernel: KernelInstance, arch: int, index: int) -> ctypes.c_void_p:
     binary = compile_kernel(kernel, arch)
     attributes = driver.CUfunction_attribute
     with _entered(index):
@@ -131,18 +132,18 @@ def _load(kernel: KernelInstance, arch: int, index: int) -> Any:
         most = _checked(driver.cuDeviceGetAttribute(optin, _checked(driver.cuDeviceGet(index))))
         taken = _checked(driver.cuFuncGetAttribute(static, function))
         _checked(driver.cuFuncSetAttribute(function, dynamic, most - taken))
-    return function
+    return ctypes.c_void_p(int(function))
 
 
 @functools.cache
-def _primary_context(index: int) -> Any:
+def _primary_context(index: int) -> int:
     _checked(driver.cuInit(0))
-    return _checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index))))
+    return int(_checked(driver.cuDevicePrimaryCtxRetain(_checked(driver.cuDeviceGet(index)))))
 
 
 @contextlib.contextmanager
 def _entered(index: int) -> Iterator[None]:
-    _checked(driver.cuCtxPushCurrent(_primary_context(index)))
+    _checked(driver.cuCtxPushCurrent(driver.CUcontext(_primary_context(index))))
     try:
         yield
     finally:

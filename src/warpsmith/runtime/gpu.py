@@ -28,6 +28,11 @@ class Gpu:
 
 
 def describe_gpu(index: int) -> Gpu:
+    return _describe(index, portable_forced)
+
+
+@functools.cache
+def _describe(index: int, portable_forced: bool) -> Gpu:
     import torch
 
     facts: Any = torch.cuda.get_device_properties(index)

@@ -1,7 +1,6 @@
 """Launch plans: plain data, made by pure functions of a GPU and of the tensors' layouts."""
 
 import functools
-import math
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, TypeAlias
@@ -114,7 +113,7 @@ def round_up(count: int, multiple: int) -> int:
 
 
 def next_power_of_two(count: int) -> int:
-    return 1 << max(count - 1, 0).bit_length()
+    return 1 << (count - 1).bit_length() if count > 1 else 1
 
 
 def clamp(value: int, least: int, most: int) -> int:
@@ -122,4 +121,7 @@ def clamp(value: int, least: int, most: int) -> int:
 
 
 def contiguous_strides(shape: tuple[int, ...]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[dim + 1 :]) for dim in range(len(shape)))
+    strides = [1] * len(shape)
+    for dim in range(len(shape) - 1, 0, -1):
+        strides[dim - 1] = strides[dim] * shape[dim]
+    return tuple(strides)

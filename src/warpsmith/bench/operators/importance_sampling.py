@@ -1,13 +1,19 @@
 import math
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Self
 
 import torch
 
 import warpsmith as ws
 from warpsmith.bench.check import map_slices
-from warpsmith.bench.operators.mixture import Mixture, log_mixture, log_normal
+from warpsmith.bench.operators.mixture import (
+    Mixture,
+    log_mixture,
+    log_mixture_by_products,
+    log_normal,
+)
 from warpsmith.bench.targets import LITTLE_MEMORY, TENTH_OF_EAGER_MEMORY, Target
 from warpsmith.bench.workload import (
     DTYPE_NAMES,
@@ -24,11 +30,15 @@ from warpsmith.bench.workload import (
 _Q_STD = 3.0
 
 
+@dataclass(frozen=True)
 class ImportanceSampling(Mixture):
     """The distributions are the module's defaults, in float32 whatever the samples' dtype."""
 
     operator = "importance_sampling"
     logarithms = frozenset({2})
+
+    by_products: bool = False
+    """Whether the baseline may also expand the squares, which the bundled problem does not."""
 
     def cost(self, backward: bool) -> Cost:
         # A term takes three operations (subtract, scale, square and add), each an FMA's time.
@@ -62,6 +72,13 @@ class ImportanceSampling(Mixture):
     def plain(self, *inputs: torch.Tensor) -> Tensors:
         return _estimate(inputs[0], _log_weights(*inputs))
 
+    def plain_forms(self) -> list[Function]:
+        def by_products(*inputs: torch.Tensor) -> Tensors:
+            log_q = log_normal(inputs[0], *inputs[4:])
+            return _estimate(inputs[0], log_mixture_by_products(*inputs[:4]) - log_q)
+
+        return [self.plain, by_products] if self.by_products else [self.plain]
+
     def reference(self, inputs: Tensors, backward: bool) -> Function:
         def in_slices(samples: torch.Tensor, *parameters: torch.Tensor) -> Tensors:
             terms = self.k * self.d
@@ -91,7 +108,7 @@ class ImportanceSampling(Mixture):
             # Eager holds several float32 tensors of N × K × D terms.
             most = max(2, min(max_bytes // (4 * d), max_bytes // (2 * d * k), 1 << 24))
             n = log_uniform(rng, max(2, most // rng.choice([4, 4, 4096])), most)
-            yield cls(n, d, k, rng.choice(list(DTYPE_NAMES)))
+            yield cls(n, d, k, rng.choice(list(DTYPE_NAMES)), by_products=True)
 
 
 def _log_weights(samples: torch.Tensor, *parameters: torch.Tensor) -> torch.Tensor:

@@ -39,3 +39,10 @@ def log_normal(x: Tensor, mu: Tensor, std: Tensor) -> Tensor:
 
 def log_mixture(samples: Tensor, weights: Tensor, mus: Tensor, stds: Tensor) -> Tensor:
     return torch.logsumexp(log_normal(samples.unsqueeze(1), mus, stds) + weights.log(), dim=1)
+
+
+def log_mixture_by_products(samples: Tensor, weights: Tensor, mus: Tensor, stds: Tensor) -> Tensor:
+    """With the square expanded, as scikit-learn has it. It cancels far from the origin."""
+    x, precisions = samples.to(mus.dtype), stds**-2
+    at_origin = log_normal(mus.new_zeros(()), mus, stds) + weights.log()
+    return torch.logsumexp(at_origin + x @ (mus * precisions).T - x**2 @ (precisions / 2).T, dim=1)

@@ -8,7 +8,7 @@ from torch import Tensor
 
 import warpsmith as ws
 from warpsmith.bench.check import map_slices
-from warpsmith.bench.operators.mixture import Mixture, log_mixture, log_normal
+from warpsmith.bench.operators.mixture import Mixture, log_mixture, log_mixture_by_products
 from warpsmith.bench.targets import AS_FAST_AS_EAGER, NEAR_EAGER, Target
 from warpsmith.bench.workload import (
     DTYPE_NAMES,
@@ -51,7 +51,7 @@ class MixtureLogProb(Mixture):
         return log_mixture(*inputs)
 
     def plain_forms(self) -> list[Function]:
-        return [self.plain, _by_matrix_products]
+        return [self.plain, log_mixture_by_products]
 
     def reference(self, inputs: Tensors, backward: bool) -> Function:
         def in_slices(samples: Tensor, *mixture: Tensor) -> Tensor:
@@ -80,10 +80,3 @@ class MixtureLogProb(Mixture):
             most = max(2, min(max_bytes // (16 * max(d, k)), 8 * max_bytes // size))
             n = log_uniform(rng, max(2, most // 16), most)
             yield cls(n, d, k, rng.choice(list(DTYPE_NAMES)))
-
-
-def _by_matrix_products(samples: Tensor, weights: Tensor, mus: Tensor, stds: Tensor) -> Tensor:
-    """With the square expanded, as scikit-learn has it. It cancels far from the origin."""
-    x, precisions = samples.to(mus.dtype), stds**-2
-    at_origin = log_normal(mus.new_zeros(()), mus, stds) + weights.log()
-    return torch.logsumexp(at_origin + x @ (mus * precisions).T - x**2 @ (precisions / 2).T, dim=1)

@@ -62,7 +62,7 @@ class FormulaCall(BackwardCall):
 
 
 def as_tuple(results: Any) -> tuple[Any, ...]:
-    return tuple(results) if isinstance(results, tuple | list) else (results,)
+    return tuple(results) if isinstance(results, (tuple, list)) else (results,)
 
 
 def _replace(arguments: Sequence[Any], replaced: Tensors) -> list[Any]:

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch.autograd import forward_ad
 
 from warpsmith.ops.core.derivatives import BackwardCall, FormulaCall, as_tuple
 from warpsmith.ops.core.routes import inside_func_grad, is_direct, is_plain, records_gradient
-from warpsmith.runtime.fast_path import FastPaths
+from warpsmith.runtime.fast_path import FastPaths, attached
 
 _LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
 _TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
@@ -68,6 +69,7 @@ def register(
     recording would keep their temporaries alive.
     """
     results = [*outputs, *side_outputs]
+    output_count = len(outputs)
     kept_places = [results.index(k) for k in kept]
     arguments = ", ".join(filter(None, (inputs, constants, options)))
     input_count, tensor_count = inputs.count("Tensor"), arguments.count("Tensor")
@@ -77,12 +79,9 @@ def register(
     backward_count = len(received) + saved_count
     key = "CompositeExplicitAutograd" if composite else "CUDA"
 
-    def replayed(run: Function, count: int) -> Function:
-        return run if composite else _with_fast_paths(run, count)
-
     def by_definition(arguments: Sequence[Any], needs: Sequence[bool]) -> BackwardCall:
         kind = BackwardCall if saves_inputs else FormulaCall
-        return kind(definition, arguments, needs, len(outputs), len(kept))
+        return kind(definition, arguments, needs, output_count, len(kept))
 
     def setup_second(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         _save(ctx, inputs[:backward_count], inputs[backward_count:])
@@ -95,37 +94,77 @@ def register(
     schema = f"{backward_arguments}, bool[] needs"
     backward_operator = _define(f"{name}_backward", schema, input_count, backward, key)
     dispatched_backward = _differentiable(backward_operator, setup_second, second_derivatives)
-    # The dispatcher vets each new kind of gradient: some, such as batched ones, have no storage.
-    gradients = replayed(dispatched_backward, backward_count)
+    backward_paths = FastPaths()
+
+    def gradients(tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> Any:
+        given, kind = _without_absent(tensors, options)
+        if found := backward_paths.replay(given, kind):
+            return found
+        if not is_direct(*given):
+            return as_tuple(dispatched_backward(*tensors, *options))
+        run = partial(backward.run, *tensors, *options)
+        return as_tuple(run() if composite else backward_paths.record(given, kind, run))
+
+    def to_save(tensors: Sequence[Any], results: Sequence[Any]) -> list[Any]:
+        return [*map(results.__getitem__, kept_places), *tensors[:saved_count]]
 
     def setup_context(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
         values = as_tuple(output)
         if side_outputs:
-            ctx.mark_non_differentiable(*values[len(outputs) :])
-        tensors = (*[values[i] for i in kept_places], *inputs[:saved_count])
-        _save(ctx, tensors, inputs[tensor_count:])
+            ctx.mark_non_differentiable(*values[output_count:])
+        _save(ctx, to_save(inputs, values), inputs[tensor_count:])
 
     def first_derivatives(ctx: Any, *grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        needs, grads = ctx.needs_input_grad, grads[: len(outputs)]
-        if all(grad is None for grad in grads):
+        needs, grads = ctx.needs_input_grad, grads[:output_count]
+        if grads[0] is None and all(grad is None for grad in grads):
             return (None,) * len(needs)
-        saved, wanted = (*grads, *ctx.saved_tensors, *ctx.options), needs[:input_count]
+        tensors, wanted = grads + ctx.saved_tensors, needs[:input_count]
         if forward_ad._current_level >= 0:  # The kernels would drop the gradients' tangents.
-            found: Any = by_definition(saved, wanted).gradients()
+            found: Any = by_definition((*tensors, *ctx.options), wanted).gradients()
         else:
-            found = as_tuple(gradients(*saved, wanted))
+            found = gradients(tensors, (*ctx.options, wanted))
         return tuple([found[i] if needed else None for i, needed in enumerate(needs)])
 
     operator = _define(name, arguments, len(results), forward, key)
     dispatched = _differentiable(operator, setup_context, first_derivatives)
-    run = replayed(forward.run, tensor_count)
-    undispatched = _undispatched(name, run, setup_context, first_derivatives)
+
+    def adopt(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
+        results, options = arguments[-1]
+        _save(ctx, to_save(arguments, results), options)
+        return tuple(results[:output_count])
+
+    add_node = _undispatched(name, adopt, first_derivatives)
+
+    def attach(
+        present: Sequence[bool], options: Any, tensors: Sequence[Any], results: list[Tensor]
+    ) -> list[Tensor]:
+        if len(tensors) < tensor_count:
+            rest = iter(tensors)
+            tensors = [next(rest) if is_given else None for is_given in present]
+        results[:output_count] = add_node(*tensors, (results, options))
+        return results
+
+    def run_plainly(given: tuple[Tensor, ...], arguments: tuple[Any, ...]) -> Sequence[Tensor]:
+        if not records_gradient(*given):
+            return as_tuple(forward.run(*arguments))
+        with torch.set_grad_enabled(False):
+            results = list(as_tuple(forward.run(*arguments)))
+        present = [tensor is not None for tensor in arguments[:tensor_count]]
+        return attached(partial(attach, present, arguments[tensor_count:]), given, results)
+
+    forward_paths = FastPaths()
 
     def call(*arguments: Any) -> Any:
-        tensors = [tensor for tensor in arguments[:tensor_count] if tensor is not None]
-        if not is_plain(*tensors):
+        if torch.compiler.is_compiling():
             return dispatched(*arguments)
-        return (undispatched if records_gradient(*tensors) else run)(*arguments)
+        given, kind = _without_absent(arguments[:tensor_count], arguments[tensor_count:])
+        found: Any = forward_paths.replay(given, kind)
+        if not found:
+            if not is_plain(*given):
+                return dispatched(*arguments)
+            run = partial(run_plainly, given, arguments)
+            found = run() if composite else forward_paths.record(given, kind, run)
+        return found[0] if len(found) == 1 else tuple(found)
 
     return call
 
@@ -175,36 +214,21 @@ def _differentiable(operator: Any, setup_context: Function, backward: Function) 
     return call
 
 
-def _with_fast_paths(run: Function, tensor_count: int) -> Function:
-    """For a function whose first arguments are tensors or None."""
-    fast_paths = FastPaths()
-
-    def call(*arguments: Any) -> Any:
-        given = [tensor is not None for tensor in arguments[:tensor_count]]
-        tensors = tuple(itertools.compress(arguments, given))
-        options = (*given, *arguments[tensor_count:])
-        if found := fast_paths.replay(tensors, options):
-            return found[0] if len(found) == 1 else tuple(found)
-        if is_direct(*tensors):
-            return fast_paths.record(tensors, options, lambda: run(*arguments))
-        return run(*arguments)
-
-    return call
+def _without_absent(tensors: tuple[Any, ...], options: Any) -> tuple[tuple[Tensor, ...], object]:
+    """A call as fast paths take it: the tensors that are not None, and what else sets it apart."""
+    for tensor in tensors:
+        if tensor is None:
+            present = [tensor is not None for tensor in tensors]
+            return tuple(itertools.compress(tensors, present)), (*present, options)
+    return tensors, options
 
 
-def _undispatched(
-    name: str, run: Function, setup_context: Function, backward: Function
-) -> Function:
-    """The forward pass under autograd alone, at a fraction of the dispatcher's cost."""
-
-    def forward(ctx: Any, *arguments: Any) -> Any:
-        output = run(*arguments)
-        setup_context(ctx, arguments, output)
-        return output
-
+def _undispatched(name: str, forward: Function, backward: Function) -> Function:
+    """Adds a node to the autograd graph, at a fraction of the dispatcher's cost. It skips the
+    Python half of `Function.apply` too, which serves torch.func alone."""
     methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
     function: Any = type(f"warpsmith_{name}", (torch.autograd.Function,), methods)
-    apply: Function = function.apply
+    apply: Function = super(torch.autograd.Function, function).apply
     return apply
 
 

@@ -48,9 +48,16 @@ def is_plain(lead: Tensor, *others: Tensor) -> bool:
         or not runs_kernels(lead.get_device())
     ):
         return False
-    return not any(
-        type(tensor) not in _PLAIN_TYPES or tensor.is_neg() for tensor in (lead, *others)
-    )
+    # Some gradients, such as batched ones, have no memory to point at.
+    for tensor in (lead, *others):
+        if (
+            type(tensor) not in _PLAIN_TYPES
+            or tensor.is_neg()
+            or tensor._is_zerotensor()
+            or not torch._C._has_storage(tensor)
+        ):
+            return False
+    return True
 
 
 def can_be_fused() -> bool:

@@ -29,12 +29,13 @@ struct ForwardTensors {
   float *mean, *ess, *log_evidence;
   float* normalizer;  // top, Σw and the mean from the centre, for the backward pass; or null
   float* log_prob;
+  float* densities;  // of each sample under each Gaussian, for the backward pass; or null
 };
 
 // The inputs' gradients are dense, and null if unwanted. A parameter has one for each mixture.
 struct BackwardTensors {
   Inputs in;
-  const float *ess, *normalizer;
+  const float *ess, *normalizer, *densities;
   const float *grad_mean, *grad_ess, *grad_log_evidence, *grad_log_prob;  // null if unused
   void* grad_samples;
   void *grad_mix_weights, *grad_mix_mus, *grad_mix_stds, *grad_q_mu, *grad_q_std;

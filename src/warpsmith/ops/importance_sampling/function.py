@@ -6,7 +6,7 @@ from typing import cast
 from torch import Tensor
 
 from warpsmith.ops.core.checks import check_tensors
-from warpsmith.ops.core.routes import has_kernels, is_direct, is_plain, records_gradient
+from warpsmith.ops.core.routes import has_kernels, is_plain, records_gradient
 from warpsmith.ops.importance_sampling import definition, passes
 from warpsmith.ops.importance_sampling.checks import (
     check_importance,
@@ -43,12 +43,12 @@ def importance_sampling(
     """
     tensors = (samples, mix_weights, mix_mus, mix_stds, q_mu, q_std)
     if outputs := _importance.replay(tensors):
-        return Estimate(*outputs)
-    if is_direct(*tensors) and _planning_checks(*tensors):
-        return Estimate(
-            *_importance.record(tensors, None, lambda: passes.estimate((*tensors, None)))
-        )
-    return Estimate(*weigh_samples(*tensors)[:3])
+        return Estimate(*outputs[:3])
+    if not is_plain(*tensors):
+        return Estimate(*weigh_samples(*tensors)[:3])
+    if records_gradient(*tensors) or not _planning_checks(*tensors):
+        return Estimate(*_importance.record(tensors, None, lambda: weigh_samples(*tensors))[:3])
+    return Estimate(*_importance.record(tensors, None, lambda: passes.estimate((*tensors, None))))
 
 
 def mixture_log_prob(
@@ -63,10 +63,15 @@ def mixture_log_prob(
     tensors = (samples, mix_weights, mix_mus, mix_stds)
     if outputs := _mixture.replay(tensors):
         return outputs[0]
-    if is_plain(*tensors) and _planning_checks(*tensors):
-        if records_gradient(*tensors):
-            return cast(Tensor, passes.mixture_log_prob(*tensors))
-        return _mixture.record(tensors, None, lambda: passes.log_prob(*tensors))
+    if not is_plain(*tensors):
+        return _checked_log_prob(*tensors)
+    unchecked = not records_gradient(*tensors) and _planning_checks(*tensors)
+    run = passes.log_prob if unchecked else _checked_log_prob
+    return _mixture.record(tensors, None, lambda: run(*tensors))
+
+
+def _checked_log_prob(*tensors: Tensor) -> Tensor:
+    samples, mix_weights, mix_mus, mix_stds = tensors
     check_tensors(samples=samples, mix_weights=mix_weights, mix_mus=mix_mus, mix_stds=mix_stds)
     check_mixture(*tensors)
     route = passes if has_kernels(samples) and _have_elements(*tensors) else definition
@@ -88,11 +93,12 @@ def self_normalize(values: Tensor | None, log_weights: Tensor) -> Estimate:
         return without_mean(self_normalize, log_weights)
     tensors = (values, log_weights)
     if outputs := _given.replay(tensors):
-        return Estimate(*outputs)
-    if is_direct(*tensors) and values.numel() and values.ndim <= 3:
-        inputs = passes.given(*tensors)
-        return Estimate(*_given.record(tensors, None, lambda: passes.estimate(inputs)))
-    return Estimate(*weigh_values(values, log_weights)[:3])
+        return Estimate(*outputs[:3])
+    if not is_plain(*tensors):
+        return Estimate(*weigh_values(*tensors)[:3])
+    if records_gradient(*tensors) or not values.numel() or values.ndim > 3:
+        return Estimate(*_given.record(tensors, None, lambda: weigh_values(*tensors))[:3])
+    return Estimate(*_given.record(tensors, None, lambda: passes.estimate(passes.given(*tensors))))
 
 
 def weigh_samples(

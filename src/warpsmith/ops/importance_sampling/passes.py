@@ -9,11 +9,13 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.core.registration import Pass, gradients_like, register
+from warpsmith.ops.core.routes import records_gradient
 from warpsmith.ops.importance_sampling import definition
 from warpsmith.ops.importance_sampling.checks import broadcast
-from warpsmith.ops.importance_sampling.plan import plan_backward, plan_forward
+from warpsmith.ops.importance_sampling.plan import keeps_densities, plan_backward, plan_forward
 from warpsmith.ops.importance_sampling.problem import RANKS
 from warpsmith.runtime.loaded_plan import planned
+from warpsmith.runtime.plan import VECTOR_BYTES, round_up
 
 Maybe = Tensor | None
 Inputs = tuple[Any, ...]
@@ -33,11 +35,12 @@ def estimate(inputs: Inputs, normalizer: Maybe = None) -> tuple[Tensor, Tensor, 
     return outputs
 
 
-def log_prob(samples: Tensor, mix_weights: Tensor, mix_mus: Tensor, mix_stds: Tensor) -> Tensor:
-    flat = _flattened((samples, mix_weights, mix_mus, mix_stds, None, None, None))
-    launch = _prepare_forward(flat, False)
-    out = _allocate_log_prob(samples, mix_weights, mix_mus, mix_stds)
-    launch(*flat, None, None, None, None, out)
+def log_prob(*inputs: Tensor, densities: Maybe = None) -> Tensor:
+    """Of the samples and the mixture's three tensors."""
+    flat = _flattened((*inputs, None, None, None))
+    launch = _prepare_forward(flat, densities is not None)
+    out = _allocate_log_prob(*inputs)
+    launch(*flat, None, None, None, None, out, densities)
     return out
 
 
@@ -89,6 +92,16 @@ def _allocate_log_prob(*inputs: Tensor) -> Tensor:
     return inputs[0].new_empty((*_batch(inputs), inputs[0].shape[-2]), dtype=torch.float32)
 
 
+def _allocate_densities(*inputs: Tensor) -> Tensor:
+    shape = (*_batch(inputs), inputs[0].shape[-2], round_up(inputs[1].shape[-1], 4))
+    return inputs[0].new_empty(shape, dtype=torch.float32)
+
+
+def _log_prob_with_densities(*inputs: Tensor) -> tuple[Tensor, Tensor]:
+    densities = _allocate_densities(*inputs)
+    return log_prob(*inputs, densities=densities), densities
+
+
 def _weigh(inputs: Inputs) -> tuple[Tensor, ...]:
     normalizer = _allocate_normalizer(inputs)
     return (*estimate(inputs, normalizer), normalizer)
@@ -113,7 +126,8 @@ def _backward(
     }
 
     flat = _flattened(inputs)
-    launch = _prepare_backward(flat, 0 in wanted, any(i in wanted for i in _PARAMETERS))
+    of_parameters = any(i in wanted for i in _PARAMETERS)
+    launch = _prepare_backward(flat, 0 in wanted, of_parameters, kept[2] is not None)
     dense = [None if tensor is None else tensor.contiguous() for tensor in (*kept, *grads)]
     launch(*flat, *dense, *map((wanted | spread).get, range(len(inputs))))
     for i, of_batches in spread.items():
@@ -123,17 +137,24 @@ def _backward(
 
 def _importance_backward(*arguments: Any) -> tuple[Tensor, ...]:
     grads, kept, inputs, needs = arguments[:3], arguments[3:5], arguments[5:-1], arguments[-1]
-    return _backward((*inputs, None), kept, (*grads, None), needs)
+    return _backward((*inputs, None), (*kept, None), (*grads, None), needs)
 
 
 def _given_backward(*arguments: Any) -> tuple[Tensor, ...]:
     *grads, ess, normalizer, values, log_weights, needs = arguments
-    return _backward(given(values, log_weights), (ess, normalizer), (*grads, None), needs)
+    return _backward(given(values, log_weights), (ess, normalizer, None), (*grads, None), needs)
 
 
-def _log_prob_backward(grad: Tensor, *arguments: Any) -> tuple[Tensor, ...]:
+def _log_prob_backward(grad: Tensor, densities: Maybe, *arguments: Any) -> tuple[Tensor, ...]:
     *inputs, needs = arguments
-    return _backward((*inputs, None, None, None), (None, None), (None, None, None, grad), needs)
+    if densities is not None and densities.data_ptr() % VECTOR_BYTES:  # A hook has moved them.
+        densities = densities.clone()
+    kept, grads = (None, None, densities), (None, None, None, grad)
+    return _backward((*inputs, None, None, None), kept, grads, needs)
+
+
+def _allocate_mixture_gradients(*arguments: Any) -> tuple[Tensor, ...]:
+    return gradients_like(arguments[-5:-1], arguments[-1])
 
 
 def _register_estimate(
@@ -165,11 +186,34 @@ self_normalize = _register_estimate(
     Pass(lambda *inputs: _weigh(given(*inputs)), _allocate_weighed, batched=2),
     _given_backward,
 )
-mixture_log_prob = register(
+_recomputing = register(
     "mixture_log_prob",
     inputs=_MIXTURE,
     outputs=["log_prob"],
     forward=Pass(log_prob, _allocate_log_prob, ranks=RANKS[:4]),
-    backward=Pass(_log_prob_backward, lambda _, *rest: gradients_like(rest[:-1], rest[-1])),
+    backward=Pass(
+        lambda grad, *rest: _log_prob_backward(grad, None, *rest), _allocate_mixture_gradients
+    ),
     definition=definition.mixture_log_prob,
 )
+_keeping = register(
+    "mixture_log_prob_with_densities",
+    inputs=_MIXTURE,
+    outputs=["log_prob"],
+    side_outputs=["densities"],
+    kept=["densities"],
+    forward=Pass(
+        _log_prob_with_densities,
+        lambda *inputs: (_allocate_log_prob(*inputs), _allocate_densities(*inputs)),
+        ranks=RANKS[:4],
+    ),
+    backward=Pass(_log_prob_backward, _allocate_mixture_gradients),
+    definition=lambda _densities, *inputs: definition.mixture_log_prob(*inputs),
+)
+
+
+def mixture_log_prob(*inputs: Tensor) -> Tensor:
+    """Inputs that want a gradient must have been checked."""
+    keeps = records_gradient(*inputs) and keeps_densities(inputs[0].shape[-2], *inputs[2].shape[-2:])
+    log_prob: Tensor = _keeping(*inputs)[0] if keeps else _recomputing(*inputs)
+    return log_prob

@@ -49,7 +49,13 @@ FEW_DIMS = 32
 MOST_CACHED_TERMS = 2**16
 LEAST_TILES_PER_SM = 8
 
+CLUSTER = 8
+CLUSTER_WARPS = 16  # In a block.
+CLUSTER_DIMS = 64  # Eight threads of a block merge each.
+CLUSTER_TERMS = 2**21  # Up to here a cluster is done before two launches would be.
+
 FEW_SAMPLES = 16
+KEPT_PER_DIM = 4  # Densities that training may keep for each number of the samples.
 MOST_PAIRS = 2**13  # N·K of a mixture with few samples, in shared memory.
 MOST_BLOCK_TERMS = 2**15  # N·K·D of such a mixture, unless there is one for each SM.
 
@@ -71,6 +77,18 @@ def choose_layout(dim: int) -> Layout:
     lanes = min(next_power_of_two(ceil_div(dim, MOST_DIMS)), WARP)
     dims = 2 if dim <= 2 else min(round_up(ceil_div(dim, lanes), 4), MOST_DIMS)
     return Layout(lanes, dims, samples=min(HELD // next_power_of_two(dims), 8))
+
+
+def keeps_densities(count: int, components: int, dim: int) -> bool:
+    """Whether training stores a mixture's N × K densities. With many dimensions that takes little
+    memory beside the samples', and saves a quarter of the time. The sizes may be symbolic."""
+    return (
+        _fills_tiles(components, dim) and components <= KEPT_PER_DIM * dim and count > FEW_SAMPLES
+    )
+
+
+def _fills_tiles(gaussians: int, dim: int) -> bool:
+    return dim > TILE_DIMS and gaussians * dim > MOST_WIDE_TERMS
 
 
 class _Problem(Problem):
@@ -98,9 +116,19 @@ class _Problem(Problem):
 
     @property
     def is_large(self) -> bool:
-        dim = self.sizes[2]
-        fills_tiles = dim > TILE_DIMS and self.gaussians * dim > MOST_WIDE_TERMS
-        return fills_tiles or self.warp_sums > MOST_WARP_SUMS
+        return _fills_tiles(self.gaussians, self.sizes[2]) or self.warp_sums > MOST_WARP_SUMS
+
+    def suits_a_cluster(self, gpu: Gpu) -> bool:
+        batches, count, dim = self.sizes
+        return (
+            gpu.hopper
+            and self.task != "kLogProb"
+            and not self.is_large
+            and not self.weighed
+            and dim <= CLUSTER_DIMS
+            and batches * CLUSTER <= gpu.sms
+            and count * dim * max(self.gaussians, 4) <= CLUSTER_TERMS
+        )
 
     def streams_well(self, gpu: Gpu) -> bool:
         batches, count, dim = self.sizes
@@ -121,8 +149,10 @@ class _Problem(Problem):
 
     @property
     def layout_name(self) -> str:
-        dtype = self.inputs.samples.dtype
-        return instance("Layout", dtype, *self.layout, self.packed, self.chunks > 1)
+        return self.name_of(self.layout)
+
+    def name_of(self, layout: Layout) -> str:
+        return instance("Layout", self.inputs.samples.dtype, *layout, self.packed, self.chunks > 1)
 
     def sums_at(self, shared: bool) -> int:
         return 0 if shared else self.mixtures * self.table_bytes
@@ -149,7 +179,8 @@ def check_inputs(inputs: Inputs) -> None:
 
 
 def plan_forward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
-    """After the inputs comes whether a backward pass will need the estimate's exact weights."""
+    """After the inputs comes whether a backward pass will need the estimate's exact weights, or
+    the densities."""
     *views, for_backward = others
     problem = _Problem(Inputs(samples, *views))  # type: ignore[arg-type]
     check_inputs(problem.inputs)
@@ -157,6 +188,8 @@ def plan_forward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
         return Plan(())
     if problem.has_few_samples(gpu):
         return _plan_few_samples(problem, "forward_few")
+    if problem.suits_a_cluster(gpu):
+        return _plan_cluster(problem)
     if not problem.is_large or (problem.streams_well(gpu) and not for_backward):
         return _plan_fused_forward(gpu, problem)
     if problem.task == "kLogProb":
@@ -169,13 +202,14 @@ def plan_forward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
 
 
 def plan_backward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
-    """After the inputs comes whether the samples want a gradient, and whether a parameter does."""
-    *views, of_samples, of_parameters = others
+    """After the inputs comes whether the samples want a gradient, whether a parameter does, and
+    whether the densities were kept."""
+    *views, of_samples, of_parameters, kept = others
     problem = _Problem(Inputs(samples, *views))  # type: ignore[arg-type]
     if problem.has_few_samples(gpu):
         return _plan_few_samples(problem, "backward_few")
     if problem.is_large and 0 not in problem.sizes:
-        return tiled.plan_backward(gpu, problem, bool(of_samples), bool(of_parameters))
+        return tiled.plan_backward(gpu, problem, bool(of_samples), bool(of_parameters), bool(kept))
     return _plan_fused_backward(gpu, problem, bool(of_parameters))
 
 
@@ -186,6 +220,19 @@ def _plan_few_samples(problem: Problem, template: str) -> Plan:
     shape = (problem.fields, min(next_power_of_two(dim), WARP))
     kernel = KernelInstance(_FEW_SAMPLES, instance(template, problem.inputs.samples.dtype))
     return Plan((Launch(kernel, batches, (threads, 1), shape, 4 * (pairs + count)),))
+
+
+def _plan_cluster(problem: _Problem) -> Plan:
+    batches, count, dim = problem.sizes
+    layout = problem.layout._replace(samples=1)  # The samples spread over as many warps as can be.
+    tiles = ceil_div(count, layout.tile)
+    warps = min(max(ceil_div(tiles, CLUSTER), ceil_div(dim, 4), problem.gaussians), CLUSTER_WARPS)
+    blocks = clamp(ceil_div(tiles, warps), 2, CLUSTER)
+    kernel = KernelInstance(
+        _FORWARD, instance("forward_small", problem.name_of(layout), problem.task)
+    )
+    shape, threads = problem.shape(True, blocks), (warps * WARP, 1)
+    return Plan((Launch(kernel, batches * blocks, threads, shape, problem.table_bytes, blocks),))
 
 
 def _plan_fused_forward(gpu: Gpu, problem: _Problem) -> Plan:

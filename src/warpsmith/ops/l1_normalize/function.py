@@ -1,11 +1,14 @@
 """The public l1_normalize."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from warpsmith.ops.core.checks import as_number, check_floating, check_tensors, from_end
 from warpsmith.ops.core.registration import Pass, register
-from warpsmith.ops.core.routes import has_kernels, is_direct
+from warpsmith.ops.core.routes import has_kernels, is_plain
 from warpsmith.ops.l1_normalize import definition
 from warpsmith.ops.l1_normalize.plan import plan_l1
 from warpsmith.runtime.fast_path import FastPaths
@@ -29,11 +32,9 @@ def l1_normalize(x: Tensor, dim: int = 1, *, reduction: str = "mean", eps: float
     check_tensors(x=x)
     check_options(reduction, eps)
     dim = from_end(dim, x.ndim)
-    if x.ndim and is_direct(x):
-        return _fast_paths.record((x,), options, lambda: _forward(x, dim, reduction, float(eps)))
     if x.ndim and has_kernels(x):
-        out: Tensor = _operator(x, dim, reduction, float(eps))
-        return out
+        run: Callable[[], Tensor] = partial(_operator, x, dim, reduction, float(eps))
+        return _fast_paths.record((x,), options, run) if is_plain(x) else run()
     if not x.is_complex():
         check_floating("x", x)
     return definition.l1_normalize(x, dim, reduction=reduction, eps=eps)

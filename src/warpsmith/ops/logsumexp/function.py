@@ -11,7 +11,7 @@ from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import (
     can_be_fused,
     has_kernels,
-    is_direct,
+    is_plain,
     records_gradient,
     widens_under_autocast,
 )
@@ -49,8 +49,12 @@ def logsumexp(
         return outputs[0]
     check_tensors(x=x)
     dims, result = dims_from_end(dim, x.ndim), result_dtype(x, dtype)
-    if x.ndim and result in (x.dtype, torch.float32) and is_direct(x):
-        return _fast_paths.record((x,), options, lambda: _forward(x, dims, keepdim, result))
+    if x.ndim and result in (x.dtype, torch.float32) and is_plain(x):
+        if not records_gradient(x):
+            return _fast_paths.record((x,), options, lambda: _forward(x, dims, keepdim, result))
+        if result is torch.float32:
+            return _fast_paths.record((x,), options, lambda: _with_gradient(x, dims, keepdim))
+        return _with_gradient(x, dims, keepdim).to(result)
     if result is torch.float64:
         x = x.double()
     return unrounded_logsumexp(x, dims, keepdim).to(result)
@@ -78,9 +82,14 @@ def unrounded_logsumexp(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tens
     if x.ndim and has_kernels(x) and not can_be_fused():
         # Under vmap, x does not show that a gradient will be taken.
         trains = records_gradient(x) or torch._C._are_functorch_transforms_active()
-        out: Tensor = _training(x, dims, keepdim)[0] if trains else _inference(x, dims, keepdim)
+        out: Tensor = (_with_gradient if trains else _inference)(x, dims, keepdim)
         return out
     return definition.logsumexp(x, dims, keepdim)
+
+
+def _with_gradient(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
+    out: Tensor = _training(x, dims, keepdim)[0]
+    return out
 
 
 def result_dtype(x: Tensor, chosen: torch.dtype | None = None) -> torch.dtype:
@@ -123,7 +132,8 @@ def _forward(
 
 def _forward_with_residual(x: Tensor, dims: Sequence[int], keepdim: bool) -> tuple[Tensor, Tensor]:
     loaded = _prepare_forward((x,), tuple(dims), bool(keepdim), torch.float32, True)
-    out, residual = (x.new_empty(loaded.plan.shape, dtype=torch.float32) for _ in range(2))
+    out = x.new_empty(loaded.plan.shape, dtype=torch.float32)
+    residual = torch.empty_like(out)
     loaded(x, out, residual)
     if loaded.plan.finishes:
         return out, residual

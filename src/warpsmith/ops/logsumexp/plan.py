@@ -1,5 +1,6 @@
 """Launch plans of logsumexp."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -26,8 +27,8 @@ class Stage(Plan):
 
 
 def reduced_shape(shape: Sequence[int], dims: Sequence[int], keepdim: bool) -> tuple[int, ...]:
-    sizes = zip(range(-len(shape), 0), shape, strict=True)
-    return tuple(1 if d in dims else size for d, size in sizes if keepdim or d not in dims)
+    sizes = enumerate(shape, -len(shape))
+    return tuple([1 if d in dims else size for d, size in sizes if keepdim or d not in dims])
 
 
 def plan_forward(
@@ -39,12 +40,12 @@ def plan_forward(
     residual: bool = False,
 ) -> Stage:
     """With `residual`, there is a second result like the first: see kernels.cu."""
-    if not all(-len(x.shape) <= dim < 0 for dim in dims):
+    if not set(range(-len(x.shape), 0)).issuperset(dims):
         raise IndexError(f"dims must count from the end of x, as negative numbers, not {dims}")
     shape = reduced_shape(x.shape, dims, keepdim)
     if 0 in shape:
         return Stage((), shape=shape, dtype=dtype, finishes=True)
-    run, *others = sorted(_runs(x, dims), key=lambda run: -_axis(x, run).size)
+    run, *others = _runs(x, dims)
     plan: Plan | None = None
     if not others:
         plan = plan_reduce(gpu, _cut(x, run, dims, dtype, residual))
@@ -73,23 +74,28 @@ def plan_backward(
 ) -> Plan:
     if 0 in x.shape:
         return Plan(())
-    strides = (_expanded(view, dims, len(x.shape)) for view in (grad, result, residual))
+    reduced = sorted([dim + len(x.shape) for dim in dims])
+    strides = [_expanded(view, reduced, len(x.shape)) for view in (grad, result, residual)]
     axes = axes_of(x.shape, x.strides, out.strides, *strides)
-    along, *rest = merge_axes((axes[d] for d in dims), by=1) or [unit_axis(5)]
-    across = [axes[d] for d in range(-len(axes), 0) if d not in dims] + rest
+    along, *rest = merge_axes(map(axes.__getitem__, dims), by=1) or [unit_axis(5)]
+    across = [axis for dim, axis in enumerate(axes) if dim not in reduced] + rest
     policy = Policy(_SOURCE, instance("LogSumExpBackward", x.dtype), heavy=True)
     return plan_apply(gpu, Lines.cut(policy, along, across, [x], [out]))
 
 
-def _expanded(view: View, dims: tuple[int, ...], rank: int) -> list[int]:
+def _expanded(view: View, reduced: list[int], rank: int) -> list[int]:
     """The strides of a reduced tensor along x's dimensions, whether it kept them or not."""
-    kept = [d for d in range(-rank, 0) if d not in dims or len(view.shape) == rank]
-    strides = dict(zip(kept, view.strides, strict=True))
-    return [0 if d in dims else strides[d] for d in range(-rank, 0)]
+    strides, kept = list(view.strides), len(view.shape) == rank
+    for dim in reduced:
+        strides[dim : dim + kept] = [0]
+    return strides
 
 
 def _runs(x: View, dims: tuple[int, ...]) -> list[list[int]]:
-    """Groups `dims` into those that one stride can step through, the densest of each first."""
+    """Groups `dims` into those that one stride can step through, the longest group first, and
+    the densest dimension of each."""
+    if len(dims) == 1:
+        return [list(dims)]
     if 0 in x.shape:
         return [sorted(dims, key=lambda d: x.shape[d])]
     runs: list[list[int]] = []
@@ -98,9 +104,9 @@ def _runs(x: View, dims: tuple[int, ...]) -> list[list[int]]:
             runs[-1].append(dim)
         else:
             runs.append([dim])
-    return runs or [list(dims)]
+    return sorted(runs, key=lambda run: -_axis(x, run).size) or [list(dims)]
 
 
 def _axis(x: View, run: list[int], operands: int = 1) -> Axis:
-    strides = (x.strides[run[0]], *[0] * (operands - 1))
-    return Axis(torch.Size(x.shape[d] for d in run).numel(), strides)
+    strides = (x.strides[run[0]],) + (0,) * (operands - 1)
+    return Axis(math.prod(map(x.shape.__getitem__, run)), strides)

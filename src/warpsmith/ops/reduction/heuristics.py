@@ -95,14 +95,16 @@ def _rows_suit_registers(gpu: Gpu, lines: Lines) -> bool:
         return _is_small(gpu, lines, 12 if fair else 2)
     if lines.maps:
         return not lines.ragged or lines.vecs >= LONG_RAGGED_VECS or _is_small(gpu, lines, 40)
+    if _is_small(gpu, lines, 20):
+        return True
     # With no stores to wait for, arithmetic sets the pace, and empty registers cost their share.
     tiling, float32 = registers.streaming_tiling(lines), lines.itemsize == 4
     least_fill = 0.85 if float32 or tiling.line_threads > BLOCK // 2 else 0.93
     full = lines.vecs >= least_fill * tiling.vecs * tiling.line_threads
     busy = tiling.vecs >= STREAMING_VECS or not lines.ragged
     suits = full and busy and (float32 or tiling.line_threads <= BLOCK)
-    reach = 64 if tiling.line_threads >= WARP else 20
-    return suits or tiling.splits > 1 or _is_small(gpu, lines, reach)
+    small = tiling.line_threads >= WARP and _is_small(gpu, lines, 64)
+    return suits or tiling.splits > 1 or small
 
 
 def _columns_suit_registers(gpu: Gpu, lines: Lines) -> bool:

@@ -2,8 +2,8 @@
 
 import math
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
@@ -51,13 +51,16 @@ class Policy(NamedTuple):
     """Whether a thread waits for lookups before or after its elements, and so gets more."""
 
     def kernel(self, template: str, *options: str | int) -> KernelInstance:
-        sizes = f"STATE_BYTES={self.state_bytes}", f"FACTOR_BYTES={self.factor_bytes}"
-        name = instance(template, self.name, *options)
-        if isinstance(self.source, Path):
-            return KernelInstance(self.source, name, sizes)
-        return KernelInstance(
-            Path(__file__).with_name("generated.cu"), name, sizes, text=self.source
-        )
+        sizes = self.state_bytes, self.factor_bytes
+        return _kernel(self.source, sizes, instance(template, self.name, *options))
+
+
+@lru_cache(4096)
+def _kernel(source: Path | str, sizes: tuple[int, int], name: str) -> KernelInstance:
+    defines = f"STATE_BYTES={sizes[0]}", f"FACTOR_BYTES={sizes[1]}"
+    if isinstance(source, Path):
+        return KernelInstance(source, name, defines)
+    return KernelInstance(Path(__file__).with_name("generated.cu"), name, defines, text=source)
 
 
 def axes_of(shape: Sequence[int], *strides: Sequence[int]) -> list[Axis]:
@@ -79,13 +82,19 @@ def per_column(view: View | None, dim: int, rank: int) -> tuple[int, ...]:
 
 def merge_axes(axes: Iterable[Axis], by: int) -> list[Axis]:
     """The fewest axes that cover the same elements, densest in the operand `by` first."""
-    merged: list[Axis] = []
-    for axis in sorted((a for a in axes if a.size != 1), key=lambda a: _spacing(a, by)):
-        if merged and axis.strides == tuple([merged[-1].size * s for s in merged[-1].strides]):
-            merged[-1] = Axis(merged[-1].size * axis.size, merged[-1].strides)
+    axes = [axis for axis in axes if axis.size != 1]
+    if len(axes) < 2:
+        return axes
+    last, *rest = sorted(axes, key=lambda axis: _spacing(axis, by))
+    merged = []
+    for axis in rest:
+        size, strides = last
+        if axis.strides == tuple([size * stride for stride in strides]):
+            last = Axis(size * axis.size, strides)
         else:
-            merged.append(axis)
-    return merged
+            merged.append(last)
+            last = axis
+    return [*merged, last]
 
 
 def unit_axis(operands: int) -> Axis:
@@ -96,9 +105,12 @@ def _spacing(axis: Axis, operand: int) -> float:
     return (axis.size > 1 and axis.strides[operand]) or math.inf
 
 
-@dataclass(frozen=True)
+@dataclass(slots=True)
 class Lines:
-    """Some tensors of one shape, cut into lines."""
+    """Some tensors of one shape, cut into lines.
+
+    A program whose shapes change plans in every step, so what all plans need is worked out once.
+    """
 
     policy: Policy
     along: Axis
@@ -111,6 +123,30 @@ class Lines:
     views: Sequence[View]
     """The inputs, and then the outputs."""
     inputs: int
+
+    maps: bool = field(init=False)
+    """Whether there are outputs."""
+    itemsize: int = field(init=False)
+    count: int = field(init=False)
+    bytes: int = field(init=False)
+    lines_per_thread: int = field(init=False)
+    groups: int = field(init=False)
+    """The number of lines, where those that one vector spans count as one."""
+    vecs: int = field(init=False)
+    """How many vectors of four registers hold one of the `groups`."""
+
+    def __post_init__(self) -> None:
+        self.maps = len(self.views) > self.inputs
+        self.itemsize = VECTOR_BYTES // self.vec_size
+        self.count = math.prod([axis.size for axis in self.across])
+        self.bytes = self.count * self.along.size * self.itemsize
+        self.lines_per_thread = self.vec_size if self.vectorized and not self.rows else 1
+        self.groups = self.count // self.lines_per_thread
+        size = self.along.size or 1  # An empty line still has a result to write.
+        if not self.vectorized:
+            self.vecs = ceil_div(size, 4)
+        else:
+            self.vecs = (size // self.vec_size or 1) if self.rows else size
 
     @classmethod
     def cut(
@@ -127,19 +163,15 @@ class Lines:
         vec_size = VECTOR_BYTES // max([view.dtype.itemsize for view in views])
         rows = _spacing(along, lead) < _spacing(across[0], lead) or across[0].size == 1
         dense, others = (along, across) if rows else (across[0], [along, *across[1:]])
-        phases = {
-            tuple([start % vec_size for start in (view.offset, *[a.strides[k] for a in others])])
-            for k, view in enumerate(views)
-        }
-        ragged = dense.size % vec_size != 0 or any(map(any, phases))
-        vectorized = len(phases) == 1 and set(dense.strides[: len(views)]) == {1}
+        ragged, vectorized, first = dense.size % vec_size != 0, True, None
+        for k, view in enumerate(views):
+            phases = [view.offset % vec_size, *[axis.strides[k] % vec_size for axis in others]]
+            first = first or phases
+            ragged = ragged or any(phases)
+            vectorized = vectorized and phases == first and dense.strides[k] == 1
         if ragged:  # Each element of the head and tail needs a thread of its own.
             vectorized = vectorized and rows and along.size >= 2 * vec_size * vec_size
         return cls(policy, along, across, rows, vectorized, ragged, vec_size, views, len(inputs))
-
-    @property
-    def maps(self) -> bool:
-        return len(self.views) > self.inputs
 
     def out(self, axis: Axis) -> int:
         """The first output's stride, or 0."""
@@ -157,6 +189,8 @@ class Lines:
     @property
     def ranked(self) -> tuple[Axis, ...]:
         """`across`, filled up to a number of axes that kernels are built for."""
+        if len(self.across) <= 2:
+            return tuple(self.across)
         missing = next_power_of_two(len(self.across)) - len(self.across)
         return (*self.across, *[self.unit] * missing)
 
@@ -165,37 +199,8 @@ class Lines:
         """The workspace through which a reduction hands its factors to `apply`."""
         return self.count * self.policy.factor_bytes * self.maps
 
-    @cached_property
-    def count(self) -> int:
-        return math.prod(axis.size for axis in self.across)
-
     @property
     def inner_and_outer(self) -> tuple[Axis, Axis] | None:
         """The axis across a slab's columns, and that from slab to slab. None if it takes more."""
         inner, outer, *rest = [self.unit] * self.rows + [*self.across, self.unit]
         return None if len(rest) > 1 else (inner, outer)
-
-    @property
-    def itemsize(self) -> int:
-        return VECTOR_BYTES // self.vec_size
-
-    @property
-    def bytes(self) -> int:
-        return self.count * self.along.size * self.itemsize
-
-    @property
-    def lines_per_thread(self) -> int:
-        return self.vec_size if self.vectorized and not self.rows else 1
-
-    @property
-    def groups(self) -> int:
-        """The number of lines, where those that one vector spans count as one."""
-        return self.count // self.lines_per_thread
-
-    @cached_property
-    def vecs(self) -> int:
-        """How many vectors of four registers hold one of the `groups`."""
-        size = max(self.along.size, 1)  # An empty line still has a result to write.
-        if self.lines_per_thread > 1:
-            return size
-        return max(size // self.vec_size, 1) if self.vectorized else ceil_div(size, 4)

@@ -1,5 +1,8 @@
 """The public softmax and log_softmax. Their definitions are PyTorch's own."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
@@ -11,7 +14,7 @@ from warpsmith.ops.core.checks import (
     from_end,
 )
 from warpsmith.ops.core.registration import Pass, register
-from warpsmith.ops.core.routes import has_kernels, is_direct, widens_under_autocast
+from warpsmith.ops.core.routes import has_kernels, is_plain, widens_under_autocast
 from warpsmith.ops.softmax.plan import plan_backward, plan_forward
 from warpsmith.runtime.fast_path import FastPaths
 from warpsmith.runtime.loaded_plan import planned
@@ -54,11 +57,8 @@ def _normalize(x: Tensor, dim: int, dtype: torch.dtype | None, log: bool) -> Ten
         x = x.to(dtype)
     if not (x.ndim and has_kernels(x)):
         return (torch.log_softmax if log else torch.softmax)(x, dim, dtype=dtype)
-    arguments = (x, dim, log, dtype, x.dtype)
-    if is_direct(given):
-        return _fast_paths.record((given,), options, lambda: _forward(*arguments))
-    out: Tensor = _operator(*arguments)
-    return out
+    run: Callable[[], Tensor] = partial(_operator, x, dim, log, dtype, x.dtype)
+    return _fast_paths.record((given,), options, run) if is_plain(given) else run()
 
 
 _prepare_forward = planned(plan_forward)

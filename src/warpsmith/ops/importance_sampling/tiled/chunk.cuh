@@ -43,8 +43,10 @@ struct Chunk {
   __device__ Matrix precisions() const { return plane(memory, 1); }  // 1 / std
   __device__ Matrix variances() const { return plane(memory, 2); }
   __device__ Matrix curvatures() const { return plane(memory, 3); }  // share_scale / std²
-  __device__ float* log_scales() const { return plane(memory, 4).data; }
+  __device__ Matrix shifts() const { return plane(memory, 4); }      // -mu / std
+  __device__ float* log_scales() const { return plane(memory, 5).data; }
   __device__ float* log_weights() const { return log_scales() + gaussian_pitch; }
+  __device__ float* far_dims() const { return log_weights() + gaussian_pitch; }  // their number
 
   // Σ z² over one split of the dimensions. The shares c then replace the first.
   __device__ Matrix squares(i64 split) const {

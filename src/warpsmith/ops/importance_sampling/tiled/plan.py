@@ -79,6 +79,8 @@ class _Planner:
     problem: Problem
     samples: bool = False
     parameters: bool = False
+    kept: bool = False
+    """Whether the forward pass has left the densities."""
     log_weights_at: int = 0
     start: int = 0
     """The bytes of the workspace before this are not ours."""
@@ -93,7 +95,7 @@ class _Planner:
         plane, room = gaussians * dim_pitch, CHUNK_BYTES // 4
         chunks = ceil_div(self.all_rows, max(room // pitch, 1))
         self.rows = rows = ceil_div(self.all_rows, chunks)
-        self.mixtures = clamp(room // (rows * pitch + 6 * plane), 1, problem.mixtures)
+        self.mixtures = clamp(room // (rows * pitch + 7 * plane), 1, problem.mixtures)
 
         self.densities = self._product(SAMPLE_TILES, rows, gaussians, self.dim)
         self.moments = self._product(MOMENT_TILES, gaussians, self.dim, rows)
@@ -101,8 +103,8 @@ class _Planner:
         self.in_parts = self.samples and self.slopes.splits > 1
         *self.offsets, self.floats = accumulate(
             (
-                4 * plane + 2 * pitch,
-                self.densities.splits * rows * pitch,
+                5 * plane + 3 * pitch,
+                (1 if self.kept else self.densities.splits) * rows * pitch,
                 round_up(rows, 4),
                 self.parameters * self.moments.splits * (2 * plane + pitch),
                 self.in_parts * self.slopes.splits * rows * dim_pitch,
@@ -158,7 +160,8 @@ class _Planner:
 
         if chunk.first_row == 0:
             yield items("tabulate_planes", gaussians, ceil_div(dim, 4))
-        yield tiles("densities", self.densities, rows, gaussians)
+        if not self.kept:
+            yield tiles("densities", self.densities, rows, gaussians)
         of_row = max(ceil_div(max(gaussians, dim * (task == "kImportance")), ITEM_TERMS), 4)
         yield items(instance("share", self.source, task) if backward else "mix", rows, of_row)
         if self.samples:
@@ -185,5 +188,5 @@ def plan_log_weights(gpu: Gpu, problem: Problem, at: int) -> Plan:
     return _Planner(gpu, problem, log_weights_at=at, start=start).plan(backward=False)
 
 
-def plan_backward(gpu: Gpu, problem: Problem, samples: bool, parameters: bool) -> Plan:
-    return _Planner(gpu, problem, samples, parameters).plan(backward=True)
+def plan_backward(gpu: Gpu, problem: Problem, samples: bool, parameters: bool, kept: bool) -> Plan:
+    return _Planner(gpu, problem, samples, parameters, kept).plan(backward=True)

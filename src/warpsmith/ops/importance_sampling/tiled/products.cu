@@ -5,7 +5,7 @@
 //   slopes     [n][d]  Σ_k c·t / std²                   for dx
 //
 // Expanding the squares would make them true matrix products, but cancels wherever a Gaussian is
-// narrow for its distance from the centre. Forming t costs three or four instructions a term, and
+// narrow for its distance from the centre. Forming t costs two to four instructions a term, and
 // loses nothing. All sums have a fixed order.
 #include "chunk.cuh"
 
@@ -24,27 +24,45 @@ __global__ void __launch_bounds__(T::kThreads, kBlocksPerSm<T>)
   __shared__ Buffers<T::kColumns> of_columns[2];
   const T tile(shape.densities);
   const Chunk chunk(in, shape, tile.batch);
+
+  // As in ../samples.cuh, z takes one instruction unless a mean lies far out. Every warp looks at
+  // all of the tile's Gaussians, and so all agree.
+  bool far = false;
+  UNROLL for (int i = 0; i < T::kColumns; i += kWarp) {
+    const int k = tile.first_column + (i + threadIdx.x % kWarp) % T::kColumns;
+    far |= k < chunk.gaussians && chunk.far_dims()[k] > 0.0f;
+  }
+  far = __any_sync(kAllLanes, far);
+
   auto xs = panel<T, kColumnIsR>(of_rows, S(in, chunk), tile.first_row);
-  auto mus = panel<T, kColumnIsR>(of_columns[0], chunk.mus(), tile.first_column);
+  auto shifts =
+      panel<T, kColumnIsR>(of_columns[0], far ? chunk.mus() : chunk.shifts(), tile.first_column);
   auto precisions = panel<T, kColumnIsR>(of_columns[1], chunk.precisions(), tile.first_column);
 
   float totals[T::kHeld][4] = {};
-  const auto step = [&] {
-    // Each step sums apart: the error of a log-density is the relative error of every share.
-    float squares[T::kHeld][4] = {};
-    FOR_EACH_R {
-      float x[T::kHeld], mu[4], precision[4];
-      xs.read(r, tile.row_in_tile, x);
-      mus.read(r, tile.column_in_tile, mu);
-      precisions.read(r, tile.column_in_tile, precision);
-      FOR_EACH_HELD(T) {
-        const float z = (x[i] - mu[j]) * precision[j];
-        squares[i][j] = fmaf(z, z, squares[i][j]);
+  const auto run = [&](auto z_of) {
+    const auto step = [&] {
+      // Each step sums apart: the error of a log-density is the relative error of every share.
+      float squares[T::kHeld][4] = {};
+      FOR_EACH_R {
+        float x[T::kHeld], shift[4], precision[4];
+        xs.read(r, tile.row_in_tile, x);
+        shifts.read(r, tile.column_in_tile, shift);
+        precisions.read(r, tile.column_in_tile, precision);
+        FOR_EACH_HELD(T) {
+          const float z = z_of(x[i], shift[j], precision[j]);
+          squares[i][j] = fmaf(z, z, squares[i][j]);
+        }
       }
-    }
-    FOR_EACH_HELD(T) totals[i][j] += squares[i][j];
+      FOR_EACH_HELD(T) totals[i][j] += squares[i][j];
+    };
+    tile.run(step, xs, shifts, precisions);
   };
-  tile.run(step, xs, mus, precisions);
+  if (far) {
+    run([](float x, float mu, float precision) { return (x - mu) * precision; });
+  } else {
+    run([](float x, float shift, float precision) { return fmaf(x, precision, shift); });
+  }
   UNROLL for (int i = 0; i < T::kHeld; ++i) {
     chunk.squares(tile.split).store(tile.row(i), tile.column(), totals[i]);
   }

@@ -8,21 +8,26 @@ __global__ void tabulate_planes(const Inputs all, const Shape shape) {
   const int k = item.index;
   const float log_weight = logf(shape.weight(in, k)), scale = share_scale(log_weight);
   double log_scale = 0.0;
+  int far = 0;
   item.for_each(chunk.dim_pitch, 1, [&](int d) {
     const bool inside = d < shape.dim;
     const float std = shape.std(in, k, inside ? d : 0), precision = inside ? 1.0f / std : 0.0f;
-    *chunk.mus().at(k, d) = inside ? shape.mu(in, k, d) : 0.0f;
+    const float mu = inside ? shape.mu(in, k, d) : 0.0f;
+    far += !(fabsf(mu * precision) <= kFar);
+    *chunk.mus().at(k, d) = mu;
+    *chunk.shifts().at(k, d) = -mu * precision;
     *chunk.precisions().at(k, d) = precision;
     *chunk.variances().at(k, d) = std * std;
     *chunk.curvatures().at(k, d) = scale * precision * precision;
     if (inside) log_scale -= logf(std) + kHalfLog2Pi;
   });
-  log_scale = item.sum(log_scale);
+  log_scale = item.sum(log_scale), far = item.sum(far);
   if (!item.leads) return;
   // The last Gaussian fills the padding too.
   for (int i = k; i < (k + 1 < chunk.gaussians ? k + 1 : chunk.gaussian_pitch); ++i) {
     chunk.log_scales()[i] = log_scale;
     chunk.log_weights()[i] = log_weight;
+    chunk.far_dims()[i] = far;
   }
 }
 
@@ -30,13 +35,19 @@ __global__ void tabulate_planes(const Inputs all, const Shape shape) {
 struct Densities {
   const Item item;
   const Chunk chunk;
+  const float* const kept;  // the sample's, if the forward pass has left them
   const int components = chunk.shape.components;
 
-  __device__ Densities(const Inputs& in, const Shape& shape)
-      : item(shape, shape.rows), chunk(in, shape, item.mixture) {}
+  __device__ Densities(const Inputs& in, const Shape& shape, const float* all_kept = nullptr)
+      : item(shape, shape.rows),
+        chunk(in, shape, item.mixture),
+        kept(all_kept ? all_kept + place() : nullptr) {}
+
+  __device__ i64 place() const { return chunk.sample(item.index) * chunk.gaussian_pitch; }
 
   // Of the four Gaussians from k on.
   __device__ Float4 load(int k) const {
+    if (kept) return Float4::load(kept + k);
     Float4 densities = Float4::load(chunk.log_scales() + k);
     NO_UNROLL for (int split = 0; split < chunk.shape.densities.splits; ++split) {
       const Float4 squares = Float4::load(chunk.squares(split).at(item.index, k));
@@ -45,10 +56,11 @@ struct Densities {
     return densities;
   }
 
-  __device__ ExpSum p() const {
+  __device__ ExpSum p(float* keep_in = nullptr) const {
     ExpSum sum;
     item.for_each(components, 4, [&](int k) {
       const Float4 densities = load(k), log_weights = Float4::load(chunk.log_weights() + k);
+      if (keep_in) densities.store(keep_in + place() + k);
       sum.add<4>(
           [&](int j) { return k + j < components ? densities[j] + log_weights[j] : -kInfinity; });
     });
@@ -67,7 +79,7 @@ struct Densities {
 // log p, or if there is a q, the log weights that ../forward.cu makes an estimate from.
 __global__ void mix(const ForwardTensors tensors, const Shape shape) {
   const Densities row(tensors.in, shape);
-  const float log_p = row.p().log();
+  const float log_p = row.p(tensors.densities).log();
   if (!row.item.leads) return;
   const i64 n = row.chunk.sample(row.item.index);
   if (tensors.in.q_mu) {
@@ -79,7 +91,7 @@ __global__ void mix(const ForwardTensors tensors, const Shape shape) {
 
 template <class S, Task kTask>
 __global__ void share(const BackwardTensors tensors, const Shape shape) {
-  const Densities row(tensors.in, shape);
+  const Densities row(tensors.in, shape, tensors.densities);
   const Item& item = row.item;
   const Chunk& chunk = row.chunk;
   const ExpSum p = row.p();

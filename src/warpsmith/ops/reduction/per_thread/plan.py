@@ -19,6 +19,8 @@ MOST_REDUCED_BYTES_PER_SM = 720 << 10
 
 def plan_per_thread(gpu: Gpu, lines: Lines, *, reduces: bool, applies: bool) -> Plan | None:
     """None where another kernel is faster."""
+    if lines.along.size * lines.itemsize > 4 * LONGEST:
+        return None
     width = _piece_width(lines)
     if not (_fits_a_thread(lines, width) and _suits_the_size(gpu, lines, width, reduces)):
         return None

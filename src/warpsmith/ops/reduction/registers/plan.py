@@ -30,21 +30,20 @@ class Tiling(NamedTuple):
 
 def plan_reduce(gpu: Gpu, lines: Lines) -> Plan:
     tiling = streaming_tiling(lines)
-    tiles = tiling.splits
-    per_sm = HEAVY_BLOCKS_PER_SM if _is_long_and_heavy(lines) else BLOCKS_PER_SM
-    wanted = ceil_div(per_sm * gpu.sms, ceil_div(lines.groups, tiling.block_lines))
-    # A second launch costs about what a few tiles do.
-    most = MOST_ROW_TILES if lines.rows else MOST_COLUMN_TILES
-    each = clamp(ceil_div(tiles, wanted), 2, most) if tiles > 4 else tiles
-    splits = ceil_div(tiles, each)
-    tiling = tiling._replace(splits=splits, tiles=ceil_div(tiles, splits))
+    tiles, splits = tiling.splits, 1
+    if tiles > 4:  # A second launch costs about what a few tiles do.
+        per_sm = HEAVY_BLOCKS_PER_SM if _is_long_and_heavy(lines) else BLOCKS_PER_SM
+        wanted = ceil_div(per_sm * gpu.sms, ceil_div(lines.groups, tiling.block_lines))
+        most = MOST_ROW_TILES if lines.rows else MOST_COLUMN_TILES
+        splits = ceil_div(tiles, clamp(ceil_div(tiles, wanted), 2, most))
+    tiling = Tiling(*tiling[:3], splits, ceil_div(tiles, splits))
     return with_merge(lines, _launch(lines, "reduce", tiling), splits)
 
 
 def plan_apply(lines: Lines) -> Plan:
     long = lines.rows and lines.along.size >= LARGEST_BLOCK * lines.vec_size
-    dense = set(lines.along.strides[: len(lines.views)]) == {1}
-    if not (long and dense and (lines.vectorized or lines.uniform)):
+    dense = long and set(lines.along.strides[: len(lines.views)]) == {1}
+    if not (dense and (lines.vectorized or lines.uniform)):
         return Plan((_launch(lines, "apply", streaming_tiling(lines)),))
     steps = "Vectors" if lines.vectorized else "Shifted"
     lines = replace(lines, vectorized=True)
