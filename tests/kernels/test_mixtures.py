@@ -120,29 +120,40 @@ def test_kept_densities_that_a_hook_has_moved():
 
 
 @pytest.fixture
-def many_sms(emulated, monkeypatch):
+def many_sms(direct, monkeypatch):
     facts = replace(gpu.describe_gpu(0), sms=16)
     monkeypatch.setattr(gpu, "describe_gpu", lambda _: facts)
 
 
+def check_small(function, inputs, emulated):
+    got, exact = function(*inputs), function(*(x.double() for x in inputs))
+    assert emulated == {"estimate_small"}
+    for ours, expected in zip(got, exact, strict=True):
+        torch.testing.assert_close(ours, expected.float(), rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
 @pytest.mark.parametrize(
     ("shape", "components", "leading", "offset"),
-    [((3, 12), 5, (), 0), ((4200, 12), 2, (), 0), ((2, 150, 37), 20, (2,), 1e3)],
+    [
+        ((1, 12), 1, (), 0),
+        ((4200, 12), 3, (), 0),
+        ((2, 150, 37), 21, (2,), 1e3),
+        ((2, 300, 3), 4, (), 0),
+    ],
 )
 def test_a_small_estimate_takes_one_cluster(many_sms, shape, components, leading, offset, emulated):
     inputs = inputs_for(shape, components, [leading] * 5)
     for position in inputs[::2]:
         position += offset
-    check(inputs)
-    assert emulated == FUSED - {"forward"} | {"forward_small"}
+    inputs[1][..., 1:2] = 0
+    inputs[2] = inputs[2].mT.contiguous().mT
+    check_small(ws.importance_sampling, inputs, emulated)
 
 
-def test_a_cluster_gives_the_backward_pass_its_exact_weights(many_sms):
-    samples, *parameters = inputs_for((300, 12), 5, [()] * 5)
-    samples[7] = 8  # Far in the tail of q.
-    parameters[2] *= 3
-    estimate = ws.importance_sampling(samples.requires_grad_(), *parameters)
-    assert torch.autograd.grad(estimate.ess, samples)[0].abs().max() < 1e-20
+def test_a_small_estimate_from_weights_that_are_not_finite(many_sms, emulated):
+    values, log_weights = torch.randn(2, 700, 8).bfloat16(), torch.randn(700, 2).T + 1e4
+    values[0, ::3], log_weights[0, ::3], log_weights[1] = math.nan, -math.inf, -math.inf
+    check_small(ws.self_normalize, [values, log_weights], emulated)
 
 
 def test_an_estimate_keeps_its_weights_where_one_sample_has_them_all(all_tiled):

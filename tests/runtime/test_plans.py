@@ -61,6 +61,12 @@ def sampling_plans(gpu, batches, count, dim, components, dtype=F32, task="import
     return [sampling.plan_forward(gpu, *inputs, task != "log_prob"), backward]
 
 
+def estimate_plan(gpu, batches, count, dim, components):
+    """With no backward pass to follow."""
+    mixture = [view(components), *[view(components, dim)] * 2, view(dim), view(dim)]
+    return sampling.plan_forward(gpu, view(batches, count, dim), *mixture, None, False)
+
+
 def readout_plans(gpu, graphs, nodes, dim, pair_dim, hidden, dtype=F32):
     shapes = [(graphs, nodes, dim), (graphs, nodes, nodes, pair_dim), (graphs, nodes, nodes)]
     shapes += [(hidden, 2 * dim + pair_dim), (hidden,), (dim, hidden), (dim,), (dim,), (dim,)]
@@ -110,7 +116,7 @@ def test_plans_of_sampling_fit_the_gpu(gpu, dtype, batches, count, dim, componen
     each = data.draw(st.booleans())
     count = min(count, 2**30 // (batches * components))  # Launches grow with the chunks.
     plans = sampling_plans(gpu, batches, count, dim, components, dtype, task, each)
-    assert_launchable(gpu, plans)
+    assert_launchable(gpu, [*plans, estimate_plan(gpu, batches, count, dim, components)])
 
 
 @quick
@@ -161,6 +167,7 @@ def test_tiny_slabs_get_no_cooperative_launch(length, inner):
 def test_small_calls_take_few_launches():
     assert len(logsumexp_plans(HOPPER, view(4, 10, 32), -3)[0].launches) == 1
     assert len(sampling_plans(HOPPER, 1, 4096, 16, 3)[0].launches) == 1
+    assert [launch.cluster for launch in estimate_plan(HOPPER, 1, 4096, 16, 3).launches] == [8]
     for plan in sampling_plans(HOPPER, 512, 1, 2, 10, task="log_prob", each=True):
         assert (len(plan.launches), plan.workspace_bytes) == (1, 0)
     assert len(readout_plans(HOPPER, 4, 24, 96, 16, 192)[0].launches) == 1
@@ -189,7 +196,7 @@ def test_a_large_mixture_fills_the_gpu_from_a_bounded_workspace(count, component
         (lambda n: l1_plans(HOPPER, view(n, 1000), -1), 2),
         (lambda n: l1_plans(HOPPER, view(7, n), -1), 30),
         (lambda n: logsumexp_plans(HOPPER, view(n, 64), -2), 10),
-        (lambda n: sampling_plans(HOPPER, 1, n, 16, 3), 5),
+        (lambda n: sampling_plans(HOPPER, 1, n, 16, 3), 4),
         (lambda n: readout_plans(HOPPER, n // 1000 + 1, n % 1000 + 1, 96, 16, 192), 9),
     ],
 )
@@ -209,7 +216,7 @@ FAMILIES = {
     "vectorized columns": lambda gpu: logsumexp_plans(gpu, view(9999, 64), -2),
     "odd columns": lambda gpu: l1_plans(gpu, view(3, 50, 7), -2),
     "importance": lambda gpu: sampling_plans(gpu, 1, 10**6, 16, 3),
-    "small importance": lambda gpu: sampling_plans(gpu, 1, 999, 16, 3)[:1],
+    "small importance": lambda gpu: [estimate_plan(gpu, 1, 999, 16, 3)],
     "wide log_prob": lambda gpu: sampling_plans(gpu, 1, 99, 601, 3, BF16, "log_prob"),
     "large mixture": lambda gpu: sampling_plans(gpu, 1, 99, 61, 300, F16),
     "few samples": lambda gpu: sampling_plans(gpu, 99, 1, 2, 10, F32, "log_prob", each=True),

@@ -14,7 +14,8 @@ struct Moments {
 
   // Merges `count` partial estimates, shared among kLanes lanes.
   template <int kLanes>
-  __device__ static Moments merged(const float* partials, int count, i64 pitch, i64 d) {
+  __device__ static Moments merged(const float* partials, int count, const Shape& shape, i64 d) {
+    const i64 pitch = kScalars + shape.dim;
     const int first = threadIdx.x % kLanes;
     Moments m;
     for (int i = first; i < count; i += kLanes) m.top = fmaxf(m.top, partials[i * pitch]);
@@ -146,7 +147,7 @@ __global__ void __launch_bounds__(512) forward(const Tensors tensors, const Shap
   if constexpr (kTask != kLogProb && !L::kWide) {
     __syncthreads();
     for (int d = threadIdx.x; d < shape.dim; d += blockDim.x) {
-      const auto moments = Moments::merged<1>(of_warps, warps, kScalars + shape.dim, d);
+      const auto moments = Moments::merged<1>(of_warps, warps, shape, d);
       if (shape.blocks == 1) {
         moments.finish(tensors, shape, batch, d);
       } else {
@@ -157,56 +158,6 @@ __global__ void __launch_bounds__(512) forward(const Tensors tensors, const Shap
   }
 }
 
-// A small input is all latency. So a cluster takes each batch and needs no second launch, and the
-// first samples are on their way while the table is filled.
-template <class L, Task kTask>
-__global__ void __launch_bounds__(512) forward_small(const Tensors tensors, const Shape shape) {
-  constexpr int kPitch = kScalars + L::kChunk, kMergers = 8;
-  __shared__ ptx::ClusterExchange<kPitch> cluster;
-  __shared__ float of_warps[16][kPitch];
-  __shared__ u32 ours[kPitch];
-  const int warp = threadIdx.x / kWarp, warps = blockDim.x / kWarp, blocks = shape.blocks;
-  const int batch = blockIdx.x / u32(blocks), block = blockIdx.x % u32(blocks);
-
-  Table<L> table(ptx::shared_memory<char>(), shape);
-  SampleTile<L> tile(tensors.in, shape, table, batch);
-  int first = (block * warps + warp) * L::kTile;
-  tile.move_to(first);
-  cluster.open(blocks);
-  if constexpr (kTask != kGiven) {
-    table = open_table<L, true>(tensors.in, shape, batch);
-    tile.find_centre(tensors.in);
-    tile.subtract_centre(0);
-  }
-
-  WarpEstimate<L> estimate = {of_warps[warp]};
-  while (true) {
-    float log_p[L::kOwned] = {}, log_weights[L::kOwned];
-    if constexpr (kTask != kGiven) tile.log_prob(log_p, [](int, const float*) {});
-    tile.template log_weights<kTask>(tensors.in, batch, log_p, log_weights);
-    estimate.add(tile, log_weights);
-    if ((first += blocks * warps * L::kTile) >= shape.count) break;
-    tile.move_to(first);
-  }
-  estimate.publish(shape);
-  __syncthreads();
-
-  const int d = threadIdx.x / kMergers, column = min(d, int(shape.dim) - 1);
-  const bool merges = warp * kWarp < shape.dim * kMergers;
-  const bool leads = d < shape.dim && threadIdx.x % kMergers == 0;
-  if (merges) {
-    const auto moments = Moments::merged<kMergers>(of_warps[0], warps, kPitch, column);
-    if (threadIdx.x == 0) moments.store_scalars(reinterpret_cast<float*>(ours));
-    if (leads) ours[kScalars + d] = __float_as_uint(moments.moment);
-  }
-  __syncthreads();
-  cluster.exchange(ours, block, blocks);
-  if (block > 0 || !merges) return;
-  const float* const of_blocks = reinterpret_cast<const float*>(cluster.from);
-  const auto moments = Moments::merged<kMergers>(of_blocks, blocks, kPitch, column);
-  if (leads) moments.finish(tensors, shape, batch, d);
-}
-
 // A warp for each batch and dimension.
 __global__ void merge_estimates(const Tensors tensors, const Shape shape) {
   const i64 warps = blockDim.x / kWarp, blocks_of_batch = (shape.dim + warps - 1) / warps;
@@ -214,6 +165,6 @@ __global__ void merge_estimates(const Tensors tensors, const Shape shape) {
   const i64 d = blockIdx.x % blocks_of_batch * warps + threadIdx.x / kWarp;
   if (d >= shape.dim) return;
   const float* const partials = block_partial(tensors, shape, batch * shape.blocks);
-  const auto moments = Moments::merged<kWarp>(partials, shape.blocks, kScalars + shape.dim, d);
+  const auto moments = Moments::merged<kWarp>(partials, shape.blocks, shape, d);
   if (threadIdx.x % kWarp == 0) moments.finish(tensors, shape, batch, d);
 }

@@ -1,10 +1,12 @@
 """Launch plans of importance sampling and its two halves, and the choice among their kernels.
 
 The fused kernels stream the Gaussians past samples in registers. A mixture too large for them goes
-to the tiled kernels, and many mixtures with a few samples each get a block each.
+to the tiled kernels, and many mixtures with a few samples each get a block each. A small
+estimate that needs no gradient gets a cluster.
 """
 
 import math
+import operator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +31,7 @@ from warpsmith.runtime.plan import (
 
 _FORWARD = Path(__file__).with_name("forward.cu")
 _BACKWARD = Path(__file__).with_name("backward.cu")
+_SMALL = Path(__file__).with_name("small.cu")
 _FEW_SAMPLES = Path(__file__).with_name("few_samples.cu")
 
 MOST_DIMS = 16
@@ -49,10 +52,9 @@ FEW_DIMS = 32
 MOST_CACHED_TERMS = 2**16
 LEAST_TILES_PER_SM = 8
 
-CLUSTER = 8
-CLUSTER_WARPS = 16  # In a block.
-CLUSTER_DIMS = 64  # Eight threads of a block merge each.
-CLUSTER_TERMS = 2**21  # Up to here a cluster is done before two launches would be.
+SMALL_CLUSTER = 8
+SMALL_THREADS = 512
+MOST_SMALL_TERMS = 2**21  # Up to here one cluster is done before two launches would be.
 
 FEW_SAMPLES = 16
 KEPT_PER_DIM = 4  # Densities that training may keep for each number of the samples.
@@ -118,18 +120,6 @@ class _Problem(Problem):
     def is_large(self) -> bool:
         return _fills_tiles(self.gaussians, self.sizes[2]) or self.warp_sums > MOST_WARP_SUMS
 
-    def suits_a_cluster(self, gpu: Gpu) -> bool:
-        batches, count, dim = self.sizes
-        return (
-            gpu.hopper
-            and self.task != "kLogProb"
-            and not self.is_large
-            and not self.weighed
-            and dim <= CLUSTER_DIMS
-            and batches * CLUSTER <= gpu.sms
-            and count * dim * max(self.gaussians, 4) <= CLUSTER_TERMS
-        )
-
     def streams_well(self, gpu: Gpu) -> bool:
         batches, count, dim = self.sizes
         cached = dim <= FEW_DIMS or self.gaussians * dim <= MOST_CACHED_TERMS
@@ -149,10 +139,8 @@ class _Problem(Problem):
 
     @property
     def layout_name(self) -> str:
-        return self.name_of(self.layout)
-
-    def name_of(self, layout: Layout) -> str:
-        return instance("Layout", self.inputs.samples.dtype, *layout, self.packed, self.chunks > 1)
+        dtype = self.inputs.samples.dtype
+        return instance("Layout", dtype, *self.layout, self.packed, self.chunks > 1)
 
     def sums_at(self, shared: bool) -> int:
         return 0 if shared else self.mixtures * self.table_bytes
@@ -188,8 +176,8 @@ def plan_forward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
         return Plan(())
     if problem.has_few_samples(gpu):
         return _plan_few_samples(problem, "forward_few")
-    if problem.suits_a_cluster(gpu):
-        return _plan_cluster(problem)
+    if not for_backward and (small := _plan_small(gpu, problem)):
+        return small
     if not problem.is_large or (problem.streams_well(gpu) and not for_backward):
         return _plan_fused_forward(gpu, problem)
     if problem.task == "kLogProb":
@@ -222,17 +210,30 @@ def _plan_few_samples(problem: Problem, template: str) -> Plan:
     return Plan((Launch(kernel, batches, (threads, 1), shape, 4 * (pairs + count)),))
 
 
-def _plan_cluster(problem: _Problem) -> Plan:
+def _plan_small(gpu: Gpu, problem: _Problem) -> Plan | None:
+    """None unless small.cu can make the estimate, and is the fastest."""
     batches, count, dim = problem.sizes
-    layout = problem.layout._replace(samples=1)  # The samples spread over as many warps as can be.
-    tiles = ceil_div(count, layout.tile)
-    warps = min(max(ceil_div(tiles, CLUSTER), ceil_div(dim, 4), problem.gaussians), CLUSTER_WARPS)
-    blocks = clamp(ceil_div(tiles, warps), 2, CLUSTER)
-    kernel = KernelInstance(
-        _FORWARD, instance("forward_small", problem.name_of(layout), problem.task)
-    )
-    shape, threads = problem.shape(True, blocks), (warps * WARP, 1)
-    return Plan((Launch(kernel, batches * blocks, threads, shape, problem.table_bytes, blocks),))
+    lanes, gaussians = next_power_of_two(ceil_div(dim, 4)), round_up(problem.gaussians, 4)
+    samples, first, *others = [view for view in problem.inputs if view]
+    if not (
+        gpu.hopper
+        and problem.task != "kLogProb"
+        and batches * SMALL_CLUSTER <= gpu.sms
+        and count * 4 * lanes * max(gaussians, 4) <= MOST_SMALL_TERMS
+        and lanes <= WARP
+        and lanes * gaussians <= SMALL_THREADS
+        and all(view.dtype == first.dtype for view in others)
+        and all(_span(view) < 2**31 for view in (samples, first, *others))
+    ):
+        return None
+    options = (samples.dtype, first.dtype, lanes, problem.packed, problem.task)
+    kernel = KernelInstance(_SMALL, instance("estimate_small", *options))
+    blocks, threads = batches * SMALL_CLUSTER, (SMALL_THREADS, 1)
+    return Plan((Launch(kernel, blocks, threads, problem.fields, cluster=SMALL_CLUSTER),))
+
+
+def _span(view: View) -> int:
+    return sum(map(operator.mul, view.shape, view.strides))
 
 
 def _plan_fused_forward(gpu: Gpu, problem: _Problem) -> Plan:

@@ -142,42 +142,21 @@ struct SampleTile {
 
   const Shape& shape;
   const Table<L>& table;
-  bool centred = false;
+  const bool centred;
   const T* batch;
-  i64 first;  // sample
+  const i64 first;  // sample
   const int lane = threadIdx.x % kWarp;
   const int lane_in_group = lane % L::kLanes;
   float x[L::kSamples][L::kDims];  // from the centre; 0 past the last dimension
 
   __device__ SampleTile(const Inputs& in, const Shape& shape, const Table<L>& table,
                         i64 batch_index, i64 first)
-      : SampleTile(in, shape, table, batch_index) {
-    find_centre(in);
-    move_to(first);
-  }
-
-  // This, and a move_to that follows, do not read the table, which may yet have to be filled.
-  __device__ SampleTile(const Inputs& in, const Shape& shape, const Table<L>& table,
-                        i64 batch_index)
       : shape(shape),
         table(table),
-        batch(static_cast<const T*>(in.samples) + batch_index * shape.batch_stride) {}
-
-  __device__ void move_to(i64 sample) {
-    first = sample;
+        centred(in.q_mu && table.constants[shape.components].centred),
+        batch(static_cast<const T*>(in.samples) + batch_index * shape.batch_stride),
+        first(first) {
     if constexpr (!L::kWide) load(0);
-  }
-
-  __device__ void find_centre(const Inputs& in) {
-    centred = in.q_mu && table.constants[shape.components].centred;
-  }
-
-  __device__ void subtract_centre(i64 chunk) {
-    if (!centred) return;
-    UNROLL for (int e = 0; e < L::kDims; ++e) {
-      const float centre = table.centres[dimension(chunk, e)];
-      UNROLL for (int s = 0; s < L::kSamples; ++s) x[s][e] -= centre;
-    }
   }
 
   __device__ i64 sample(int s) const { return first + s * L::kGroups + lane / L::kLanes; }
@@ -304,6 +283,10 @@ struct SampleTile {
         }
       }
     }
-    subtract_centre(chunk);
+    if (!centred) return;
+    UNROLL for (int e = 0; e < L::kDims; ++e) {
+      const float centre = table.centres[dimension(chunk, e)];
+      UNROLL for (int s = 0; s < L::kSamples; ++s) x[s][e] -= centre;
+    }
   }
 };
