@@ -71,3 +71,10 @@ def from_end(dim: int, rank: int) -> int:
 def accumulator(dtype: torch.dtype) -> torch.dtype:
     """The dtype that sums of `dtype` are kept in."""
     return torch.promote_types(dtype, torch.float32)
+
+
+def widened(tensor: Tensor) -> Tensor:
+    """In the dtype of its sums."""
+    if tensor.dtype is torch.float32:
+        return tensor
+    return tensor.to(accumulator(tensor.dtype))

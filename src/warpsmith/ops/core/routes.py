@@ -1,6 +1,8 @@
 """Which route a call takes when it has no fast path: straight to the kernels, through PyTorch's
 dispatcher to the same kernels, or to the plain PyTorch definition."""
 
+import math
+
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
@@ -104,8 +106,25 @@ def can_read_values(tensor: Tensor) -> bool:
         and tensor.is_cpu
         and not torch._C._are_functorch_transforms_active()
         and not torch._C._len_torch_dispatch_stack()
+        and not torch._C._dispatch_tls_is_dispatch_key_included(_PRE_DISPATCH)
         and not torch._C._is_tracing()
     )
+
+
+def are_within(tensor: Tensor, low: float, high: float) -> bool:
+    """Whether there are values, all can be read, and all lie strictly between the two.
+
+    On a CPU a definition first tries the short formula. It asks this of a small result, and takes
+    the formula that covers every corner only if the answer is no.
+    """
+    if not (can_read_values(tensor) and tensor.numel()):
+        return False
+    least, most = tensor.detach().aminmax()
+    return low < least.item() and most.item() < high
+
+
+def are_finite(tensor: Tensor) -> bool:
+    return are_within(tensor, -math.inf, math.inf)
 
 
 def widens_under_autocast(x: Tensor) -> bool:

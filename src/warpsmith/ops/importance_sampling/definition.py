@@ -6,10 +6,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from warpsmith.ops.core.checks import accumulator
+from warpsmith.ops.core.checks import widened
 from warpsmith.ops.core.registration import register_result
+from warpsmith.ops.core.routes import are_finite, are_within, can_read_values
 
 _FAR = 16  # Standard deviations.
+_TINY_WEIGHT = 1e-17  # The share of a smaller one may vanish, and its gradient with that.
 _LARGEST_LOG_RATIO = 80.0  # Only a component of weight 0 can outweigh the mixture by this much.
 
 
@@ -38,9 +40,9 @@ class Weighed(NamedTuple):
 
 
 def gaussian_log_prob(x: Tensor, mu: Tensor, std: Tensor) -> Tensor:
-    x, mu, std = (tensor.to(accumulator(x.dtype)) for tensor in (x, mu, std))
-    log_scale = -(std.log() + 0.5 * math.log(2 * math.pi)).sum(-1)
-    return log_scale - 0.5 * ((x - mu) / std).square().sum(-1)
+    x, mu, std = widened(x), widened(mu), widened(std)
+    log_scale = -0.5 * math.log(2 * math.pi) * std.shape[-1] - std.log().sum(-1)
+    return log_scale.sub(((x - mu) / std).square().sum(-1), alpha=0.5)
 
 
 def mixture_log_prob(
@@ -48,8 +50,13 @@ def mixture_log_prob(
 ) -> Tensor:
     mus, stds = mix_mus.unsqueeze(-3), mix_stds.unsqueeze(-3)
     densities = gaussian_log_prob(samples.unsqueeze(-2), mus, stds)
-    weights = mix_weights.to(densities.dtype).unsqueeze(-2)
-    top = _finite_top(densities + weights.log())
+    weights = widened(mix_weights).unsqueeze(-2)
+    terms = densities + weights.log()
+    if are_within(weights, _TINY_WEIGHT, math.inf):
+        top = terms.detach().amax(-1, keepdim=True)
+        if are_finite(top):
+            return (terms - top).exp_().sum(-1).log() + top.squeeze(-1)
+    top = _finite_top(terms)
     # A weight of 0 stays outside the logarithm, so that it has a gradient too.
     absent = weights == 0
     ratios = densities + weights.masked_fill(absent, 1).log() - top
@@ -65,20 +72,30 @@ def importance_sampling(
     q_mu: Tensor,
     q_std: Tensor,
 ) -> Weighed:
-    samples = samples.to(accumulator(samples.dtype))  # Once, so that its gradient rounds once.
+    samples = widened(samples)  # Once, so that its gradient rounds once.
     log_p = mixture_log_prob(samples, mix_weights, mix_mus, mix_stds)
     q_mu, q_std = q_mu.unsqueeze(-2), q_std.unsqueeze(-2)
+    log_weights = log_p - gaussian_log_prob(samples, q_mu, q_std)
+    if can_read_values(q_mu) and are_within(q_mu.detach() / q_std.detach(), -_FAR, _FAR):
+        return self_normalize(samples, log_weights)
     # Far from the origin, the gradient of the mean would cancel down to its rounding error.
     centre = q_mu.detach().where(q_mu.abs() > _FAR * q_std, 0)
-    weighed = self_normalize(samples - centre, log_p - gaussian_log_prob(samples, q_mu, q_std))
+    weighed = self_normalize(samples - centre, log_weights)
     return weighed._replace(mean=weighed.mean + centre.squeeze(-2))
 
 
 def self_normalize(values: Tensor, log_weights: Tensor) -> Weighed:
-    values, log_weights = (t.to(accumulator(values.dtype)) for t in (values, log_weights))
+    values, log_weights = widened(values), widened(log_weights)
     top = _finite_top(log_weights)
     weights = (log_weights - top).exp()
-    total = weights.sum(-1)
+    total, top = weights.sum(-1), top.squeeze(-1)
+    normalizer = torch.stack((top, total.detach()), -1)
+    if can_read_values(values):
+        shares = weights / total.unsqueeze(-1)
+        mean = (shares.unsqueeze(-1) * values).sum(-2)
+        if are_finite(mean):
+            log_evidence = top + (total / values.shape[-2]).log()
+            return Weighed(mean, shares.square().sum(-1).reciprocal(), log_evidence, normalizer)
     # With no weight at all, the quotients go by way of 1, so that the gradients are 0 and not NaN.
     void = total == 0
     values = values.masked_fill((log_weights == -math.inf).unsqueeze(-1), 0)
@@ -86,8 +103,8 @@ def self_normalize(values: Tensor, log_weights: Tensor) -> Weighed:
     return Weighed(
         mean=mean.masked_fill(void.unsqueeze(-1), math.nan),
         ess=total / weights.square().sum(-1).masked_fill(void, 1) * total,
-        log_evidence=top.squeeze(-1) + _log(total / values.shape[-2]),
-        normalizer=torch.stack((top.squeeze(-1), total.detach()), -1),
+        log_evidence=top + _log(total / values.shape[-2]),
+        normalizer=normalizer,
     )
 
 

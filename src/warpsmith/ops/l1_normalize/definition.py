@@ -1,13 +1,22 @@
 """l1_normalize in plain PyTorch."""
 
+import math
+
+import torch
 from torch import Tensor
 
-from warpsmith.ops.core.checks import accumulator
-from warpsmith.ops.core.routes import is_differentiated
+from warpsmith.ops.core.checks import widened
+from warpsmith.ops.core.routes import are_within, can_read_values, is_differentiated
+
+_TINY = 1e-30
 
 
 def l1_normalize(x: Tensor, dim: int = 1, *, reduction: str = "mean", eps: float = 0.0) -> Tensor:
-    wide = x.to(accumulator(x.dtype))
+    if x.dtype is not torch.float16 and can_read_values(x):  # A float16 sum may overflow.
+        divisor = (torch.mean if reduction == "mean" else torch.sum)(x.abs(), dim, keepdim=True)
+        if are_within(divisor, max(eps, _TINY), math.inf):
+            return x / divisor
+    wide = widened(x)
     count = x.shape[dim] if reduction == "mean" and x.ndim else 1
     total = wide.abs().sum(dim, keepdim=True)
     if eps:

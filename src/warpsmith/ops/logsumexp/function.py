@@ -11,6 +11,7 @@ from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import (
     can_be_fused,
     has_kernels,
+    is_differentiated,
     is_plain,
     records_gradient,
     widens_under_autocast,
@@ -22,6 +23,7 @@ from warpsmith.runtime.loaded_plan import planned
 
 _ALIASES = {"input": "x", "axis": "dim", "keepdims": "keepdim"}
 _MISSING: Any = ...
+_NATIVE = (torch.float32, torch.bfloat16, torch.float64)  # A float16 sum may overflow.
 
 _fast_paths = FastPaths()
 
@@ -55,9 +57,12 @@ def logsumexp(
         if result is torch.float32:
             return _fast_paths.record((x,), options, lambda: _with_gradient(x, dims, keepdim))
         return _with_gradient(x, dims, keepdim).to(result)
+    if result is x.dtype and result in _NATIVE and not (has_kernels(x) or is_differentiated(x)):
+        return x.logsumexp(dims, keepdim)
     if result is torch.float64:
         x = x.double()
-    return unrounded_logsumexp(x, dims, keepdim).to(result)
+    out = unrounded_logsumexp(x, dims, keepdim)
+    return out if out.dtype is result else out.to(result)
 
 
 def _resolve(aliases: dict[str, Any], **given: Any) -> tuple[Any, Any, Any]:

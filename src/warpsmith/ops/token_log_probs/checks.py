@@ -13,7 +13,7 @@ from warpsmith.ops.core.checks import (
     check_floating,
     check_shape,
 )
-from warpsmith.ops.core.routes import can_read_values, records_gradient
+from warpsmith.ops.core.routes import are_within, can_read_values, records_gradient
 from warpsmith.ops.token_log_probs.definition import Options
 
 _INTEGERS = (torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8)
@@ -45,7 +45,7 @@ def checked_start(vocab_start: int) -> int:
 
 
 def _integer(name: str, value: int) -> int:
-    if not isinstance(value, numbers.Integral):
+    if not isinstance(value, (int, numbers.Integral)):
         raise TypeError(f"{name} must be an int, not {type(value).__name__}")
     return int(value)
 
@@ -68,7 +68,8 @@ def checked_labels(name: str, labels: Tensor, like_name: str, like: Tensor) -> T
     """One for each row of `like`, in a dtype that the kernels take."""
     check_dtype(name, labels, _INTEGERS)
     check_device(name, labels, like_name, like)
-    check_shape(name, labels, tuple(like.shape[:-1]), f"(one for each token of {like_name})")
+    if labels.shape != (shape := like.shape[:-1]):
+        check_shape(name, labels, tuple(shape), f"(one for each token of {like_name})")
     return labels if labels.dtype in _INTEGERS[:2] else labels.long()
 
 
@@ -79,8 +80,7 @@ def check_target_shape(input: Tensor, target: Tensor) -> None:
             f"target must hold integer labels, or class probabilities of shape "
             f"{tuple(input.shape)}, not {target.dtype} of shape {tuple(target.shape)}"
         )
-    labels_shape = input.shape[:1] + input.shape[2:]
-    if input.ndim > 2 and labels_shape != target.shape and target.shape == input.shape[:-1]:
+    if input.ndim > 2 and input.shape[:1] + input.shape[2:] != target.shape == input.shape[:-1]:
         raise ValueError(
             f"the classes lie along dimension 1 of input {tuple(input.shape)}, so target can't "
             f"have shape {tuple(target.shape)}: pass input.movedim(-1, 1)"
@@ -89,7 +89,7 @@ def check_target_shape(input: Tensor, target: Tensor) -> None:
 
 def check_range(name: str, labels: Tensor, classes: int, ignore_index: int) -> None:
     """Only where that waits for no GPU. Elsewhere such a label gives NaN."""
-    if can_read_values(labels):
+    if can_read_values(labels) and not are_within(labels, -1, classes):
         outside = ((labels < 0) | (labels >= classes)) & (labels != ignore_index)
         refuse_labels(name, labels, outside, f"be from 0 to {classes - 1}", ignore_index)
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from warpsmith.ops.core.checks import accumulator
+from warpsmith.ops.core.checks import widened
 from warpsmith.ops.core.registration import register_result
+from warpsmith.ops.core.routes import are_finite, are_within, can_read_values, is_differentiated
 
 _VANISHES = -1e4  # Stands for any lower log-probability, since 0 · -inf is NaN.
 
@@ -50,6 +51,8 @@ class Options(NamedTuple):
 
 
 def token_log_probs(logits: Tensor, labels: Tensor, options: Options) -> Statistics:
+    if can_read_values(logits) and (usual := _of_finite_rows(logits, labels, options)):
+        return usual
     ignored = labels == options.ignore_index
     u = _capped(logits.masked_fill(ignored.unsqueeze(-1), 0), options.softcap)
     shifted, top, log_sum = _shifted(u, options.temperature)
@@ -68,6 +71,37 @@ def token_log_probs(logits: Tensor, labels: Tensor, options: Options) -> Statist
         norm,
     )
     return Statistics(*(result.masked_fill(ignored, 0) for result in results))
+
+
+def _of_finite_rows(logits: Tensor, labels: Tensor, options: Options) -> Statistics | None:
+    """In fewer passes. None unless every row has a finite maximum, and every label a class."""
+    u = _capped(logits, options.softcap)
+    top = u.detach().amax(-1)
+    if not are_finite(top):
+        return None
+    index, ignored = labels.long(), None
+    if options.vocab_start is not None or not _are_all_classes(labels, u.shape[-1], options):
+        ignored = labels == options.ignore_index
+        index, outside = _locate(labels, logits, options)
+        if options.vocab_start is None and (outside & ~ignored).any():
+            return None
+    shifted = u - top.unsqueeze(-1)
+    if options.temperature != 1:
+        shifted = shifted.div_(options.temperature)
+    weights = shifted.exp()
+    total = weights.sum(-1)
+    moment = (weights * shifted).sum(-1)
+    if not are_finite(moment):
+        moment = (weights * shifted.clamp_min(_VANISHES)).sum(-1)
+    log_sum, picked = total.log(), shifted.gather(-1, index.unsqueeze(-1)).squeeze(-1)
+    logsumexp = log_sum.add(top, alpha=1 / options.temperature)
+    results = Statistics(picked - log_sum, log_sum - moment / total, logsumexp, top, log_sum)
+    return results if ignored is None else Statistics(*(r.masked_fill(ignored, 0) for r in results))
+
+
+def _are_all_classes(labels: Tensor, classes: int, options: Options) -> bool:
+    """Whether it is plain to see that no label is ignored or out of range."""
+    return not 0 <= options.ignore_index < classes and are_within(labels, -1, classes)
 
 
 def logits_gradient(
@@ -98,12 +132,43 @@ def cross_entropy(
 ) -> tuple[Tensor, Tensor]:
     """Each token's loss, and its weight in their mean."""
     ignored = labels == options.ignore_index
-    u = _capped(logits.masked_fill(ignored.unsqueeze(-1), 0), options.softcap)
+    if not _ignored_are_harmless(logits, labels, options):
+        logits = logits.masked_fill(ignored.unsqueeze(-1), 0)
+    u = _capped(logits, options.softcap)
     index, outside = _locate(labels, logits, options)
     loss = _losses(u, index.reshape(-1), weight, options)
     loss = loss * torch.where(outside & ~ignored, math.nan, 1)
     count = torch.ones_like(loss) if weight is None else weight.take(index)
     return loss.masked_fill(ignored, 0), count.masked_fill(ignored, 0)
+
+
+def torch_cross_entropy(
+    input: Tensor, labels: Tensor, weight: Tensor | None, options: Options, reduction: str
+) -> Tensor | None:
+    """PyTorch's own, with the classes along dimension 1, or None where it would differ."""
+    if options.z_loss or not can_read_values(input):
+        return None
+    logits = input.movedim(1, -1) if input.ndim > 2 else input
+    if is_differentiated(input) and not _ignored_are_harmless(logits, labels, options):
+        return None
+    try:
+        return functional.cross_entropy(
+            _capped(input, options.softcap),
+            labels.long(),
+            weight,
+            ignore_index=options.ignore_index,
+            reduction=reduction,
+            label_smoothing=options.label_smoothing,
+        )
+    except IndexError:
+        return None
+
+
+def _ignored_are_harmless(logits: Tensor, labels: Tensor, options: Options) -> bool:
+    """Whether it is plain to see that no ignored token would get a gradient of NaN."""
+    if _are_all_classes(labels, logits.shape[-1], options):
+        return True
+    return can_read_values(logits) and are_finite(logits.detach().amax(-1))
 
 
 def soft_cross_entropy(
@@ -125,7 +190,7 @@ def _losses(u: Tensor, targets: Tensor, weight: Tensor | None, options: Options)
 
 
 def _capped(logits: Tensor, softcap: float | None) -> Tensor:
-    wide = logits.to(accumulator(logits.dtype))
+    wide = widened(logits)
     return wide if softcap is None else softcap * (wide / softcap).tanh()
 
 

@@ -9,7 +9,7 @@ from warpsmith.ops.core.checks import (
     check_device,
     check_tensors,
 )
-from warpsmith.ops.core.routes import has_kernels, takes_operators
+from warpsmith.ops.core.routes import can_read_values, has_kernels, takes_operators
 from warpsmith.ops.token_log_probs import checks, definition, linear, passes
 from warpsmith.ops.token_log_probs.definition import TokenLogProbs as TokenLogProbs
 
@@ -77,8 +77,12 @@ def cross_entropy(
         return loss if reduction == "none" else loss.sum() if reduction == "sum" else loss.mean()
 
     labels = checks.checked_labels("target", target, "input", logits)
+    if not (kernels := has_kernels(logits)):
+        usual = definition.torch_cross_entropy(input, labels, weight, options, reduction)
+        if usual is not None:
+            return usual
     checks.check_range("target", labels, logits.shape[-1], ignore_index)
-    if has_kernels(logits):
+    if kernels:
         loss, count, *_ = passes.cross_entropy(logits, labels, weight, *options[:2], *options[4:])
     else:
         loss, count = definition.cross_entropy(logits, labels, weight, options)
@@ -113,10 +117,16 @@ def linear_token_log_probs(
     checks.check_layer(hidden, weight, bias)
     labels = checks.checked_labels("labels", labels, "hidden", hidden)
     checks.check_range("labels", labels, weight.shape[0], ignore_index)
+    if can_read_values(hidden) and not has_kernels(hidden) and _is_one_chunk(labels, weight):
+        return TokenLogProbs(*linear.whole(hidden, weight, bias, labels, *options[:3]))
     rows = hidden.reshape(labels.numel(), hidden.shape[-1])
     route = linear.in_chunks if takes_operators(weight) else linear.whole
     results = route(rows, weight, bias, labels.reshape(-1), *options[:3])
     return TokenLogProbs(*[result.view(labels.shape) for result in results[:3]])
+
+
+def _is_one_chunk(labels: Tensor, weight: Tensor) -> bool:
+    return labels.numel() * len(weight) * weight.itemsize <= linear.CHUNK_BYTES["cpu"]
 
 
 def _classes_last(tensor: Tensor) -> Tensor:
