@@ -1,6 +1,7 @@
 """torch.compile, torch.export, fake tensors and the registered operators."""
 
 import io
+from functools import partial
 
 import pytest
 import torch
@@ -102,6 +103,34 @@ def test_inductor_with_dynamic_shapes(device):
     for size in (9, 13):
         inputs = all_inputs(device, size).values()
         assert_alike(compiled(*inputs), all_operators(*inputs))
+
+
+@INDUCTOR
+@on("cpu", "cuda")
+def test_an_annealed_temperature_compiles_twice(device):
+    def step(logits, hidden, weight, temperature):
+        return (
+            *ws.token_log_probs(logits, labels, temperature=temperature),
+            *ws.linear_token_log_probs(hidden, weight, labels, temperature=temperature),
+        )
+
+    labels = torch.arange(9, device=device)
+    shapes = {"logits": (9, 64), "hidden": (9, 8), "weight": (64, 8)}
+    inputs = {name: torch.randn(shape, device=device) for name, shape in shapes.items()}
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(step, fullgraph=True, backend=backend)
+    for count, temperature in enumerate((0.9, 0.8, 0.7, 2.5)):
+        with torch.compiler.set_stance("fail_on_recompile" if count > 1 else "default"):
+            steps = (partial(f, temperature=temperature) for f in (compiled, step))
+            assert_trains_alike(*steps, inputs)
+
+
+@DYNAMO
+@on("cuda")
+def test_a_compiled_mixture_that_keeps_its_densities(device):
+    compiled = torch.compile(ws.mixture_log_prob, fullgraph=True, dynamic=True, backend="aot_eager")
+    inputs = cases.target_only(cases.sampling_inputs((190, 124), 61, torch.float32, device))
+    assert_trains_alike(compiled, ws.mixture_log_prob, inputs)
 
 
 @GRAPHS

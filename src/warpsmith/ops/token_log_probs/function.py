@@ -10,7 +10,7 @@ from warpsmith.ops.core.checks import (
     check_tensors,
 )
 from warpsmith.ops.core.routes import can_read_values, has_kernels, takes_operators
-from warpsmith.ops.token_log_probs import checks, definition, linear, passes
+from warpsmith.ops.token_log_probs import annealed, checks, definition, linear, passes
 from warpsmith.ops.token_log_probs.definition import TokenLogProbs as TokenLogProbs
 
 
@@ -36,9 +36,11 @@ def token_log_probs(
     checks.check_logits("logits", logits)
     labels = checks.checked_labels("labels", labels, "logits", logits)
     checks.check_range("labels", labels, logits.shape[-1], ignore_index)
-    if has_kernels(logits):
-        return TokenLogProbs(*passes.token_log_probs(logits, labels, *options[:4])[:3])
-    return TokenLogProbs(*definition.token_log_probs(logits, labels, options)[:3])
+    if not has_kernels(logits):
+        return TokenLogProbs(*definition.token_log_probs(logits, labels, options)[:3])
+    if annealed.varies(options.temperature):
+        return TokenLogProbs(*annealed.token_log_probs(logits, labels, *options[:3])[:3])
+    return TokenLogProbs(*passes.token_log_probs(logits, labels, *options[:4])[:3])
 
 
 def cross_entropy(
@@ -120,7 +122,8 @@ def linear_token_log_probs(
     if can_read_values(hidden) and not has_kernels(hidden) and _is_one_chunk(labels, weight):
         return TokenLogProbs(*linear.whole(hidden, weight, bias, labels, *options[:3]))
     rows = hidden.reshape(labels.numel(), hidden.shape[-1])
-    route = linear.in_chunks if takes_operators(weight) else linear.whole
+    in_chunks = annealed.in_chunks if annealed.varies(options.temperature) else linear.in_chunks
+    route = in_chunks if takes_operators(weight) else linear.whole
     results = route(rows, weight, bias, labels.reshape(-1), *options[:3])
     return TokenLogProbs(*[result.view(labels.shape) for result in results[:3]])
 
