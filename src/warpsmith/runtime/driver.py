@@ -41,7 +41,7 @@ class _Config(ctypes.Structure):
 
 
 _Pointers = ctypes.c_uint64 * MOST_POINTERS
-_Parameters = ctypes.c_char_p * 2
+_Parameters: Any = ctypes.c_char_p * 2  # An address, and bytes that it keeps alive.
 
 
 class Launcher:

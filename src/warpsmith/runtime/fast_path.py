@@ -77,7 +77,7 @@ class FastPaths:
             result = run()
         finally:
             calls_seen.reset(token)
-        outputs = [result] if isinstance(result, Tensor) else list(result)
+        outputs: list[Any] = [result] if isinstance(result, Tensor) else list(result)
         if new := _fast_path_of(calls, tensors, outputs):
             self._known[key] = (new, *alike[: _MOST_ALIKE - 1])
             calls = [(new, (*tensors, *outputs))]

@@ -50,7 +50,7 @@ def _register(
 
     def call(*arguments: Any) -> Any:
         *tensors, ignore_index, softcap, temperature = arguments
-        # torch.compile keeps a symbol that multiplies a tensor, and would not keep one that fills it.
+        # torch.compile keeps a symbol that multiplies a tensor, but not one that fills it.
         as_tensor: Tensor = torch.ones((), dtype=torch.float64, device="cpu") * temperature
         return operator(*tensors, as_tensor, ignore_index, softcap)
 
