@@ -91,11 +91,10 @@ def self_normalize(values: Tensor, log_weights: Tensor) -> Weighed:
     total, top = weights.sum(-1), top.squeeze(-1)
     normalizer = torch.stack((top, total.detach()), -1)
     if can_read_values(values):
-        shares = weights / total.unsqueeze(-1)
-        mean = (shares.unsqueeze(-1) * values).sum(-2)
+        mean = (weights.unsqueeze(-1) * values).sum(-2) / total.unsqueeze(-1)
         if are_finite(mean):
-            log_evidence = top + (total / values.shape[-2]).log()
-            return Weighed(mean, shares.square().sum(-1).reciprocal(), log_evidence, normalizer)
+            ess = total / weights.square().sum(-1) * total
+            return Weighed(mean, ess, top + (total / values.shape[-2]).log(), normalizer)
     # With no weight at all, the quotients go by way of 1, so that the gradients are 0 and not NaN.
     void = total == 0
     values = values.masked_fill((log_weights == -math.inf).unsqueeze(-1), 0)
