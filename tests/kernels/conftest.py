@@ -20,7 +20,7 @@ from unittest.mock import patch
 import pytest
 import torch
 
-from warpsmith.ops.core import routes
+from warpsmith.ops.core import registration, routes
 from warpsmith.ops.core.routes import has_kernels as on_a_gpu
 from warpsmith.runtime import driver, fast_path, gpu, loaded_plan, nvrtc
 from warpsmith.runtime.cache import cached
@@ -137,9 +137,8 @@ def direct(emulated, monkeypatch):
     monkeypatch.setattr(fast_path.FastPaths, "replay", REPLAY)
     monkeypatch.setattr(fast_path.FastPaths, "record", RECORD)
     monkeypatch.setattr(routes, "runs_kernels", lambda _: True)
-    for name, module in list(sys.modules.items()):
-        if name.startswith("warpsmith.") and vars(module).get("is_plain") is on_cuda:
-            monkeypatch.setattr(module, "is_plain", is_plain)
+    for module in (routes, registration):
+        monkeypatch.setattr(module, "is_plain", is_plain)
     yield
     for paths in gc.get_objects():
         if type(paths) is fast_path.FastPaths:

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.importance_sampling import plan
+from warpsmith.ops.importance_sampling import passes, plan
 from warpsmith.ops.importance_sampling.tiled import plan as tiled
 from warpsmith.runtime import gpu
 from warpsmith.runtime.loaded_plan import calls_seen
@@ -120,13 +120,15 @@ def test_kept_densities_that_a_hook_has_moved():
 
 
 @pytest.fixture
-def many_sms(direct, monkeypatch):
+def many_sms(emulated, monkeypatch):
     facts = replace(gpu.describe_gpu(0), sms=16)
     monkeypatch.setattr(gpu, "describe_gpu", lambda _: facts)
 
 
-def check_small(function, inputs, emulated):
-    got, exact = function(*inputs), function(*(x.double() for x in inputs))
+def check_small(inputs, emulated):
+    """Of the seven `Inputs`. The registered operators would prepare for a backward pass."""
+    function = ws.importance_sampling if inputs[-1] is None else ws.self_normalize
+    got, exact = passes.estimate(inputs), function(*(x.double() for x in inputs if x is not None))
     assert emulated == {"estimate_small"}
     for ours, expected in zip(got, exact, strict=True):
         torch.testing.assert_close(ours, expected.float(), rtol=1e-4, atol=1e-5, equal_nan=True)
@@ -147,13 +149,19 @@ def test_a_small_estimate_takes_one_cluster(many_sms, shape, components, leading
         position += offset
     inputs[1][..., 1:2] = 0
     inputs[2] = inputs[2].mT.contiguous().mT
-    check_small(ws.importance_sampling, inputs, emulated)
+    check_small((*inputs, None), emulated)
+
+
+def test_a_subnormal_weight_decides_a_small_estimate(many_sms, emulated):
+    samples, weights, mus, *others = inputs_for((9, 12), 2, [()] * 5)
+    weights[0], mus[1] = 1e-40, 30
+    check_small((samples, weights, mus, *others, None), emulated)
 
 
 def test_a_small_estimate_from_weights_that_are_not_finite(many_sms, emulated):
     values, log_weights = torch.randn(2, 700, 8).bfloat16(), torch.randn(700, 2).T + 1e4
     values[0, ::3], log_weights[0, ::3], log_weights[1] = math.nan, -math.inf, -math.inf
-    check_small(ws.self_normalize, [values, log_weights], emulated)
+    check_small(passes.given(values, log_weights), emulated)
 
 
 def test_an_estimate_keeps_its_weights_where_one_sample_has_them_all(all_tiled):

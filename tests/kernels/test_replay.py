@@ -9,11 +9,23 @@ from ops.cases import OPERATORS
 from ops.checks import assert_alike, cast, forward_backward
 
 import warpsmith as ws
+from warpsmith.ops.core import routes
+from warpsmith.ops.importance_sampling import function as importance_sampling
+from warpsmith.ops.l1_normalize import function as l1_normalize
+from warpsmith.ops.logsumexp import function as logsumexp
+from warpsmith.ops.softmax import function as softmax
 from warpsmith.ops.token_log_probs import linear
 from warpsmith.runtime import fast_path
 from warpsmith.runtime.loaded_plan import LoadedPlan
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("direct")]
+
+
+@pytest.fixture(autouse=True)
+def public_fast_paths(direct, monkeypatch):
+    for module in (l1_normalize, logsumexp, softmax, importance_sampling):
+        monkeypatch.setattr(module, "is_plain", routes.is_plain)
+
 
 ONE_PLAN = ["l1_normalize", "logsumexp", "softmax", "token_log_probs", "self_normalize"]
 

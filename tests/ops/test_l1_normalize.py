@@ -53,6 +53,11 @@ def test_layouts(device, shape, dim, dtype, layout, cotangent_layout):
     check_l1(layout(randn(shape, dtype, device)), dim, cotangent_layout=cotangent_layout)
 
 
+@on("cuda")
+def test_a_gradient_that_lies_across_long_rows(device):
+    check_l1(randn((3, 2**18 + 5), torch.float32, device), 1, cotangent_layout=cases.transposed)
+
+
 def test_channels_last(device):
     images = randn((2, 32, 9, 11), torch.float32, device)
     for dim in range(4):

@@ -215,7 +215,7 @@ _keeping = register(
 def mixture_log_prob(*inputs: Tensor) -> Tensor:
     """Inputs that want a gradient must have been checked."""
     keeps = records_gradient(*inputs) and keeps_densities(
-        inputs[0].shape[-2], *inputs[2].shape[-2:]
+        math.prod(_batch(inputs)), inputs[0].shape[-2], *inputs[2].shape[-2:]
     )
     log_prob: Tensor = _keeping(*inputs)[0] if keeps else _recomputing(*inputs)
     return log_prob

@@ -51,13 +51,16 @@ MOST_WIDE_TERMS = 2000
 FEW_DIMS = 32
 MOST_CACHED_TERMS = 2**16
 LEAST_TILES_PER_SM = 8
+MOST_KEPT_BYTES = 2**29  # Of densities, if they outnumber the values of the samples.
 
 SMALL_CLUSTER = 8
 SMALL_THREADS = 512
-MOST_SMALL_TERMS = 2**21  # Up to here one cluster is done before two launches would be.
+MOST_SMALL_DIMS = 64
+# Up to so many N·D, and so many N·D·K, one cluster is done before two launches would be.
+MOST_SMALL_VALUES = 2**18
+MOST_SMALL_TERMS = 2**21
 
 FEW_SAMPLES = 16
-KEPT_PER_DIM = 4  # Densities that training may keep for each number of the samples.
 MOST_PAIRS = 2**13  # N·K of a mixture with few samples, in shared memory.
 MOST_BLOCK_TERMS = 2**15  # N·K·D of such a mixture, unless there is one for each SM.
 
@@ -81,11 +84,13 @@ def choose_layout(dim: int) -> Layout:
     return Layout(lanes, dims, samples=min(HELD // next_power_of_two(dims), 8))
 
 
-def keeps_densities(count: int, components: int, dim: int) -> bool:
-    """Whether training stores a mixture's N × K densities. With many dimensions that takes little
-    memory beside the samples', and saves a quarter of the time. The sizes may be symbolic."""
+def keeps_densities(batches: int, count: int, components: int, dim: int) -> bool:
+    """Whether training stores a mixture's N × K densities, which with many dimensions saves a
+    quarter of its time. The sizes may be symbolic."""
     return (
-        _fills_tiles(components, dim) and components <= KEPT_PER_DIM * dim and count > FEW_SAMPLES
+        _fills_tiles(components, dim)
+        and count > FEW_SAMPLES
+        and (components <= dim or 4 * batches * count * components <= MOST_KEPT_BYTES)
     )
 
 
@@ -213,20 +218,22 @@ def _plan_few_samples(problem: Problem, template: str) -> Plan:
 def _plan_small(gpu: Gpu, problem: _Problem) -> Plan | None:
     """None unless small.cu can make the estimate, and is the fastest."""
     batches, count, dim = problem.sizes
-    lanes, gaussians = next_power_of_two(ceil_div(dim, 4)), round_up(problem.gaussians, 4)
+    padded, gaussians = max(next_power_of_two(dim), 4), round_up(problem.gaussians, 4)
+    each = next_power_of_two(max(padded // WARP, ceil_div(padded * gaussians, SMALL_THREADS)))
     samples, first, *others = [view for view in problem.inputs if view]
     if not (
         gpu.hopper
         and problem.task != "kLogProb"
         and batches * SMALL_CLUSTER <= gpu.sms
-        and count * 4 * lanes * max(gaussians, 4) <= MOST_SMALL_TERMS
-        and lanes <= WARP
-        and lanes * gaussians <= SMALL_THREADS
+        and dim <= MOST_SMALL_DIMS
+        and each <= 4
+        and count * padded <= MOST_SMALL_VALUES
+        and count * padded * gaussians <= MOST_SMALL_TERMS
         and all(view.dtype == first.dtype for view in others)
         and all(_span(view) < 2**31 for view in (samples, first, *others))
     ):
         return None
-    options = (samples.dtype, first.dtype, lanes, problem.packed, problem.task)
+    options = (samples.dtype, first.dtype, padded // 4, each, problem.packed, problem.task)
     kernel = KernelInstance(_SMALL, instance("estimate_small", *options))
     blocks, threads = batches * SMALL_CLUSTER, (SMALL_THREADS, 1)
     return Plan((Launch(kernel, blocks, threads, problem.fields, cluster=SMALL_CLUSTER),))

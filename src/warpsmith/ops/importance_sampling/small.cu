@@ -11,41 +11,47 @@ constexpr int kBlocks = 8, kWarps = 16, kThreads = kWarps * kWarp;
 // A partial estimate is Σw·x for each dimension, and then these.
 enum Scalar { kSum, kSquares, kTop, kScalars };
 
-// Word j of the merged estimate.
-template <int kDims, int kParts, class Word>
+// Word j of the merged estimate, which kMergers neighbouring lanes work out together.
+template <int kMergers, int kDims, int kParts, class Word>
 __device__ float merged(const Word (&parts)[kParts][kDims + kScalars], int j) {
-  const auto word = [&](int part, int at) { return __builtin_bit_cast(float, parts[part][at]); };
+  const auto word = [&](int i, int at) {
+    return __builtin_bit_cast(float, parts[i + threadIdx.x % kMergers][at]);
+  };
   float top = word(0, kDims + kTop), total = 0.0f;
-  UNROLL for (int i = 1; i < kParts; ++i) top = fmaxf(top, word(i, kDims + kTop));
-  const float rate = j == kDims + kSquares ? 2 * kLog2E : kLog2E;
-  UNROLL for (int i = 0; i < kParts; ++i) {
-    total = fmaf(word(i, j), ptx::exp2((word(i, kDims + kTop) - top) * rate), total);
+  UNROLL for (int i = kMergers; i < kParts; i += kMergers) top = fmaxf(top, word(i, kDims + kTop));
+  top = warp_reduce(top, Max{}, 1, kMergers);
+  UNROLL for (int i = 0; i < kParts; i += kMergers) {
+    const float shrink = fast_exp(word(i, kDims + kTop) - top);
+    total = fmaf(word(i, j), j == kDims + kSquares ? shrink * shrink : shrink, total);
   }
+  total = warp_reduce(total, Sum{}, 1, kMergers);
   return j == kDims + kTop ? top : total;
 }
 
-// q, the components, and as many of no weight as make whole fours. A thread fills in four
-// dimensions.
-template <class P, int kLanes>
+// q, the components, and as many of no weight as make whole fours. A thread fills in kEach
+// dimensions of one.
+template <class P, int kLanes, int kEach>
 struct Gaussians {
+  static constexpr int kFillers = 4 * kLanes / kEach;  // of a Gaussian
   struct alignas(16) Four {
     float at[4];
   };
   struct Loaded {
-    P mu[4], std[4], weight;
+    P mu[kEach], std[kEach], weight;
   };
 
-  Four mus[kThreads], precisions[kThreads], log_scales[kThreads / kLanes / 4];
+  Four mus[kThreads * kEach / 4], precisions[kThreads * kEach / 4];
+  Four log_scales[kThreads / kFillers / 4];
 
   __device__ static Loaded load(const Inputs& in, const Problem& problem, int batch) {
-    const int k = min(int(threadIdx.x / kLanes), int(problem.components)) - 1;
+    const int k = min(int(threadIdx.x / kFillers), int(problem.components)) - 1;
     const auto element = [&](const Parameter& of, const void* data, int row, int column) {
       const int at = batch * int(of.batch_stride) + row * int(of.row_stride);
       return static_cast<const P*>(data) + (at + column * int(of.column_stride));
     };
     Loaded loaded;
-    UNROLL for (int e = 0; e < 4; ++e) {
-      const int d = min(int(threadIdx.x % kLanes * 4 + e), int(problem.dim) - 1);
+    UNROLL for (int e = 0; e < kEach; ++e) {
+      const int d = min(int(threadIdx.x % kFillers * kEach + e), int(problem.dim) - 1);
       loaded.mu[e] = *(k < 0 ? element(problem.q_mu, in.q_mu, 0, d)
                              : element(problem.mix_mus, in.mix_mus, k, d));
       loaded.std[e] = *(k < 0 ? element(problem.q_std, in.q_std, 0, d)
@@ -57,22 +63,23 @@ struct Gaussians {
 
   // The term in 2π is left out, since p and q share it.
   __device__ void fill(const Loaded& loaded, const Problem& problem) {
-    const int gaussian = threadIdx.x / kLanes;
-    Four mu, precision;
+    const int gaussian = threadIdx.x / kFillers;
     float log_stds = 0.0f;
-    UNROLL for (int e = 0; e < 4; ++e) {
-      const bool inside = threadIdx.x % kLanes * 4 + e < int(problem.dim);
-      mu.at[e] = to_float(loaded.mu[e]);
-      precision.at[e] = inside ? ptx::reciprocal(to_float(loaded.std[e])) : 0.0f;
-      log_stds += inside ? ptx::log2(to_float(loaded.std[e])) : 0.0f;
+    UNROLL for (int e = 0; e < kEach; ++e) {
+      const u32 at = threadIdx.x * kEach + e;
+      const bool inside = at % (4 * kLanes) < u32(problem.dim);
+      const float std = to_float(loaded.std[e]);
+      mus[at / 4].at[at % 4] = to_float(loaded.mu[e]);
+      precisions[at / 4].at[at % 4] = inside ? ptx::reciprocal(std) : 0.0f;
+      log_stds += inside ? ptx::log2(std) : 0.0f;
     }
-    mus[threadIdx.x] = mu, precisions[threadIdx.x] = precision;
-    const float weight = gaussian > int(problem.components) ? 0.0f : to_float(loaded.weight);
-    const float log_weight = logf(gaussian ? weight : 1.0f);
-    log_stds = warp_reduce(log_stds, Sum{}, 1, kLanes);
-    if (threadIdx.x % kLanes == 0) {
-      log_scales[gaussian / 4].at[gaussian % 4] = fmaf(-kLn2, log_stds, log_weight);
-    }
+    const float given = gaussian > int(problem.components) ? 0.0f : to_float(loaded.weight);
+    const float weight = gaussian ? given : 1.0f;
+    const bool tiny = weight < 0x1p-100f;  // log2 would take a subnormal number for 0.
+    const float log_weight = ptx::log2(tiny ? weight * 0x1p32f : weight) - (tiny ? 32 : 0);
+    log_stds = warp_reduce(log_stds, Sum{}, 1, kFillers);
+    if (threadIdx.x % kFillers) return;
+    log_scales[gaussian / 4].at[gaussian % 4] = kLn2 * (log_weight - log_stds);
   }
 
   // log p - log q of the samples that the lane owns.
@@ -105,12 +112,12 @@ struct Gaussians {
 };
 
 // P is the type of all parameters, or of the given log weights.
-template <class T, class P, int kLanes, bool kPacked, Task kTask>
+template <class T, class P, int kLanes, int kEach, bool kPacked, Task kTask>
 __global__ void __launch_bounds__(kThreads)
     estimate_small(const ForwardTensors tensors, const Problem problem) {
   constexpr int kDims = 4 * kLanes, kGroups = kWarp / kLanes, kWords = kDims + kScalars;
   using Owners = Fold<4, 1, kLanes>;
-  using Table = Gaussians<P, kLanes>;
+  using Table = Gaussians<P, kLanes, kEach>;
   __shared__ Table table;
   __shared__ float of_warps[kWarps][kWords];
   __shared__ u32 of_block[kWords];
@@ -120,7 +127,8 @@ __global__ void __launch_bounds__(kThreads)
   const int batch = blockIdx.x / kBlocks, block = blockIdx.x % kBlocks;
   const int count = problem.count, dim = problem.dim, first_dim = lane % kLanes * 4;
   const int gaussians = problem.gaussians;
-  const bool fills = kTask == kImportance && warp * kGroups < ((gaussians + 3) & ~3);
+  const bool fills =
+      kTask == kImportance && warp * kWarp < ((gaussians + 3) & ~3) * Table::kFillers;
   int first = (warp * kBlocks + block) * 4 * kGroups + lane / kLanes;  // of the lane's samples
 
   // Past the last sample or dimension, an earlier one is read and then given no weight.
@@ -192,21 +200,23 @@ __global__ void __launch_bounds__(kThreads)
   if (Lanes::leads(lane)) of_warps[warp][kDims + Lanes::first(lane)] = sums[0];
   if (lane == 0) of_warps[warp][kDims + kTop] = weights.top;
   __syncthreads();
-  if (threadIdx.x < kWords) {
-    of_block[threadIdx.x] = __float_as_uint(merged<kDims>(of_warps, threadIdx.x));
+
+  // Four lanes merge each word over the warps, and later over the blocks.
+  const int j = min(int(threadIdx.x / 4), kWords - 1);
+  const bool merges = warp * kWarp < 4 * kWords, leads = threadIdx.x == 4 * j;
+  if (merges) {
+    const float word = merged<4, kDims>(of_warps, j);
+    if (leads) of_block[j] = __float_as_uint(word);
   }
   __syncthreads();
   cluster.exchange(of_block, block, kBlocks);
-
-  // A thread for each dimension, and one for the scalars.
-  const int d = threadIdx.x;
-  if (block > 0 || (d >= dim && d != kThreads - 1)) return;
-  const float sum = merged<kDims>(cluster.from, kDims + kSum);
-  if (d < dim) {
-    tensors.mean[batch * dim + d] = merged<kDims>(cluster.from, d) / sum;
-  } else {
-    const float squares = merged<kDims>(cluster.from, kDims + kSquares);
-    tensors.ess[batch] = sum == 0.0f ? 0.0f : sum / squares * sum;
-    tensors.log_evidence[batch] = merged<kDims>(cluster.from, kDims + kTop) + logf(sum / count);
-  }
+  if (block > 0 || !merges) return;
+  const float word = merged<4, kDims>(cluster.from, j);
+  const float sum = merged<4, kDims>(cluster.from, kDims + kSum);
+  if (!leads) return;
+  const bool is_ess = j == kDims + kSquares, is_evidence = j == kDims + kTop;
+  const float ratio = (j < kDims ? word : sum) / (j < kDims ? sum : is_ess ? word : float(count));
+  if (j < dim) tensors.mean[batch * dim + j] = ratio;
+  if (is_ess) tensors.ess[batch] = sum == 0.0f ? 0.0f : ratio * sum;
+  if (is_evidence) tensors.log_evidence[batch] = fmaf(kLn2, ptx::log2(ratio), word);
 }

@@ -14,6 +14,10 @@ from warpsmith.ops.l1_normalize.plan import plan_l1
 from warpsmith.runtime.fast_path import FastPaths
 from warpsmith.runtime.loaded_plan import planned
 
+# A gradient that lies across such rows is copied first. Read in place, it would leave the cache
+# before the next row came for the rest of its sectors.
+_LONG_ROW = 2**18
+
 _fast_paths = FastPaths()
 
 
@@ -52,6 +56,8 @@ _prepare = planned(plan_l1)
 
 def _run(x: Tensor, grad: Tensor | None, dim: int, reduction: str, eps: float) -> Tensor:
     out = torch.empty_like(x)
+    if grad is not None and x.shape[dim] > _LONG_ROW and out.stride(dim) == 1 < grad.stride(dim):
+        grad = torch.empty_like(x).copy_(grad)
     launch = _prepare((x, grad, out), dim, reduction == "mean", eps)
     launch(x, out) if grad is None else launch(x, grad, out)
     return out

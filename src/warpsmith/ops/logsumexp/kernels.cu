@@ -39,8 +39,8 @@ struct LogSumExpBackward : Policy {
 
   __device__ static Factor factor(const auto& line) {
     const float y = read<kY>(line), dy = read<kDy>(line);
-    const float residual = fabsf(y) < kLargeY ? 0.0f : read<kResidual>(line);
-    return y == -kInfinity ? Factor{} : Factor{y, dy * fast_exp(-residual)};
+    if (__builtin_expect(fabsf(y) < kLargeY, 1)) return {y, dy};
+    return y == -kInfinity ? Factor{} : Factor{y, dy * fast_exp(-read<kResidual>(line))};
   }
 
   __device__ static Floats<1> apply(Factor factor, auto in, const auto&) {
