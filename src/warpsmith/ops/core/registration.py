@@ -128,6 +128,7 @@ def register(
     operator = _define(name, arguments, len(results), forward, key)
     dispatched = _differentiable(operator, setup_context, first_derivatives)
 
+    # Plain tensors skip the dispatcher: the pass runs first, and a node then adopts its results.
     def adopt(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         results, options = arguments[-1]
         _save(ctx, to_save(arguments, results), options)
