@@ -56,9 +56,7 @@ MOST_KEPT_BYTES = 2**29  # Of densities, if they outnumber the values of the sam
 SMALL_CLUSTER = 8
 SMALL_THREADS = 512
 MOST_SMALL_DIMS = 64
-# Up to so many N·D, and so many N·D·K, one cluster is done before two launches would be.
-MOST_SMALL_VALUES = 2**18
-MOST_SMALL_TERMS = 2**21
+SMALL_ROUND = 16 * SMALL_THREADS * SMALL_CLUSTER  # Values of samples in its registers at once.
 
 FEW_SAMPLES = 16
 MOST_PAIRS = 2**13  # N·K of a mixture with few samples, in shared memory.
@@ -227,8 +225,8 @@ def _plan_small(gpu: Gpu, problem: _Problem) -> Plan | None:
         and batches * SMALL_CLUSTER <= gpu.sms
         and dim <= MOST_SMALL_DIMS
         and each <= 4
-        and count * padded <= MOST_SMALL_VALUES
-        and count * padded * gaussians <= MOST_SMALL_TERMS
+        # With more rounds, two launches on the whole GPU are done sooner.
+        and ceil_div(count * padded, SMALL_ROUND) <= (4 if gaussians <= 4 else 2)
         and all(view.dtype == first.dtype for view in others)
         and all(_span(view) < 2**31 for view in (samples, first, *others))
     ):

@@ -158,7 +158,7 @@ __global__ void __launch_bounds__(kThreads)
   typename Table::Loaded parameters;
   if (fills) parameters = Table::load(tensors.in, problem, batch);
   load_samples();
-  cluster.open(kBlocks);
+  cluster.open(block == 0 ? kBlocks : 0);  // All blocks send to the first alone.
   if (fills) table.fill(parameters, problem);
   if constexpr (kTask == kImportance) __syncthreads();
 
@@ -209,7 +209,7 @@ __global__ void __launch_bounds__(kThreads)
     if (leads) of_block[j] = __float_as_uint(word);
   }
   __syncthreads();
-  cluster.exchange(of_block, block, kBlocks);
+  cluster.exchange(of_block, block, 1);
   if (block > 0 || !merges) return;
   const float word = merged<4, kDims>(cluster.from, j);
   const float sum = merged<4, kDims>(cluster.from, kDims + kSum);

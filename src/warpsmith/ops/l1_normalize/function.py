@@ -16,7 +16,7 @@ from warpsmith.runtime.loaded_plan import planned
 
 # A gradient that lies across such rows is copied first. Read in place, it would leave the cache
 # before the next row came for the rest of its sectors.
-_LONG_ROW = 2**18
+_LONG_ROW = 2**17
 
 _fast_paths = FastPaths()
 

@@ -141,6 +141,10 @@ def _forward_with_residual(x: Tensor, dims: Sequence[int], keepdim: bool) -> tup
     residual = torch.empty_like(out)
     loaded(x, out, residual)
     if loaded.plan.finishes:
+        if x.is_contiguous():
+            # A dense gradient will most likely follow. Its plan takes a quarter of the time now
+            # that it would on autograd's thread, whose caches have none of the planner's code.
+            _prepare_backward((x, x, out, out, residual), tuple(dims))
         return out, residual
     total = _forward(out, dims, keepdim)
     below = out - total.view(reduced_shape(x.shape, dims, keepdim=True)).nan_to_num(0, 0, 0)
