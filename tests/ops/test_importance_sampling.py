@@ -196,6 +196,16 @@ def test_components_far_from_each_other(device, check_one, shape, components):
 
 
 @both
+@on("cpu")
+@each("distance", [900, 1e6])
+def test_many_components_on_either_side_of_what_products_can_serve(device, check_one, distance):
+    inputs = sampling_inputs((2, 301, 16), 9, torch.float32, device)
+    for name in ("samples", "mix_mus", "q_mu"):
+        inputs[name] += distance * inputs["mix_stds"].min()
+    check_one(with_leading(inputs, (2,)) | {k: inputs[k] for k in ("mix_mus", "q_mu")})
+
+
+@both
 @each("scale", [1e-4, 1e4])
 def test_product_of_the_stds_leaves_float32(device, check_one, scale):
     inputs = sampling_inputs((100, 16), 3, torch.float32, device)

@@ -11,6 +11,9 @@ from warpsmith.ops.core.registration import register_result
 from warpsmith.ops.core.routes import are_finite, are_within, can_read_values
 
 _FAR = 16  # Standard deviations.
+_CANCELS = 1e3  # Standard deviations from the origin. The square loses 6 digits there.
+_FEW = 8  # Samples, Gaussians or dimensions. With fewer, products gain nothing.
+_FEW_TERMS = 2**16
 _TINY_WEIGHT = 1e-17  # The share of a smaller one may vanish, and its gradient with that.
 _LARGEST_LOG_RATIO = 80.0  # Only a component of weight 0 can outweigh the mixture by this much.
 
@@ -45,11 +48,29 @@ def gaussian_log_prob(x: Tensor, mu: Tensor, std: Tensor) -> Tensor:
     return log_scale.sub(((x - mu) / std).square().sum(-1), alpha=0.5)
 
 
+def _densities(samples: Tensor, mus: Tensor, stds: Tensor) -> Tensor:
+    """Of each sample under each Gaussian, (..., N, K). A CPU expands the square into two matrix
+    products where float64 has the digits to spare for what that cancels."""
+    if (
+        can_read_values(samples)
+        and samples.dtype is not torch.float64
+        and min(*mus.shape[-2:], samples.shape[-2]) >= _FEW
+        and samples.numel() * mus.shape[-2] >= _FEW_TERMS
+        and are_within(mus.detach() / stds.detach(), -_CANCELS, _CANCELS)
+    ):
+        x, mu, std = samples.double(), mus.double(), stds.double()
+        curvatures, at_origin = std**-2, gaussian_log_prob(mu.new_zeros(()), mu, std)
+        expanded = x @ (mu * curvatures).mT - x.square() @ (curvatures / 2).mT
+        densities = expanded.add_(at_origin.unsqueeze(-2)).float()
+        if are_finite(densities):
+            return densities
+    return gaussian_log_prob(samples.unsqueeze(-2), mus.unsqueeze(-3), stds.unsqueeze(-3))
+
+
 def mixture_log_prob(
     samples: Tensor, mix_weights: Tensor, mix_mus: Tensor, mix_stds: Tensor
 ) -> Tensor:
-    mus, stds = mix_mus.unsqueeze(-3), mix_stds.unsqueeze(-3)
-    densities = gaussian_log_prob(samples.unsqueeze(-2), mus, stds)
+    densities = _densities(samples, mix_mus, mix_stds)
     weights = widened(mix_weights).unsqueeze(-2)
     terms = densities + weights.log()
     if are_within(weights, _TINY_WEIGHT, math.inf):
