@@ -1,13 +1,15 @@
 """Large mixtures, and a mixture for each batch, forward and backward against float64."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import torch
 
 import warpsmith as ws
-from warpsmith.ops.importance_sampling import plan
+from warpsmith.ops.importance_sampling import passes, plan
 from warpsmith.ops.importance_sampling.tiled import plan as tiled
+from warpsmith.runtime import gpu
 from warpsmith.runtime.loaded_plan import calls_seen
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated")]
@@ -89,8 +91,77 @@ def test_a_small_mixture_stays_with_the_fused_kernels(emulated):
 
 
 def test_many_samples_keep_the_fused_kernel_going_forward(emulated):
-    check(inputs_for((260, 124), 253))
-    assert emulated == TILED - {"mix"} | {"tabulate", "forward"}
+    check(inputs_for((1030, 28), 253))
+    assert emulated == TILED - {"mix"} | {"forward"}
+
+
+@pytest.mark.parametrize("leading", [(), (2,)])
+def test_many_dimensions_keep_their_densities(all_tiled, leading, emulated):
+    inputs = inputs_for((*leading, 150, 68), 30, [leading] * 3)
+    check(inputs)
+    out = ws.mixture_log_prob(*(tensor.requires_grad_() for tensor in inputs))
+    emulated.clear()
+    out.sum().backward()
+    assert emulated == TILED - {"densities", "mix"}
+
+
+def test_kept_densities_that_a_hook_has_moved():
+    def misaligned(tensor):
+        return torch.cat((tensor.new_zeros(1), tensor.flatten()))[1:].view_as(tensor)
+
+    def function(*inputs):
+        def pack(tensor):
+            return misaligned(tensor) if tensor.shape == (20, 32) else tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            return ws.mixture_log_prob(*inputs)
+
+    check(inputs_for((20, 68), 30), function)
+
+
+@pytest.fixture
+def many_sms(emulated, monkeypatch):
+    facts = replace(gpu.describe_gpu(0), sms=16)
+    monkeypatch.setattr(gpu, "describe_gpu", lambda _: facts)
+
+
+def check_small(inputs, emulated):
+    """Of the seven `Inputs`. The registered operators would prepare for a backward pass."""
+    function = ws.importance_sampling if inputs[-1] is None else ws.self_normalize
+    got, exact = passes.estimate(inputs), function(*(x.double() for x in inputs if x is not None))
+    assert emulated == {"estimate_small"}
+    for ours, expected in zip(got, exact, strict=True):
+        torch.testing.assert_close(ours, expected.float(), rtol=1e-4, atol=1e-5, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("shape", "components", "leading", "offset"),
+    [
+        ((1, 12), 1, (), 0),
+        ((4200, 12), 3, (), 0),
+        ((2, 150, 37), 21, (2,), 1e3),
+        ((2, 300, 3), 4, (), 0),
+    ],
+)
+def test_a_small_estimate_takes_one_cluster(many_sms, shape, components, leading, offset, emulated):
+    inputs = inputs_for(shape, components, [leading] * 5)
+    for position in inputs[::2]:
+        position += offset
+    inputs[1][..., 1:2] = 0
+    inputs[2] = inputs[2].mT.contiguous().mT
+    check_small((*inputs, None), emulated)
+
+
+def test_a_subnormal_weight_decides_a_small_estimate(many_sms, emulated):
+    samples, weights, mus, *others = inputs_for((9, 12), 2, [()] * 5)
+    weights[0], mus[1] = 1e-40, 30
+    check_small((samples, weights, mus, *others, None), emulated)
+
+
+def test_a_small_estimate_from_weights_that_are_not_finite(many_sms, emulated):
+    values, log_weights = torch.randn(2, 700, 8).bfloat16(), torch.randn(700, 2).T + 1e4
+    values[0, ::3], log_weights[0, ::3], log_weights[1] = math.nan, -math.inf, -math.inf
+    check_small(passes.given(values, log_weights), emulated)
 
 
 def test_an_estimate_keeps_its_weights_where_one_sample_has_them_all(all_tiled):
@@ -108,6 +179,14 @@ def test_tiles_far_from_the_origin(all_tiled, parameters):
     for position in inputs[::2]:
         position += 1e4
     check(inputs)
+
+
+def test_tiles_with_one_component_far_out(all_tiled):
+    """Its tile of Gaussians takes the exact form, and the other one does not."""
+    samples, weights, mus, stds = inputs_for((100, 12), 125)
+    samples[::3] += 1e4
+    mus[-1] += 1e4
+    check([samples, weights, mus, stds])
 
 
 def test_tiles_of_tight_components_far_apart(all_tiled):

@@ -196,6 +196,16 @@ def test_components_far_from_each_other(device, check_one, shape, components):
 
 
 @both
+@on("cpu")
+@each("distance", [900, 1e6])
+def test_many_components_on_either_side_of_what_products_can_serve(device, check_one, distance):
+    inputs = sampling_inputs((2, 301, 16), 9, torch.float32, device)
+    for name in ("samples", "mix_mus", "q_mu"):
+        inputs[name] += distance * inputs["mix_stds"].min()
+    check_one(with_leading(inputs, (2,)) | {k: inputs[k] for k in ("mix_mus", "q_mu")})
+
+
+@both
 @each("scale", [1e-4, 1e4])
 def test_product_of_the_stds_leaves_float32(device, check_one, scale):
     inputs = sampling_inputs((100, 16), 3, torch.float32, device)
@@ -237,6 +247,13 @@ def test_large_mixtures(device, check_one, shape, components, launched, monkeypa
     check_one(inputs)
     assert launched.count("moments") > launched.count("add_moments") == 1
     assert "backward" not in launched
+
+
+@on("cuda")
+def test_many_dimensions_keep_their_densities(device, launched):
+    inputs = target_only(sampling_inputs(*LARGE, torch.float32, device))
+    ws.mixture_log_prob(*(t.requires_grad_() for t in inputs.values())).sum().backward()
+    assert launched.count("densities") == launched.count("moments") == 1
 
 
 @on("cuda")

@@ -1,10 +1,12 @@
 """Launch plans of importance sampling and its two halves, and the choice among their kernels.
 
 The fused kernels stream the Gaussians past samples in registers. A mixture too large for them goes
-to the tiled kernels, and many mixtures with a few samples each get a block each.
+to the tiled kernels, and many mixtures with a few samples each get a block each. A small
+estimate that needs no gradient gets a cluster.
 """
 
 import math
+import operator
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
@@ -29,6 +31,7 @@ from warpsmith.runtime.plan import (
 
 _FORWARD = Path(__file__).with_name("forward.cu")
 _BACKWARD = Path(__file__).with_name("backward.cu")
+_SMALL = Path(__file__).with_name("small.cu")
 _FEW_SAMPLES = Path(__file__).with_name("few_samples.cu")
 
 MOST_DIMS = 16
@@ -48,6 +51,12 @@ MOST_WIDE_TERMS = 2000
 FEW_DIMS = 32
 MOST_CACHED_TERMS = 2**16
 LEAST_TILES_PER_SM = 8
+MOST_KEPT_BYTES = 2**29  # Of densities, if they outnumber the values of the samples.
+
+SMALL_CLUSTER = 8
+SMALL_THREADS = 512
+MOST_SMALL_DIMS = 64
+SMALL_ROUND = 16 * SMALL_THREADS * SMALL_CLUSTER  # Values of samples in its registers at once.
 
 FEW_SAMPLES = 16
 MOST_PAIRS = 2**13  # N·K of a mixture with few samples, in shared memory.
@@ -71,6 +80,20 @@ def choose_layout(dim: int) -> Layout:
     lanes = min(next_power_of_two(ceil_div(dim, MOST_DIMS)), WARP)
     dims = 2 if dim <= 2 else min(round_up(ceil_div(dim, lanes), 4), MOST_DIMS)
     return Layout(lanes, dims, samples=min(HELD // next_power_of_two(dims), 8))
+
+
+def keeps_densities(batches: int, count: int, components: int, dim: int) -> bool:
+    """Whether training stores a mixture's N × K densities, which with many dimensions saves a
+    quarter of its time. The sizes may be symbolic."""
+    return (
+        _fills_tiles(components, dim)
+        and count > FEW_SAMPLES
+        and (components <= dim or 4 * batches * count * components <= MOST_KEPT_BYTES)
+    )
+
+
+def _fills_tiles(gaussians: int, dim: int) -> bool:
+    return dim > TILE_DIMS and gaussians * dim > MOST_WIDE_TERMS
 
 
 class _Problem(Problem):
@@ -98,9 +121,7 @@ class _Problem(Problem):
 
     @property
     def is_large(self) -> bool:
-        dim = self.sizes[2]
-        fills_tiles = dim > TILE_DIMS and self.gaussians * dim > MOST_WIDE_TERMS
-        return fills_tiles or self.warp_sums > MOST_WARP_SUMS
+        return _fills_tiles(self.gaussians, self.sizes[2]) or self.warp_sums > MOST_WARP_SUMS
 
     def streams_well(self, gpu: Gpu) -> bool:
         batches, count, dim = self.sizes
@@ -149,7 +170,8 @@ def check_inputs(inputs: Inputs) -> None:
 
 
 def plan_forward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
-    """After the inputs comes whether a backward pass will need the estimate's exact weights."""
+    """After the inputs comes whether a backward pass will need the estimate's exact weights, or
+    the densities."""
     *views, for_backward = others
     problem = _Problem(Inputs(samples, *views))  # type: ignore[arg-type]
     check_inputs(problem.inputs)
@@ -157,6 +179,8 @@ def plan_forward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
         return Plan(())
     if problem.has_few_samples(gpu):
         return _plan_few_samples(problem, "forward_few")
+    if not for_backward and (small := _plan_small(gpu, problem)):
+        return small
     if not problem.is_large or (problem.streams_well(gpu) and not for_backward):
         return _plan_fused_forward(gpu, problem)
     if problem.task == "kLogProb":
@@ -169,13 +193,14 @@ def plan_forward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
 
 
 def plan_backward(gpu: Gpu, samples: View, *others: View | bool | None) -> Plan:
-    """After the inputs comes whether the samples want a gradient, and whether a parameter does."""
-    *views, of_samples, of_parameters = others
+    """After the inputs comes whether the samples want a gradient, whether a parameter does, and
+    whether the densities were kept."""
+    *views, of_samples, of_parameters, kept = others
     problem = _Problem(Inputs(samples, *views))  # type: ignore[arg-type]
     if problem.has_few_samples(gpu):
         return _plan_few_samples(problem, "backward_few")
     if problem.is_large and 0 not in problem.sizes:
-        return tiled.plan_backward(gpu, problem, bool(of_samples), bool(of_parameters))
+        return tiled.plan_backward(gpu, problem, bool(of_samples), bool(of_parameters), bool(kept))
     return _plan_fused_backward(gpu, problem, bool(of_parameters))
 
 
@@ -186,6 +211,34 @@ def _plan_few_samples(problem: Problem, template: str) -> Plan:
     shape = (problem.fields, min(next_power_of_two(dim), WARP))
     kernel = KernelInstance(_FEW_SAMPLES, instance(template, problem.inputs.samples.dtype))
     return Plan((Launch(kernel, batches, (threads, 1), shape, 4 * (pairs + count)),))
+
+
+def _plan_small(gpu: Gpu, problem: _Problem) -> Plan | None:
+    """None unless small.cu can make the estimate, and is the fastest."""
+    batches, count, dim = problem.sizes
+    padded, gaussians = max(next_power_of_two(dim), 4), round_up(problem.gaussians, 4)
+    each = next_power_of_two(max(padded // WARP, ceil_div(padded * gaussians, SMALL_THREADS)))
+    samples, first, *others = [view for view in problem.inputs if view]
+    if not (
+        gpu.hopper
+        and problem.task != "kLogProb"
+        and batches * SMALL_CLUSTER <= gpu.sms
+        and dim <= MOST_SMALL_DIMS
+        and each <= 4
+        # With more rounds, two launches on the whole GPU are done sooner.
+        and ceil_div(count * padded, SMALL_ROUND) <= (4 if gaussians <= 4 else 2)
+        and all(view.dtype == first.dtype for view in others)
+        and all(_span(view) < 2**31 for view in (samples, first, *others))
+    ):
+        return None
+    options = (samples.dtype, first.dtype, padded // 4, each, problem.packed, problem.task)
+    kernel = KernelInstance(_SMALL, instance("estimate_small", *options))
+    blocks, threads = batches * SMALL_CLUSTER, (SMALL_THREADS, 1)
+    return Plan((Launch(kernel, blocks, threads, problem.fields, cluster=SMALL_CLUSTER),))
+
+
+def _span(view: View) -> int:
+    return sum(map(operator.mul, view.shape, view.strides))
 
 
 def _plan_fused_forward(gpu: Gpu, problem: _Problem) -> Plan:

@@ -1,15 +1,22 @@
 """The public l1_normalize."""
 
+from collections.abc import Callable
+from functools import partial
+
 import torch
 from torch import Tensor
 
 from warpsmith.ops.core.checks import as_number, check_floating, check_tensors, from_end
 from warpsmith.ops.core.registration import Pass, register
-from warpsmith.ops.core.routes import has_kernels, is_direct
+from warpsmith.ops.core.routes import has_kernels, is_plain
 from warpsmith.ops.l1_normalize import definition
 from warpsmith.ops.l1_normalize.plan import plan_l1
 from warpsmith.runtime.fast_path import FastPaths
 from warpsmith.runtime.loaded_plan import planned
+
+# A gradient that lies across such rows is copied first. Read in place, it would leave the cache
+# before the next row came for the rest of its sectors.
+_LONG_ROW = 2**17
 
 _fast_paths = FastPaths()
 
@@ -29,11 +36,9 @@ def l1_normalize(x: Tensor, dim: int = 1, *, reduction: str = "mean", eps: float
     check_tensors(x=x)
     check_options(reduction, eps)
     dim = from_end(dim, x.ndim)
-    if x.ndim and is_direct(x):
-        return _fast_paths.record((x,), options, lambda: _forward(x, dim, reduction, float(eps)))
     if x.ndim and has_kernels(x):
-        out: Tensor = _operator(x, dim, reduction, float(eps))
-        return out
+        run: Callable[[], Tensor] = partial(_operator, x, dim, reduction, float(eps))
+        return _fast_paths.record((x,), options, run) if is_plain(x) else run()
     if not x.is_complex():
         check_floating("x", x)
     return definition.l1_normalize(x, dim, reduction=reduction, eps=eps)
@@ -51,6 +56,8 @@ _prepare = planned(plan_l1)
 
 def _run(x: Tensor, grad: Tensor | None, dim: int, reduction: str, eps: float) -> Tensor:
     out = torch.empty_like(x)
+    if grad is not None and x.shape[dim] > _LONG_ROW and out.stride(dim) == 1 < grad.stride(dim):
+        grad = torch.empty_like(x).copy_(grad)
     launch = _prepare((x, grad, out), dim, reduction == "mean", eps)
     launch(x, out) if grad is None else launch(x, grad, out)
     return out
