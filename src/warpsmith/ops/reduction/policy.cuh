@@ -35,7 +35,8 @@
 //                      `add` computes in one visit and uses in the next takes a register for each.
 //   kPadding           a first input that changes no state if all others are zero. `each` then
 //                      visits such padding too, which spares the tests, so `add` must not use
-//                      `in.index`. The cooperative kernel takes only policies that have one.
+//                      `in.index`. A policy that has one, and no results or lookups, must not use
+//                      `in.index` at all: the cooperative kernel takes it on any layout.
 //
 // The plan is told the sizes of State and Factor: see `Policy` in layout.py.
 #pragma once

@@ -94,6 +94,22 @@ class GridReduce {
     __syncthreads();
   }
 
+  // For a panel of one line, of which each thread has one state.
+  __device__ void send_row(State state, int split) const {
+    state = sum_row(state, shared_);
+    if (threadIdx.x == 0) slot(split, 0).send(state, epoch_);
+  }
+
+  // The two sums have their own shared memory, so the barrier in each guards the other's.
+  __device__ State receive_row() const {
+    State sum = {};
+    await_each(
+        threadIdx.x, splits(), kCooperativeBlock,
+        [&](int row, bool& stale) { return slot(row, 0).read(epoch_, stale); },
+        [&](int, State state) { sum = sum + state; });
+    return sum_row(sum, shared_ + kWarp);
+  }
+
   // The gaps keep a warp's threads, which are a vector apart, in different banks.
   __device__ State& state(int index) const {
     return shared_[kCooperativeBlock + index + (index >> 5)];

@@ -78,6 +78,9 @@ class Partition {
   __device__ int length() const { return shape_.own + shape_.overlap; }
   __device__ bool adds() const { return at < own_ + int(shape_.overlap); }
 
+  // Of the thread's first vector, in the slab of an operand.
+  __device__ i64 position(int of) const { return row_ * shape_.run[of] + column_; }
+
   // How far past a sector boundary an input lies where out is at one.
   __device__ int shift(const T* tensor, int of) const {
     return elements_to(tensor + slab_ * shape_.slab[of] + position(of) - at) % kSector;
@@ -95,7 +98,6 @@ class Partition {
 
  private:
   __device__ u32 lines() const { return shape_.lines; }
-  __device__ i64 position(int of) const { return row_ * shape_.run[of] + column_; }
 
   template <class Element>
   __device__ Trail<Element> trail(Element* tensor, int of, i64 first, bool live) const {
