@@ -50,6 +50,8 @@ class _Slabs:
     lines: Lines
     inner: Axis
     outer: Axis
+    located: Lines | None
+    """The same with every operand's strides, if threads must know their place: see `RowSums`."""
 
     @cached_property
     def dense(self) -> bool:
@@ -67,12 +69,14 @@ class _Slabs:
     @cached_property
     def held(self) -> int:
         """Batches in registers: any more would make the kernel spill."""
-        busy = self.shifted or self.lines.itemsize < 4
+        busy = self.shifted or self.lines.itemsize < 4 or self.located
         return MOST_HELD_BATCHES - (1 if busy else 0) - (self.lines.inputs - 1)
 
     @cached_property
     def sums_bytes(self) -> int:
         """A state for each thread, and one for each element of its vector, with gaps."""
+        if self.located:
+            return 2 * WARP * self.lines.policy.state_bytes
         return (THREADS + THREADS * self.lines.vec_size * 33 // 32) * self.lines.policy.state_bytes
 
     @cached_property
@@ -89,12 +93,18 @@ class _Slabs:
 
 def plan_cooperative(gpu: Gpu, lines: Lines) -> Plan | None:
     """Reduces and applies. None if it can't serve the lines, or they are better read twice."""
-    operands = len(lines.along.strides)  # It has no results and no lookups.
-    simple = lines.policy.padded and lines.uniform and operands == len(lines.views) <= 3
-    if not simple or not (axes := lines.inner_and_outer):
+    streamed = len(lines.views)
+    located = None if lines.policy.padded and len(lines.along.strides) == streamed else lines
+    if located:
+        if lines.ragged or not (lines.rows and lines.vectorized):
+            return None
+        along, *across = (Axis(a.size, a.strides[:streamed]) for a in (lines.along, *lines.across))
+        views = lines.views[: lines.inputs], lines.views[lines.inputs :]
+        lines = Lines.cut(lines.policy, along, across, *views)
+    if streamed > 3 or not lines.uniform or not (axes := lines.inner_and_outer):
         return None
     inner, outer = axes
-    slabs = _Slabs(gpu, lines, inner, outer)
+    slabs = _Slabs(gpu, lines, inner, outer, located)
     are_matrices = all(
         (lines.rows or across == 1) and down >= inner.size
         for across, down in zip(inner.strides, lines.along.strides, strict=True)
@@ -170,18 +180,25 @@ def _plan(slabs: _Slabs, cut: _Cut) -> Plan:
     batches = max(ceil_div(cut.steps * lines.inputs, BATCH_VECS), LEAST_QUEUED_BATCHES)
     held, queued = min(slabs.held, batches - 1), min(slabs.queued, batches)
     few_slots = cut.splits * cut.lines <= SLOTS_AT_ONCE
-    shape = (
+    places = (
         slabs.outer.strides,
         tuple(cut.own if whole else stride for stride in along.strides),
         tuple(cut.stride * (1 if whole else stride) for stride in along.strides),
         tuple((along.size - 1) * stride + columns for stride in along.strides),
+    )
+    located = slabs.located
+    unused = (0,) * (len(located.along.strides) - len(along.strides)) if located else ()
+    rows = (located.along, *located.ranked) if located else ()
+    shape = (
+        tuple(strides + unused for strides in places),
         (columns, cut.strips, slabs.panels(cut)),
         (cut.own, cut.overlap, cut.runs, cut.run_vecs, cut.lines, cut.splits),
         cut.lines if few_slots else ceil_div(cut.lines, cut.splits),
         batches,
         lines.policy.scalars,
+        rows,
     )
-    kernel = lines.policy.kernel("cooperative", held, queued, slabs.shifted)
+    kernel = lines.policy.kernel("cooperative", held, queued, slabs.shifted, len(rows[1:]))
     shared_bytes = queued * BATCH_BYTES + slabs.sums_bytes
     main = Launch(kernel, groups * cut.splits, (THREADS, 1), shape, shared_bytes, cooperative=True)
 
