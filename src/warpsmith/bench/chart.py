@@ -84,7 +84,7 @@ def _bars(report: Report) -> Figure:
             as_share=True,
         ),
         _Panel(
-            "Compute-bound" if report.card else "PyTorch path",
+            _other_work(report),
             "relative speed, and time",
             [result for result in large if result.bound_by != "memory"],
         ),
@@ -92,6 +92,11 @@ def _bars(report: Report) -> Figure:
             "Programs" if report.suite == "programs" else "Small inputs",
             "relative speed, and wall time for a call in a Python loop",
             [result for result in shown if result.timer == "loop"],
+        ),
+        _Panel(
+            "Cold compilation",
+            "relative speed, and wall time of the first call",
+            [result for result in shown if result.timer == "cold"],
         ),
     ]
     first, *others = (panel for panel in panels if panel.results)
@@ -126,6 +131,12 @@ def _bars(report: Report) -> Figure:
     handles = [Patch(label=_SERIES[name][0], color=_SERIES[name][1]) for name in present]
     _header(figure, report, f"{passes}: longer is faster", handles)
     return figure
+
+
+def _other_work(report: Report) -> str:
+    if not report.card:
+        return "PyTorch path"
+    return "Programs" if report.suite == "backend" else "Compute-bound"
 
 
 def _draw_panel(axes: Axes, panel: _Panel, labels: float, pitch: float) -> None:

@@ -89,7 +89,7 @@ def _programs(shrink: int) -> Iterator[tuple[Program, float]]:
     steps = 128 // shrink
     yield by_logsumexp(f"CRF T={steps} B=32 K=17", _crf, (steps, 32, 17), (17, 17)), 1
     n = 1024 // shrink + 1
-    yield by_logsumexp(f"Sinkhorn 8×{n}×{n}, 20 iterations", _sinkhorn, (8, n, n)), 1
+    yield by_logsumexp(f"Sinkhorn 8×{n}×{n}, 20 iterations", sinkhorn, (8, n, n)), 1
     longest = 512 // shrink
     sizes = random.Random(0).sample(range(20, longest + 1), 96 // shrink)
     first, *later = ((16, size, size) for size in sizes)
@@ -113,13 +113,17 @@ def _crf(logsumexp: _LogSumExp, emissions: Tensor, transitions: Tensor) -> Tenso
     """The forward algorithm, which gives the log-partition function."""
     alpha, *later = emissions.unbind()
     for emission in later:
-        alpha = logsumexp(alpha[:, :, None] + transitions, 1) + emission
+        alpha = chain_step(logsumexp, alpha, transitions) + emission
     return logsumexp(alpha, 1)
 
 
-def _sinkhorn(logsumexp: _LogSumExp, scores: Tensor) -> Tensor:
+def chain_step(logsumexp: _LogSumExp, alpha: Tensor, transitions: Tensor) -> Tensor:
+    return logsumexp(alpha[:, :, None] + transitions, 1)
+
+
+def sinkhorn(logsumexp: _LogSumExp, scores: Tensor, iterations: int = 20) -> Tensor:
     u = v = scores.new_zeros(scores.shape[:2])
-    for _ in range(20):
+    for _ in range(iterations):
         u = -logsumexp(scores + v[:, None], 2)
         v = -logsumexp(scores + u[:, :, None], 1)
     return scores + u[:, :, None] + v[:, None]

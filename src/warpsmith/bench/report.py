@@ -14,7 +14,7 @@ from warpsmith.measure.roofline import Roofline
 FORMAT = 1
 
 Status = Literal["pass", "wrong", "error", "out_of_memory", "skipped"]
-Suite = Literal["standard", "quick", "sweep", "programs"]
+Suite = Literal["standard", "quick", "sweep", "programs", "backend"]
 
 
 @dataclass
@@ -40,7 +40,7 @@ class Result:
     label: str
     dtype: str
     timed: Literal["forward", "backward", "forward+backward"]
-    timer: Literal["device", "loop"]
+    timer: Literal["device", "loop", "cold"]
     headline: bool
     input_bytes: int
     bytes: int

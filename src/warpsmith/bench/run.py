@@ -15,6 +15,7 @@ import torch
 from rich.text import Text
 
 from warpsmith.bench.check import as_tuple, check, evaluate, gradients, with_grad
+from warpsmith.bench.compiled import Compiled, empty_caches
 from warpsmith.bench.report import Measurement, Report, Result, Suite
 from warpsmith.bench.rivals import installed_rivals
 from warpsmith.bench.suite import Selection, select
@@ -98,6 +99,8 @@ def _rivals(device: torch.device) -> dict[str, str]:
 def _suite(selection: Selection) -> Suite:
     if selection.programs:
         return "programs"
+    if selection.backend:
+        return "backend"
     return "sweep" if selection.sweep else "quick" if selection.quick else "standard"
 
 
@@ -152,7 +155,9 @@ class _Runner:
         if backward:
             result.timed = "backward" if case.times_backward_alone else "forward+backward"
             result.timer = "loop" if self.selection.programs else "device"
-        if self.roofline and not self.selection.programs:
+        if isinstance(case, Compiled) and case.cold:
+            result.timer = "cold"
+        if self.roofline and cost.bytes and not self.selection.programs:
             memory_us, compute_us = cost.memory_us(self.roofline), cost.compute_us(self.roofline)
             result.limit_us = max(memory_us, compute_us)
             result.bound_by = "memory" if memory_us >= compute_us else "compute"
@@ -164,6 +169,8 @@ class _Runner:
 
     def _check_and_time(self, workload: Workload, result: Result) -> None:
         case = workload.case
+        if self.selection.backend:
+            torch.compiler.reset()
         generator = self._generator(case)
         inputs = case.inputs(generator)
         cotangents = None
@@ -193,7 +200,8 @@ class _Runner:
         if ours.status != "pass":
             result.status, result.message = ours.status, ours.message
             return
-        result.measurements["eager"] = fastest(case.plain_forms())
+        if result.timer != "cold":
+            result.measurements["eager"] = fastest(case.plain_forms())
         if self.compile_peer and workload.headline and not self.device_lost:
             # Without the reset, Dynamo would reach its limit of recompilations and run eagerly.
             torch.compiler.reset()
@@ -229,7 +237,10 @@ class _Runner:
                 raise
 
         timer = time_loop if result.timer == "loop" else time_device
-        if steps := case.steps(self._generator(case)):
+        if result.timer == "cold":
+            with empty_caches():
+                timing = time_steps([whole], self.device)
+        elif steps := case.steps(self._generator(case)):
             calls = (partial(evaluate, case, function, step, cotangents) for step in steps)
             timing = time_steps(calls, self.device)
         elif cotangents is None:

@@ -4,6 +4,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from warpsmith.bench.compiled import Compiled
 from warpsmith.bench.operators import OPERATORS
 from warpsmith.bench.programs import Program
 from warpsmith.bench.targets import AS_FAST_AS_COMPILED, AS_FAST_AS_EAGER
@@ -31,6 +32,8 @@ class Selection:
     portable: bool = False
     programs: bool = False
     """Whole training steps in place of single operators."""
+    backend: bool = False
+    """Plain PyTorch under the torch.compile backend, in place of the operators."""
 
 
 def select(selection: Selection) -> list[Workload]:
@@ -38,12 +41,18 @@ def select(selection: Selection) -> list[Workload]:
     for operator in selection.operators:
         if operator not in OPERATORS:
             raise SelectionError(f"{operator!r} is no operator: choose from {', '.join(OPERATORS)}")
-    if selection.programs and (selection.sweep or selection.operators):
-        raise SelectionError("--programs takes no operator and no --sweep: choose among them by -k")
+    if selection.programs and selection.backend:
+        raise SelectionError("--programs and --backend are two suites: run one at a time")
     entries = [OPERATORS[name] for name in OPERATORS if name in (selection.operators or OPERATORS)]
+    if selection.programs or selection.backend:
+        flag, entries = ("programs", [Program]) if selection.programs else ("backend", [Compiled])
+        if selection.sweep or selection.operators:
+            raise SelectionError(
+                f"--{flag} takes no operator and no --sweep: choose among them by -k"
+            )
     workloads = [
         workload
-        for entry in ([Program] if selection.programs else entries)
+        for entry in entries
         for workload in _of_operator(entry, selection)
         if not selection.only or any(_matches(workload.case.name, p) for p in selection.only)
     ]
@@ -63,6 +72,10 @@ def select(selection: Selection) -> list[Workload]:
 def _of_operator(entry: type[Case], selection: Selection) -> list[Workload]:
     if selection.sweep:
         return _sweep(entry, selection)
+    if selection.backend:  # Each function is timed one way only, at any size.
+        workloads = Compiled.workloads(small=selection.quick)
+        ways = [(w, w.backward_targets if selection.backward else w.targets) for w in workloads]
+        return [replace(workload, targets=targets) for workload, targets in ways if targets]
     if selection.quick:
         return [Workload(case) for case in entry.quick()]
     if selection.backward:

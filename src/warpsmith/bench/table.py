@@ -98,11 +98,11 @@ def _cells(result: Result, report: Report) -> dict[str, str]:
             return f"{microseconds(result.time_us(name))} {times(metrics[f'vs_{name}']):>5}"
         return _words(result.measurements[name].status) if name in result.measurements else ""
 
-    if result.timer == "loop":
-        rate, share = "in a loop", ""
+    if result.timer != "device":
+        rate, share = "in a loop" if result.timer == "loop" else "first call", ""
     else:
         share = metric("limit_share", "{:.1%}")
-        rate = metric("gbps", "{:,.0f} GB/s" if report.card else "")
+        rate = metric("gbps", "{:,.0f} GB/s" if report.card and result.bytes else "")
         if result.bound_by == "compute":
             rate = metric("tflops", "{:.1f} TFLOP/s")
     return {

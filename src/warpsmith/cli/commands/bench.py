@@ -32,6 +32,9 @@ def bench(
     programs: Annotated[
         bool, Option("--programs", help="Training steps that call the operators, in wall time.")
     ] = False,
+    backend: Annotated[
+        bool, Option("--backend", help="Plain PyTorch under our torch.compile backend.")
+    ] = False,
     seed: Annotated[int, Option(help="Draws the data, and the workloads of the sweep.")] = 0,
     only: Annotated[
         list[str] | None,
@@ -69,7 +72,7 @@ def bench(
     from warpsmith.measure.device import DeviceError, choose_device
 
     selection = suite.Selection(
-        operators or (), only or (), quick, sweep, seed, backward, portable, programs
+        operators or (), only or (), quick, sweep, seed, backward, portable, programs, backend
     )
     try:
         workloads = suite.select(run.fitted_to(selection, choose_device(device)))
