@@ -6,9 +6,11 @@ H100, on dense rows, and doubts count against our kernel.
 
 import re
 from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from torch import Tensor
+from torch.fx import Node
 
 from warpsmith.backend.finding.lowering import Operand
 from warpsmith.backend.finding.nodes import (
@@ -25,7 +27,7 @@ from warpsmith.backend.ir.values import ONE, POINTWISE, REDUCTIONS, Value, per_e
 from warpsmith.backend.program import Program, plan_lines
 from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.nvrtc import compile_kernel
-from warpsmith.runtime.plan import VECTOR_BYTES, KernelInstance, View
+from warpsmith.runtime.plan import VECTOR_BYTES, Launch, View
 
 PERSISTENT_LENGTH = 1024  # Inductor keeps a row of up to so many elements in registers.
 UNCACHED_ROW_BYTES = 64 << 10  # It finds a shorter one in the caches when it reads it again.
@@ -72,14 +74,16 @@ def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
         objection = "arithmetic sets its pace, and not memory"
     elif theirs - price < LEAST_SAVED_BYTES:
         objection = "it saves too little to pay for its launch"
-    elif any(_stack_bytes(launch.kernel, gpu) > MOST_STACK_BYTES for launch in launches):
+    elif _stack_bytes(launches, gpu) > MOST_STACK_BYTES:
         objection = "its kernel spills registers"
     return Estimate(kernels, ours, theirs, objection)
 
 
-def _stack_bytes(kernel: KernelInstance, gpu: Gpu) -> int:
-    """The first call would compile the kernel anyway, and now finds it in the cache."""
-    sizes = _STACK_SIZE.findall(compile_kernel(kernel, gpu.arch).cubin)
+def _stack_bytes(launches: Iterable[Launch], gpu: Gpu) -> int:
+    """The first call would compile these kernels anyway, and now finds them in the cache."""
+    with ThreadPoolExecutor() as pool:
+        built = pool.map(lambda launch: compile_kernel(launch.kernel, gpu.arch), launches)
+    sizes = [size for binary in built for size in _STACK_SIZE.findall(binary.cubin)]
     return max((int.from_bytes(size, "little") for size in sizes), default=0)
 
 
@@ -100,17 +104,19 @@ class _Traffic:
     def ours(self, rereads: bool) -> int:
         region = self._region
         total = (self._first + self._second if rereads else self._once) + self._written
+        # Inductor's pass after ours would have read rows this long from memory anyway.
+        shares = region.whole or self._is_cached()
         for operand in (*region.inputs, *region.outputs, *region.lookups):
             if not is_stored(operand.node):  # Inductor would have fused right through it.
                 total += 2 * self._bytes(operand)
-            elif not all(r in region.nodes or is_opaque(r) for r in readers(operand.node)):
+            elif shares and any(map(self._is_fusible_outside, readers(operand.node))):
                 total += self._bytes(operand)  # It might have shared the read with another node.
         return total
 
     def inductors(self) -> int:
         read, exponentials = self._once, [r for r in self._reductions if r.op.startswith("exp_")]
         if self._length > PERSISTENT_LENGTH:
-            if self._first >= UNCACHED_ROW_BYTES * self._lines:
+            if not self._is_cached():
                 waits = any(r.op == "exp_moment" or r.args[1] is not ONE for r in exponentials)
                 read = self._first * (1 + waits) + self._second
             if exponentials:  # Its running maximum takes about as long as a second read would.
@@ -129,6 +135,12 @@ class _Traffic:
             elif value.op in POINTWISE:
                 instructions += POINTWISE[value.op].instructions
         return instructions * self._lines * self._length // INSTRUCTIONS_PER_BYTE
+
+    def _is_cached(self) -> bool:
+        return self._first < UNCACHED_ROW_BYTES * self._lines
+
+    def _is_fusible_outside(self, node: Node) -> bool:
+        return node not in self._region.nodes and not is_opaque(node)
 
     def _bytes(self, operand: Operand) -> int:
         return int(self._region.elements(operand) * example(operand.node).itemsize)

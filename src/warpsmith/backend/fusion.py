@@ -6,7 +6,7 @@ from torch.fx import Graph, Node
 
 from warpsmith.backend.cost import estimate
 from warpsmith.backend.finding.nodes import example, is_reduction, is_view, name_of
-from warpsmith.backend.finding.regions import find_region, positions
+from warpsmith.backend.finding.regions import Region, find_region, positions
 from warpsmith.backend.ir.values import UnsupportedError
 from warpsmith.backend.rewriting import program_of, replace
 from warpsmith.ops.core.routes import has_kernels
@@ -41,25 +41,39 @@ def fuse(graph: Graph, force: bool = False) -> list[Decision]:
     for seed in list(filter(is_reduction, order)):
         if seed in decided:
             continue
-        tensor = example(seed.all_input_nodes[0])
-        decisions.append(decision := Decision((name_of(seed),), str(tuple(tensor.shape))))
-        try:
-            if not has_kernels(tensor):
-                raise UnsupportedError(f"no kernels serve {tensor.dtype} on {tensor.device.type}")
-            region = find_region(seed, order)
-            decided.update(region.nodes)
-            computing = (node for node in region.nodes if name_of(node) and not is_view(node))
-            decision.operations = tuple(map(name_of, computing))
-            program = program_of(region)
-            decision.source = str(program.policy.source)
-            found = estimate(region, program, gpu.describe_gpu(tensor.device.index))
-            decision.kernels, decision.bytes_moved, decision.inductor_bytes, objection = found
-            if objection and not force:
-                raise UnsupportedError(objection)
-            replace(region, program, order)
+        decision, region = _try(seed, order, force, maps=True)
+        if region and region.outputs and not decision.taken:
+            second, statistics = _try(seed, order, force, maps=False)
+            if second.taken:
+                decision, region = second, statistics
+        decisions.append(decision)
+        decided.update(region.nodes if region else ())
+        if decision.taken:
             order = positions(graph)
-        except UnsupportedError as error:
-            decision.reason = str(error) or "the kernels can't read one of its operands"
-        except RecursionError:
-            decision.reason = "a chain of its operations is too long"
     return decisions
+
+
+def _try(
+    seed: Node, order: dict[Node, int], force: bool, maps: bool
+) -> tuple[Decision, Region | None]:
+    """Replaces the seed's region if that wins."""
+    tensor, region = example(seed.all_input_nodes[0]), None
+    decision = Decision((name_of(seed),), str(tuple(tensor.shape)))
+    try:
+        if not has_kernels(tensor):
+            raise UnsupportedError(f"no kernels serve {tensor.dtype} on {tensor.device.type}")
+        region = find_region(seed, order, maps)
+        computing = (node for node in region.nodes if name_of(node) and not is_view(node))
+        decision.operations = tuple(map(name_of, computing))
+        program = program_of(region)
+        decision.source = str(program.policy.source)
+        found = estimate(region, program, gpu.describe_gpu(tensor.device.index))
+        decision.kernels, decision.bytes_moved, decision.inductor_bytes, objection = found
+        if objection and not force:
+            raise UnsupportedError(objection)
+        replace(region, program, order)
+    except UnsupportedError as error:
+        decision.reason = str(error) or "the kernels can't read one of its operands"
+    except RecursionError:
+        decision.reason = "a chain of its operations is too long"
+    return decision, region

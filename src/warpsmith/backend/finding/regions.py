@@ -38,6 +38,8 @@ class Region:
     """What it stores for each element."""
     results: dict[Operand, Value]
     """What it stores for each line."""
+    whole: bool
+    """False if it has left the mapping of the elements to Inductor."""
 
     @cached_property
     def values(self) -> list[Value]:
@@ -82,7 +84,8 @@ def positions(graph: Graph) -> dict[Node, int]:
     return found
 
 
-def find_region(seed: Node, order: dict[Node, int]) -> Region:
+def find_region(seed: Node, order: dict[Node, int], maps: bool = True) -> Region:
+    """Unless it `maps`, it stores only numbers for each line, and Inductor maps the elements."""
     shape, dims = example(seed.all_input_nodes[0]).shape, reduced_dims(seed)
     if not all(map(hint, shape)):
         raise UnsupportedError("its tensor is empty, or has a size that depends on data")
@@ -92,7 +95,7 @@ def find_region(seed: Node, order: dict[Node, int]) -> Region:
         raise UnsupportedError("it reduces a single element")
     while True:
         try:
-            return _Search(seed, order, domain).region()
+            return _Search(seed, order, domain).region(maps)
         except TooCoarseError as error:
             domain = error.finer
 
@@ -117,7 +120,7 @@ class _Search:
     def _is_in_memory(self, node: Node) -> bool:
         return not is_view(node) and any(is_opaque(r) and self._precedes(r) for r in readers(node))
 
-    def region(self) -> Region:
+    def region(self, maps: bool) -> Region:
         self._join(self._seed)
         self._grow()
         lowering, domain = self._lowering, self._domain
@@ -126,17 +129,18 @@ class _Search:
         results: dict[Operand, Value] = {}
         for node in sorted(lowering.computed, key=self._order.__getitem__, reverse=True):
             if any(user not in replaced for user in node.users):
-                if not (found := self._storable(node, replaced)):
+                found = self._storable(node, replaced)
+                whole = found and axes_in(found[0].indexing) == domain.axes
+                if not found or (whole and not maps):
                     continue  # Inductor computes it, from what the region stores further up.
                 operand, value = found
                 stored = unrounded(cast(value, FLOAT), example(node).dtype)
-                whole = axes_in(operand.indexing) == domain.axes
                 (outputs if whole else results)[operand] = stored
             replaced[node] = None
         if not all(may_store_extremum(value, self._reductions) for value in results.values()):
             raise UnsupportedError("a tie with a maximum could depend on who computes the last bit")
         nodes, sizes = tuple(reversed(replaced)), tuple(lowering.sizes)
-        region = Region(self._seed, nodes, domain, sizes, outputs, results)
+        region = Region(self._seed, nodes, domain, sizes, outputs, results, maps)
         if not region.inputs or not any(value.needs for value in region.values):
             raise UnsupportedError("it reduces no floating-point tensor that lies in memory")
         return region

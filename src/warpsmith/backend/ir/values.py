@@ -111,7 +111,7 @@ def make(op: str, type_: str, *args: Value, data: Any = None) -> Value:
 
 
 def constant(number: float, type_: str = FLOAT) -> Value:
-    held = float(number) if type_ == FLOAT else int(number if type_ == INTEGER else bool(number))
+    held = float(number) if type_ == FLOAT else int(bool(number) if type_ == BOOL else number)
     return make("constant", type_, data=repr(held))
 
 
@@ -121,10 +121,14 @@ def apply(op: str, *args: Value) -> Value:
         return args[0]
     if op == "mul" and args[0].number == 1:
         return args[1]
+    if op == "mul" and all(arg.op == "constant" and arg.type == INTEGER for arg in args):
+        return constant(int(args[0].data) * int(args[1].data), INTEGER)
     return make(op, BOOL if op in COMPARISONS else args[-1].type, *args)
 
 
 def cast(value: Value, type_: str) -> Value:
+    if type_ == INDEX and value.op == "constant":  # Dividing by a literal is a multiplication.
+        return constant(int(value.data), INDEX)
     return value if value.type == type_ else make("cast", type_, value)
 
 
