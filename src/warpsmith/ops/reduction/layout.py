@@ -49,6 +49,8 @@ class Policy(NamedTuple):
     """Whether it has a `kPadding`."""
     heavy: bool = False
     """Whether a thread waits for lookups before or after its elements, and so gets more."""
+    segmented: bool = False
+    """Whether its scalars have `segments`."""
 
     def kernel(self, template: str, *options: str | int) -> KernelInstance:
         sizes = f"STATE_BYTES={self.state_bytes}", f"FACTOR_BYTES={self.factor_bytes}"

@@ -22,6 +22,8 @@ def plan_per_thread(gpu: Gpu, lines: Lines, *, reduces: bool, applies: bool) -> 
     width = _piece_width(lines)
     if not (_fits_a_thread(lines, width) and _suits_the_size(gpu, lines, width, reduces)):
         return None
+    if lines.policy.segmented:
+        return None
     # Enough lines to have a vector in flight, or two where no store follows.
     wanted = lines.vec_size * (1 if lines.maps else 2) // lines.along.size
     available = lines.count // (LEAST_BLOCKS_PER_SM * gpu.sms * THREADS)

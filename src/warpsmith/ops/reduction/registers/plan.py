@@ -42,6 +42,8 @@ def plan_reduce(gpu: Gpu, lines: Lines) -> Plan:
 
 
 def plan_apply(lines: Lines) -> Plan:
+    if lines.policy.segmented and not lines.vectorized:  # A shifted vector could span a gap.
+        return Plan((_launch(lines, "apply", streaming_tiling(lines)),))
     long = lines.rows and lines.along.size >= LARGEST_BLOCK * lines.vec_size
     dense = set(lines.along.strides[: len(lines.views)]) == {1}
     if not (long and dense and (lines.vectorized or lines.uniform)):

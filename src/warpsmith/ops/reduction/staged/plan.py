@@ -53,7 +53,7 @@ def plan_in_a_block(gpu: Gpu, lines: Lines) -> Plan | None:
 
 def _streaming_tile(gpu: Gpu, lines: Lines, layers: Axis | None = None) -> StagedTile | None:
     """Whole slabs if they fit, else whole lines, else as much of the lines as fits."""
-    if not (line := StagedTile.of_one_line(lines, layers)):
+    if lines.policy.segmented or not (line := StagedTile.of_one_line(lines, layers)):
         return None
     inner, length, _, depth = (axis.size for axis in line.axes)
     room = clamp(lines.bytes * depth // (4 * gpu.sms), LEAST_TILE_BYTES, TILE_BYTES)
