@@ -6,7 +6,15 @@ import torch.nn.functional as F
 
 import warpsmith as ws
 
-from .functions import add_and_norm, causal_loss, log_prob_and_entropy
+from .functions import (
+    add_and_norm,
+    batch_norm,
+    causal_loss,
+    convolve_and_norm,
+    group_norm,
+    log_prob_and_entropy,
+    smoothed_loss,
+)
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("backend")]
 
@@ -34,6 +42,9 @@ def test_log_probabilities_and_entropy_take_one_pass_each_way(on_an_h100):
         (lambda a, b: ws.logsumexp(a + b, 1), [[(4096, 32768)], [(32768,)]], "reduce"),
         (causal_loss, [[(8, 1024, 151936), BF16], [(8, 1024), LONG]], "reduce"),
         (add_and_norm, [[(4096, 32768), BF16]] * 2 + [[(32768,), BF16]], "resident"),
+        (smoothed_loss, [[(8192, 151936), BF16], [(8192,), LONG]], "reduce"),
+        (group_norm, [[(16, 64, 512, 512)], [(64,)], [(64,)]], "cooperative"),
+        (batch_norm, [[(64, 64, 512, 512)], [(64,)], [(64,)]], "cooperative"),
     ],
 )
 def test_it_takes(function, inputs, kernel, on_an_h100):
@@ -53,7 +64,9 @@ def test_it_takes(function, inputs, kernel, on_an_h100):
         (lambda x: x.softmax(1), (64, 4096), "too little"),
         (lambda x: x.softmax(0), (16384, 65536), "dense rows"),
         (lambda x: (x**0.3).sin().logsumexp(1), (16384, 65536), "arithmetic"),
-        (lambda x: x - x.mean((0, 2), True), (64, 64, 65536), "single stride"),
+        (lambda x: x - x.mean((0, 2), True), (65536, 64, 16), "short segments"),
+        (lambda x: x - x.mean((0, 2, 4), True), (8, 8, 8, 8, 65536), "too irregular"),
+        (convolve_and_norm, (16, 128, 256, 256), "channels last"),
         (lambda x: x.max(1), (16384, 65536), "index"),
         (lambda x: x.tanh().amax(1), (16384, 65536), "a tie"),
         (lambda x: x.double().softmax(1), (16384, 65536), "float64"),

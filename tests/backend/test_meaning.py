@@ -10,7 +10,7 @@ from torch._inductor import config
 from warpsmith.runtime import portable
 
 from .comparing import assert_as_accurate_as_eager, compile_all_regions
-from .functions import causal_loss, log_prob_and_entropy, wide
+from .functions import batch_norm, causal_loss, group_norm, layer_norm, log_prob_and_entropy, wide
 
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("backend")]
 
@@ -106,9 +106,50 @@ def test_views_that_split_and_join_dimensions(device):
     assert "gather" in check(causal_loss, logits.bfloat16(), labels, dynamic=True)
 
 
+def norm_inputs(function, shape, device, dtype=torch.float32):
+    """Each channel and sample has a mean of its own."""
+    x = torch.randn(shape, device=device) + torch.randn(*shape[:2], 1, device=device)
+    affine = torch.randn(2, *shape[1 : 3 if function is layer_norm else 2], device=device)
+    return x.to(dtype), *affine.to(dtype)
+
+
 def test_a_weight_for_each_channel_of_a_group(device):
-    x, weight, bias = (torch.randn(shape, device=device) for shape in ((2, 6, 5, 8), 6, 6))
-    assert "mul" in check(lambda x, *affine: F.group_norm(x, 2, *affine), x, weight, bias)
+    assert "mul" in check(group_norm, *norm_inputs(group_norm, (2, 6, 40), device))
+
+
+@pytest.mark.parametrize("shape", [(5, 3, 200), (4, 3, 3), (8, 3, 7001)])
+def test_a_batch_norms_lines_have_gaps(shape, device):
+    with portable():
+        inputs = norm_inputs(batch_norm, shape, device)
+        assert "var_mean" in check(batch_norm, *inputs)
+
+
+LONG_NORMS = [
+    (group_norm, (2, 4, 30_004), torch.float32),
+    (layer_norm, (3, 2, 40_008), torch.bfloat16),
+    (batch_norm, (9, 3, 7_004), torch.float32),
+]
+
+
+@pytest.mark.parametrize(("function", "shape", "dtype"), LONG_NORMS)
+def test_norms_in_the_cooperative_kernel(function, shape, dtype, emulated):
+    with portable():
+        check(function, *norm_inputs(function, shape, "cpu", dtype))
+    assert "cooperative" in emulated
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("function", [group_norm, layer_norm, batch_norm])
+@pytest.mark.parametrize(
+    ("shape", "dtype"), [((9, 6, 300_004), torch.float32), ((5, 4, 3_000_008), torch.bfloat16)]
+)
+def test_long_norms_and_their_gradients(function, shape, dtype):
+    def first(*inputs):
+        return function(*inputs)[0] if function is batch_norm else function(*inputs)
+
+    compiled, regions = compile_all_regions(first)
+    assert_as_accurate_as_eager(compiled, first, norm_inputs(function, shape, "cuda", dtype))
+    assert "cooperative" in regions[0].kernels
 
 
 @pytest.mark.parametrize(

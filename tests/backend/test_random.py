@@ -6,6 +6,9 @@ import os
 import pytest
 import torch
 
+from warpsmith.backend import fusion
+from warpsmith.backend.finding.regions import find_region
+
 from .comparing import (
     assert_as_accurate_as_eager,
     compile_all_regions,
@@ -21,7 +24,9 @@ LONGEST = {"cpu": 20_000, "cuda": 400_000}
 
 
 @pytest.mark.parametrize("seed", range(DRAWS))
-def test_a_random_function(device, seed):
+def test_a_random_function(device, seed, monkeypatch):
+    if seed % 7 == 5:  # As where the cost model leaves the mapping of the elements to Inductor.
+        monkeypatch.setattr(fusion, "find_region", lambda *given: find_region(*given[:2], False))
     drawn = draw(seed, device, LONGEST[device])
     print(drawn.source, [(t.shape, t.stride(), t.dtype) for t in drawn.inputs], sep="\n")
     function, inputs, trains = drawn.function, drawn.inputs, seed % 2 == 0

@@ -4,17 +4,20 @@ Both are priced in bytes of memory traffic. The model knows only what was measur
 H100, on dense rows, and doubts count against our kernel.
 """
 
+import math
 import re
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from torch import Tensor
+from torch._inductor import config
 from torch.fx import Node
 
 from warpsmith.backend.finding.lowering import Operand
 from warpsmith.backend.finding.nodes import (
     arguments_of,
+    base_of,
     example,
     is_opaque,
     is_stored,
@@ -37,6 +40,7 @@ LEAST_SPEEDUP = 1.2
 LEAST_SAVED_BYTES = 32 << 20  # Our launch takes the host longer than one of Inductor's does.
 LOOKUP_INSTRUCTIONS = 10  # For each element, mostly to find its address.
 SETUP_INSTRUCTIONS = 6  # An element's share of a thread's set-up and shuffles.
+LEAST_SEGMENT_BYTES = 256
 MOST_STACK_BYTES = 64
 
 # A cubin's attribute EIATTR_MIN_STACK_SIZE: its tag, its length, a symbol and the size.
@@ -68,6 +72,10 @@ def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
     objection = None
     if not (lines.rows and lines.vectorized):
         objection = "its lines are not dense rows that 16-byte vectors can move"
+    elif _segment_bytes(region) < LEAST_SEGMENT_BYTES:
+        objection = "its lines come in short segments"
+    elif _may_turn_channels_last(region):
+        objection = "Inductor may lay its tensors out with channels last, for a convolution"
     elif theirs < LEAST_SPEEDUP * ours:
         objection = "Inductor moves about as few bytes, or fewer"
     elif theirs < LEAST_SPEEDUP * price:
@@ -77,6 +85,24 @@ def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
     elif _stack_bytes(launches, gpu) > MOST_STACK_BYTES:
         objection = "its kernel spills registers"
     return Estimate(kernels, ours, theirs, objection)
+
+
+def _segment_bytes(region: Region) -> float:
+    if region.segments is None:
+        return math.inf
+    return int(region.domain.within(region.segments) * example(region.inputs[0].node).itemsize)
+
+
+def _may_turn_channels_last(region: Region) -> bool:
+    """It decides that after our pass, and would have to transpose our operands both ways."""
+
+    def is_image(node: Node) -> bool:
+        return getattr(example(base_of(node)), "ndim", 0) == 4
+
+    if not (config.layout_optimization and any(is_image(node) for node, _ in region.inputs)):
+        return False
+    convolutions = (n for n in region.seed.graph.nodes if name_of(n).startswith("convolution"))
+    return any(example(node.all_input_nodes[0]).ndim == 4 for node in convolutions)
 
 
 def _stack_bytes(launches: Iterable[Launch], gpu: Gpu) -> int:

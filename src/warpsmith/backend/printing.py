@@ -125,9 +125,12 @@ class _Printer:
         lists.append("static constexpr int kBatch = 32;")
         if padding:
             lists.append(f"static constexpr float kPadding = {padding};")
+        scalars = [f"i64 sizes[{len(region.sizes)}];"]
+        if segmented := region.segments is not None:
+            scalars.append(f"Segments<{len(region.inputs) + len(region.outputs)}> segments;")
         members = [
             "\n".join(lists),
-            _block("struct Scalars", [f"i64 sizes[{len(region.sizes)}];"], "};"),
+            _block("struct Scalars", scalars, "};"),
             self._state(),
             _block("struct Factor", [f"{v.type} f{k};" for k, v in enumerate(self._factor)], "};"),
             self._add(),
@@ -141,6 +144,7 @@ class _Printer:
             state_bytes=4 * sum(part.floats for part in self._parts),
             factor_bytes=round_up(sum(map(_bytes, self._factor)), VECTOR_BYTES),
             padded=bool(padding),
+            segmented=segmented,
         )
 
     def _list(self, operands: Iterable[Operand]) -> str:
@@ -202,7 +206,7 @@ class _Printer:
             return f"line.scalars.sizes[{value.data}]"
         if value.op == "load":
             number = self._region.operands.index(value.data)
-            if self._is_streamed(value):
+            if self._region.streams(value):
                 return f"in[{number}]"
             if value.varies and self._region.is_dense(value.data):  # It spares a multiplication.
                 return f"fetch(start_of<{number}>(line) + {args[0]})"
@@ -212,16 +216,13 @@ class _Printer:
             return " / ".join(args)
         return POINTWISE[value.op].code.format(*args)
 
-    def _is_streamed(self, value: Value) -> bool:
-        return value.op == "load" and value.args == (COLUMN,) and value.data in self._region.inputs
-
     def _padding(self) -> str | None:
         """A first input that changes no state, if all others are zero."""
-        values = self._region.values
-        indexes = any(
-            v.op == "load" or COLUMN in v.args for v in values if not self._is_streamed(v)
+        region = self._region
+        indexes = region.segments is not None or any(
+            v.op == "load" or COLUMN in v.args for v in region.values if not region.streams(v)
         )
-        if indexes and not self._region.lookups:  # The cooperative kernel would take it.
+        if indexes and not region.lookups:  # The cooperative kernel would take it on any layout.
             return None
         for text, number in (("0.0f", 0.0), ("-kInfinity", -math.inf)):
             known = self._at_padding(number)
@@ -235,7 +236,7 @@ class _Printer:
         for value in self._region.values:
             a, b, *_ = [*map(known.get, value.args), None, None]
             scales = value.op in ("mul", "div") and 1e-30 < (value.args[1].number or 0) < 1e30
-            if self._is_streamed(value):
+            if self._region.streams(value):
                 known[value] = first if value.data == self._region.inputs[0] else 0.0
             elif a is not None and (
                 scales

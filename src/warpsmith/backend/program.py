@@ -4,8 +4,10 @@ of the process that compiled it."""
 import ast
 import base64
 import functools
+import math
 import zlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -30,6 +32,8 @@ class Program(NamedTuple):
     outputs: int
     stored: tuple[tuple[str, tuple[int, ...]], ...]
     """For each output and result, its dtype and its dimensions from the outermost in memory."""
+    segments: int | None
+    """See `Region.segments`."""
 
     def encode(self) -> str:
         """Inductor pastes it into source code and comments, so it has no quotes or line breaks."""
@@ -50,8 +54,16 @@ class Program(NamedTuple):
         shape = (domain.extent(domain.along), *(sizes[axis] for axis in domain.across))
         strides = map(domain.strides, self.indexings, (view.strides for view in views))
         along, *across = axes_of(shape, *strides)
-        policy = self.policy._replace(scalars=tuple(sizes))
-        return Lines.cut(policy, along, across, views[: self.inputs], views[self.inputs : end])
+        segments = []
+        if (axis := self.segments) is not None:
+            streamed = zip(self.indexings[:end], views, strict=False)
+            gaps = (domain.gaps(indexing, view.strides).get(axis, 0) for indexing, view in streamed)
+            segments = [domain.within(axis), *gaps]
+        policy = self.policy._replace(scalars=(*sizes, *segments))
+        lines = Lines.cut(policy, along, across, views[: self.inputs], views[self.inputs : end])
+        if segments and (lines.ragged or math.gcd(*segments) % lines.vec_size):
+            return replace(lines, vectorized=False)  # A vector must not span a gap.
+        return lines
 
 
 def plan_lines(gpu: Gpu, lines: Lines) -> Plan:

@@ -21,8 +21,6 @@ MOST_STATE_BYTES = 64
 def program_of(region: Region) -> Program:
     if len(region.inputs) > MOST_INPUTS or len(region.operands) >= MOST_POINTERS:
         raise UnsupportedError("it has more operands than a kernel takes")
-    for node, indexing in region.operands:  # For all sizes, and not only for today's.
-        region.domain.strides(indexing, example(node).stride())
     if (policy := print_policy(region)).state_bytes > MOST_STATE_BYTES:
         raise UnsupportedError("it has more reductions than a kernel takes")
     stored = []
@@ -33,7 +31,7 @@ def program_of(region: Region) -> Program:
         stored.append((str(dtype).removeprefix("torch."), tuple(order)))
     indexings = tuple(operand.indexing for operand in region.operands)
     counts = len(region.inputs), len(region.outputs)
-    return Program(policy, region.domain.reduced, indexings, *counts, tuple(stored))
+    return Program(policy, region.domain.reduced, indexings, *counts, tuple(stored), region.segments)
 
 
 def replace(region: Region, program: Program, order: dict[Node, int]) -> None:

@@ -86,12 +86,16 @@ def readers(node: Node) -> list[Node]:
     return [reader for user in users for reader in (readers(user) if is_view(user) else [user])]
 
 
+def base_of(node: Node) -> Node:
+    """The node of which it is a view, or itself."""
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return base_of(source.all_input_nodes[0]) if is_view(source) else node
+
+
 def is_stored(node: Node) -> bool:
     """Whether its elements lie in memory whoever compiles the graph."""
-    source = node.all_input_nodes[0] if node.target is operator.getitem else node
-    if is_view(source):
-        return is_stored(source.all_input_nodes[0])
-    return is_opaque(node) or any(map(is_opaque, readers(node)))
+    base = base_of(node)
+    return is_opaque(base) or any(map(is_opaque, readers(base)))
 
 
 def is_tensor(argument: object) -> bool:

@@ -66,6 +66,26 @@ class Region:
         """In the order of policy.cuh."""
         return [*self.inputs, *self.stored, *self.lookups]
 
+    @cached_property
+    def segments(self) -> int | None:
+        """The axis that cuts each line into segments with gaps between, as a batch norm's has."""
+
+        def cuts(operands: Iterable[Operand]) -> set[int]:
+            gaps = (self.domain.gaps(o.indexing, example(o.node).stride()) for o in operands)
+            return set().union(*gaps)
+
+        found, length = cuts([*self.inputs, *self.outputs]), self.domain.extent(self.domain.along)
+        indexed = (v.data for v in self.values if v.op == "load" and not self.streams(v))
+        if len(found) > 1 or cuts(indexed):
+            raise UnsupportedError("the strides of its reduced dimensions are too irregular")
+        if found and not (isinstance(length, int) and length < 2**32):
+            raise UnsupportedError("its lines have gaps, and a dynamic or very large size")
+        return min(found, default=None)
+
+    def streams(self, value: Value) -> bool:
+        """Whether it is an element that the kernels load for the policy."""
+        return value.op == "load" and value.args == (COLUMN,) and value.data in self.inputs
+
     def is_dense(self, operand: Operand) -> bool:
         """Whether its stride along the lines is 1."""
         return same(self.domain.strides(operand.indexing, example(operand.node).stride())[0], 1)

@@ -96,13 +96,24 @@ class Domain(NamedTuple):
 
     def strides(self, indexing: Indexing, strides: Sequence[Size]) -> tuple[Size, ...]:
         """A tensor's stride along its lines, and then along each axis across them."""
-        found = {
+        found = self._by_axis(indexing, strides)
+        run = [axis for axis in self.along if axis in found]
+        return (found[run[-1]] if run else 0, *(found.get(axis, 0) for axis in self.across))
+
+    def gaps(self, indexing: Indexing, strides: Sequence[Size]) -> dict[int, Size]:
+        """The axes of a line whose steps skip more than the next axis spans, and by how much."""
+        found = self._by_axis(indexing, strides)
+        pairs = itertools.pairwise(axis for axis in self.along if axis in found)
+        gaps = {outer: found[outer] - found[inner] * self.sizes[inner] for outer, inner in pairs}
+        return {axis: gap for axis, gap in gaps.items() if not same(gap, 0)}
+
+    def within(self, outer: int) -> Size:
+        """How many elements of a line one step along this axis covers."""
+        return self.extent(axis for axis in self.along if axis > outer)
+
+    def _by_axis(self, indexing: Indexing, strides: Sequence[Size]) -> dict[int, Size]:
+        return {
             axis: stride * self.extent(axes[place + 1 :])
             for axes, stride in zip(indexing, strides, strict=True)
             for place, axis in enumerate(axes)
         }
-        run = [axis for axis in self.along if axis in found]
-        for outer, inner in itertools.pairwise(run):
-            if not same(found[outer], found[inner] * self.sizes[inner]):
-                raise UnsupportedError("no single stride steps through the reduced dimensions")
-        return (found[run[-1]] if run else 0, *(found.get(axis, 0) for axis in self.across))

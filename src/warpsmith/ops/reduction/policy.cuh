@@ -37,6 +37,7 @@
 //                      visits such padding too, which spares the tests, so `add` must not use
 //                      `in.index`. A policy that has one, and no results or lookups, must not use
 //                      `in.index` at all: the cooperative kernel takes it on any layout.
+//   Scalars::segments  see `Segments`
 //
 // The plan is told the sizes of State and Factor: see `Policy` in layout.py.
 #pragma once
@@ -63,6 +64,25 @@ template <int N>
 struct Element : Floats<N> {
   i64 index;
 };
+
+// Lines that come in segments, like a channel through a batch of images. Each input and output
+// skips so many elements after each segment. A line has under 2³² elements, and a vector spans no
+// gap.
+template <int kInputsAndOutputs>
+struct Segments {
+  i64 length, gap[kInputsAndOutputs];
+};
+
+template <class Op>
+constexpr bool kSegmented = requires(typename Op::Scalars scalars) { scalars.segments; };
+
+// What the gaps add to the offset of a line's element.
+template <class Op, int K>
+__device__ i64 skipped(const typename Op::Scalars& scalars, u32 index) {
+  if constexpr (kSegmented<Op>)
+    return index / u32(scalars.segments.length) * scalars.segments.gap[K];
+  return 0;
+}
 
 struct Policy {
   using Outputs = List<>;

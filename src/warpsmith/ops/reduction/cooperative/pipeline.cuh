@@ -30,9 +30,15 @@ class LoadQueue {
  public:
   static constexpr int kSteps = kVecs / kInputs<Op>;
 
-  struct Input : Trail<const T> {
+  struct Plain : Trail<const T> {
     int shift;
   };
+
+  struct Segmented : Plain {
+    u32 index;  // of the first vector, in its row
+  };
+
+  using Input = Either<kSegmented<Op>, Segmented, Plain>;
 
   struct Source {
     Input inputs[kInputs<Op>];
@@ -42,7 +48,8 @@ class LoadQueue {
     Source source;
     for_each<kInputs<Op>>([&]<int K>(Int<K>) {
       const int shift = kShifted ? share.shift(operand<K>(tensors), K) : 0;
-      source.inputs[K] = {share.reads(operand<K>(tensors), K, shift), shift};
+      static_cast<Plain&>(source.inputs[K]) = {share.reads(operand<K>(tensors), K, shift), shift};
+      if constexpr (kSegmented<Op>) source.inputs[K].index = share.position(K);
     });
     return source;
   }
@@ -52,7 +59,8 @@ class LoadQueue {
     return ptx::shared_memory<Vec<T>>() + kQueued * kVecs * kCooperativeBlock;
   }
 
-  __device__ explicit LoadQueue(const CooperativeShape<Op>& shape) : step_(shape.step) {}
+  __device__ explicit LoadQueue(const CooperativeShape<Op>& shape)
+      : step_(shape.step), scalars_(shape.scalars) {}
 
   // L2 favours what will be `read_again`.
   __device__ void push(const Source source, int batch, bool read_again) {
@@ -93,15 +101,21 @@ class LoadQueue {
     const T* from = input.first + batch * kSteps * stride;
     Vec<T>* to = place(oldest_, K * kSteps);
     int begin = batch == 0 ? input.head : 0, end = input.left(batch * kSteps);
+    const auto gaps = [&](int step) -> i64 {
+      if constexpr (!kSegmented<Op>)
+        return 0;
+      else
+        return skipped<Op, K>(scalars_, input.index + (batch * kSteps + step) * u32(stride));
+    };
     if (begin == 0 && (end >= kSteps * kVecSize || (kPadding == 0.0f && end % kVecSize == 0))) {
       UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCooperativeBlock) {
-        ptx::start_copy_if(end > step * kVecSize, to, from, stay);
+        ptx::start_copy_if(end > step * kVecSize, to, from + gaps(step), stay);
       }
       return;
     }
     NO_UNROLL for (int step = 0; step < kSteps; ++step, from += stride, to += kCooperativeBlock) {
       if (begin == 0 && end >= kVecSize) {
-        ptx::start_copy_if(true, to, from, stay);
+        ptx::start_copy_if(true, to, from + gaps(step), stay);
       } else {
         *to = Vec<T>::filled(kPadding);
         NO_UNROLL for (int i = begin; i < end && i < kVecSize; ++i) reinterpret_cast<T*>(to)[i] =
@@ -122,5 +136,6 @@ class LoadQueue {
   }
 
   const Places<Op>& step_;
+  const typename Op::Scalars& scalars_;
   int oldest_ = 0;
 };

@@ -115,7 +115,7 @@ class RowSums {
     const u32 start = inside(step) ? index(step) : 0;
     const auto results =
         Vec<T>::of([&](int i) { return Op::apply(factor_[0], element(vecs, start, i), line_)[0]; });
-    if (inside(step)) results.store_streaming(to);
+    if (inside(step)) results.store_streaming(to + skipped<Op, kInputs<Op>>(line_.scalars, start));
   }
 
  private:

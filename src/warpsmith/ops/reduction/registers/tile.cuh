@@ -111,10 +111,14 @@ class LineTile {
 
   __device__ bool inside(int unit) const { return unit * line_threads < left_; }
 
+  __device__ i64 index(int unit) const {
+    return head_ + (first_ + unit * line_threads) * kUnitLength;
+  }
+
   // Element i of a unit: along its row, or across its columns.
   __device__ Element<kInputs<Op>> element(int unit, int i) const {
     Element<kInputs<Op>> in;
-    in.index = head_ + (first_ + unit * line_threads) * kUnitLength + (kPeeled ? i : 0);
+    in.index = index(unit) + (kPeeled ? i : 0);
     for_each<kInputs<Op>>([&]<int K>(Int<K>) {
       const auto& vecs = get<K>(inputs_).vecs;
       in.of[K] = kVectorized ? vecs[unit % kVecs][i] : vecs[unit / 4][unit % 4];
@@ -169,16 +173,17 @@ class LineTile {
     const T* const start = start_of<K>(line_);
     const T* unit = start + head_ + first_ * unit_stride(K);
     UNROLL for (int u = 0; u < kUnits; ++u, unit += line_threads * unit_stride(K)) {
+      const T* const from = unit + skipped<Op, K>(line_.scalars, index(u));
       if constexpr (kVectorized) {
         values.vecs[u] = Held::filled(kPadding);
         if constexpr (kWalk == kRowShifted) {
-          if (inside(u)) values.vecs[u] = Held::load_unaligned(unit);
+          if (inside(u)) values.vecs[u] = Held::load_unaligned(from);
         } else {
-          if (inside(u)) values.vecs[u] = Held::load(unit);
+          if (inside(u)) values.vecs[u] = Held::load(from);
         }
       } else {
         T element = from_float<T>(kPadding);
-        if (inside(u)) element = *unit;
+        if (inside(u)) element = *from;
         values.vecs[u / 4].words[u % 4] = __float_as_uint(to_float(element));
       }
     }
@@ -198,11 +203,12 @@ class LineTile {
     T* unit = start + head_ + first_ * step;
     UNROLL for (int u = 0; u < kUnits; ++u, unit += line_threads * step) {
       if (!inside(u)) continue;
+      T* const to = unit + skipped<Op, kInputs<Op> + K>(line_.scalars, index(u));
       if constexpr (kVectorized) {
         const auto vec = Vec<T, kVecSize>::of([&](int i) { return result(i, element(u, i)); });
-        kStreaming ? vec.store_streaming(unit) : vec.store(unit);
+        kStreaming ? vec.store_streaming(to) : vec.store(to);
       } else {
-        *unit = from_float<T>(result(0, element(u, 0)));
+        *to = from_float<T>(result(0, element(u, 0)));
       }
     }
     if (has_edge_) start[edge_] = from_float<T>(result(0, edge()));
