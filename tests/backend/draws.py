@@ -68,18 +68,20 @@ class Draw(NamedTuple):
         return scope["function"]
 
 
-def draw(seed, device, longest):
+def draw(seed, device, lengths, gaps=False):
     rng = random.Random(seed)
     torch.manual_seed(seed)
-    shape, dims = _shape(rng, longest)
+    shape, dims = _shape(rng, lengths, gaps)
     line = [1 if dim in dims else size for dim, size in enumerate(shape)]
     dtype, one = rng.choice(DTYPES), len(dims) == 1
-    plain = rng.random() < 0.5 or not one
+    plain = rng.random() < 0.5 or not (one or gaps)
+    # No operand that is broadcast along a line may span its gaps.
+    spanned = [1 if gaps and dim == dims[0] else size for dim, size in enumerate(shape)]
     inputs = {
         "x": _tensor(rng, shape, dtype, device, plain),
         "y": _tensor(rng, shape, rng.choice((dtype, dtype, torch.float32)), device, plain),
-        "z": _tensor(rng, [rng.choice((1, size)) for size in shape], dtype, device, plain),
-        "mask": torch.rand([rng.choice((1, size)) for size in shape], device=device) < 0.3,
+        "z": _tensor(rng, [rng.choice((1, size)) for size in spanned], dtype, device, plain),
+        "mask": torch.rand([rng.choice((1, size)) for size in spanned], device=device) < 0.3,
         "index": torch.randint(shape[dims[0]], line, device=device),
     }
     length = math.prod(shape[dim] for dim in dims)
@@ -116,15 +118,18 @@ def draw(seed, device, longest):
     return Draw("\n".join([*head, *(f"    {line}" for line in body)]), list(inputs.values()))
 
 
-def _shape(rng, longest):
-    rank = rng.randint(1, 4)
+def _shape(rng, lengths, gaps):
+    rank = rng.randint(3 if gaps else 1, 4)
     count = 1 if rank == 1 or rng.random() < 0.75 else 2
     first = rng.choice((rank - count, rank - count, rng.randint(0, rank - count)))
-    length = max(round(longest ** rng.random()), 3)
-    length = rng.choice((length, 8 * (length // 8 + 1)))
+    dims = (0, rank - 1) if gaps else tuple(range(first, first + count))
+    shortest, longest = lengths
+    length = round(shortest * (longest / shortest) ** rng.random())
     shape = [rng.choice((1, 2, 3, 5, 8)) for _ in range(rank)]
-    shape[first + count - 1] = length
-    return shape, tuple(range(first, first + count))
+    shape[dims[-1]] = rng.choice((length, 8 * (length // 8 + 1)))
+    while math.prod(shape) > 24 * longest:
+        shape[rng.choice([dim for dim in range(rank) if dim != dims[-1]])] = 2
+    return shape, dims
 
 
 def _tensor(rng, shape, dtype, device, plain):

@@ -8,6 +8,7 @@ import torch
 
 from warpsmith.backend import fusion
 from warpsmith.backend.finding.regions import find_region
+from warpsmith.runtime import gpu
 
 from .comparing import (
     assert_as_accurate_as_eager,
@@ -27,7 +28,10 @@ LONGEST = {"cpu": 20_000, "cuda": 400_000}
 def test_a_random_function(device, seed, monkeypatch):
     if seed % 7 == 5:  # As where the cost model leaves the mapping of the elements to Inductor.
         monkeypatch.setattr(fusion, "find_region", lambda *given: find_region(*given[:2], False))
-    drawn = draw(seed, device, LONGEST[device])
+    longest, long = LONGEST[device], seed % 3 == 1
+    # With no clusters, the cooperative kernel and the two passes start at shorter lines.
+    monkeypatch.setattr(gpu, "portable_forced", long or gpu.portable_forced)
+    drawn = draw(seed, device, (longest // 10 if long else 3, longest), gaps=seed % 5 == 4)
     print(drawn.source, [(t.shape, t.stride(), t.dtype) for t in drawn.inputs], sep="\n")
     function, inputs, trains = drawn.function, drawn.inputs, seed % 2 == 0
     compiled, regions = compile_all_regions(function, dynamic=seed % 5 == 3)
