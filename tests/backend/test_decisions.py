@@ -21,6 +21,7 @@ pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("backend")]
 BF16, LONG = torch.bfloat16, torch.int64
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 lists only the forward graph")
 def test_log_probabilities_and_entropy_take_one_pass_each_way(on_an_h100):
     logits, target = on_an_h100((8192, 50257), BF16, trains=True), on_an_h100((8192,), LONG)
     explanation = ws.explain(log_prob_and_entropy, logits, target, source=True)
