@@ -8,7 +8,7 @@ import math
 import zlib
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -77,23 +77,34 @@ _prepare = planned(
 )
 
 
-def _allocate(operands: list[Tensor], sizes: list[Size], code: str) -> list[Tensor]:
+def _layouts(sizes: Sequence[Size], code: str) -> list[tuple[list[Size], Sequence[int], Any]]:
+    """The shape, order and dtype of each output and result."""
     program = Program.decode(code)
-    domain, device = program.domain(sizes), operands[0].device
+    domain, indexings = program.domain(sizes), program.indexings[program.inputs :]
     return [
-        torch.empty_permuted(
-            list(map(domain.extent, indexing)), order, dtype=getattr(torch, dtype), device=device
-        )
-        for (dtype, order), indexing in zip(
-            program.stored, program.indexings[program.inputs :], strict=False
-        )
+        (list(map(domain.extent, indexing)), order, getattr(torch, dtype))
+        for (dtype, order), indexing in zip(program.stored, indexings, strict=False)
     ]
 
 
-def _run(operands: list[Tensor], sizes: list[int], code: str) -> list[Tensor]:
-    stored, inputs = _allocate(operands, sizes, code), Program.decode(code).inputs
+_known_layouts = functools.lru_cache(4096)(_layouts)
+
+
+def _allocate(
+    operands: list[Tensor], sizes: Sequence[Size], code: str, layouts: Any = _layouts
+) -> list[Tensor]:
+    device = operands[0].device
+    return [
+        torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        for shape, order, dtype in layouts(sizes, code)
+    ]
+
+
+def _run(operands: list[Tensor], sizes: Sequence[int], code: str) -> list[Tensor]:
+    sizes, inputs = tuple(sizes), Program.decode(code).inputs
+    stored = _allocate(operands, sizes, code, _known_layouts)
     tensors = (*operands[:inputs], *stored, *operands[inputs:])
-    _prepare(tensors, tuple(sizes), code)(*tensors)
+    _prepare(tensors, sizes, code)(*tensors)
     return stored
 
 

@@ -31,7 +31,9 @@ def program_of(region: Region) -> Program:
         stored.append((str(dtype).removeprefix("torch."), tuple(order)))
     indexings = tuple(operand.indexing for operand in region.operands)
     counts = len(region.inputs), len(region.outputs)
-    return Program(policy, region.domain.reduced, indexings, *counts, tuple(stored), region.segments)
+    return Program(
+        policy, region.domain.reduced, indexings, *counts, tuple(stored), region.segments
+    )
 
 
 def replace(region: Region, program: Program, order: dict[Node, int]) -> None:
