@@ -13,6 +13,7 @@ import torch
 from torch._dynamo.utils import counters
 
 import warpsmith as ws
+from warpsmith.bench.compiled import causal_model
 
 from .comparing import count_launches
 
@@ -128,3 +129,27 @@ def test_training_under_autocast_in_cuda_graphs():
     assert counters["inductor"]["cudagraph_skips"] == skips
     with torch.autocast("cuda", torch.bfloat16):
         assert ws.explain(loss, *inputs).regions[0].taken
+
+
+@pytest.mark.gpu
+def test_a_language_model_trains_as_under_inductor():
+    pytest.importorskip("transformers")
+    tokens = torch.randint(150_000, (4, 256), device="cuda")
+    first = causal_model(128, 150_000, "cuda")
+
+    def losses(backend):
+        model = torch.compile(copy.deepcopy(first), backend=backend)
+        optimizer, found = torch.optim.SGD(model.parameters(), lr=1), []
+        for _ in range(5):
+            with torch.autocast("cuda", torch.bfloat16):
+                loss = model(tokens, labels=tokens).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            found.append(loss.item())
+        return found
+
+    ours, launches = count_launches(lambda: losses(ws.backend))
+    assert launches >= len(ours)
+    assert ours[-1] < ours[0] - 0.1
+    assert ours == pytest.approx(losses("inductor"), abs=2e-3)

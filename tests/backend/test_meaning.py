@@ -4,7 +4,6 @@ import math
 
 import pytest
 import torch
-import torch.nn.functional as F
 from torch._inductor import config
 
 from warpsmith.runtime import portable

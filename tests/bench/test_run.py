@@ -14,6 +14,7 @@ from warpsmith.bench.run import run_benchmark
 from warpsmith.bench.suite import Selection
 from warpsmith.bench.table import render
 from warpsmith.measure.timing import Timing
+from warpsmith.runtime.cache import cache_root
 
 CASES = [LogSumExp((4, 50), (1,)), LogSumExp((5, 50), (1,))]
 
@@ -146,3 +147,23 @@ def test_installed_rivals_are_timed_on_a_copy_and_a_refusal_is_shown(monkeypatch
     assert "quack failed: ValueError: N must be even" in "".join(map(str, render(report, 200)))
     draw_chart(report, tmp_path / "chart.svg")
     assert "quack fails" in (tmp_path / "chart.svg").read_text()
+
+
+def test_a_cold_compilation_is_timed_once_under_each_backend_with_empty_caches(
+    monkeypatch, tmp_path
+):
+    def compile_(function, backend="inductor", **_):
+        return lambda *inputs: calls.append((backend, cache_root())) or function(*inputs)
+
+    calls, warm = [], cache_root()
+    monkeypatch.setattr(torch, "compile", compile_)
+    selection = Selection(only=["cold softmax", "layer"], backend=True)
+    report = run_benchmark(selection, device="cpu", compile_peer=True)
+    layer, cold = report.results
+    assert (report.passed, report.suite, layer.timer) == (True, "backend", "device")
+    assert (cold.timer, cold.measurements["compiled"].repeats) == ("cold", 1)
+    assert [backend for backend, cache in calls if cache != warm] == [ws.backend, "inductor"]
+    assert "first call" in "".join(map(str, render(report, 200)))
+    report.save(tmp_path / "run.json")
+    draw_chart(tmp_path / "run.json", tmp_path / "chart.svg")
+    assert "Cold compilation" in (tmp_path / "chart.svg").read_text()

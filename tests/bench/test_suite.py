@@ -106,3 +106,14 @@ def test_programs_have_targets_against_eager_and_are_chosen_by_name():
     assert names(programs=True, only=["crf"]) == ["program CRF T=128 B=32 K=17 f32"]
     with pytest.raises(SelectionError, match="-k"):
         names(programs=True, sweep=True)
+
+
+def test_the_backend_times_each_function_one_way_against_inductor():
+    forward, backward = (select(Selection(backend=True, backward=way)) for way in (False, True))
+    assert sum(w.case.cost(False).bytes > 0 for w in forward) == 22
+    assert not {w.case.name for w in forward} & {w.case.name for w in backward}
+    assert {t.metric for w in (*forward, *backward) for t in w.targets} == {"vs_compiled"}
+    assert names(backend=True, only=["batch"]) == ["backend batch norm 64×64×512×512 f32"]
+    for clash in ({"programs": True}, {"sweep": True}, {"operators": ["softmax"]}):
+        with pytest.raises(SelectionError, match="--backend"):
+            names(backend=True, **clash)

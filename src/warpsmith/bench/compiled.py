@@ -35,7 +35,7 @@ class Compiled(Case):
 
     @cached_property
     def compiled(self) -> Function:
-        return torch.compile(self.plain, backend=ws.backend, dynamic=False, fullgraph=True)
+        return _compile(self.plain, ws.backend)
 
     def ours(self, *inputs: Tensor) -> Any:
         return self.compiled(*inputs)
@@ -56,6 +56,10 @@ class Compiled(Case):
     @classmethod
     def sweep(cls, rng: random.Random, max_bytes: int) -> Iterator[Any]:
         return iter(())
+
+
+def _compile(function: Function, backend: Any) -> Function:
+    return torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
 
 
 @contextmanager
@@ -138,9 +142,8 @@ class _WithOperator(_Function):
 
     @cached_property
     def compiled(self) -> Function:
-        backend: Any = "inductor" if self.under_inductor else ws.backend
-        function = partial(self.function, ws.logsumexp)
-        return torch.compile(function, backend=backend, dynamic=False, fullgraph=True)
+        backend = "inductor" if self.under_inductor else ws.backend
+        return _compile(partial(self.function, ws.logsumexp), backend)
 
     def plain(self, *inputs: Tensor) -> Tensor | Tensors:
         return self.function(torch.logsumexp, *inputs)
@@ -221,26 +224,27 @@ def causal_model(width: int, vocabulary: int, device: torch.device | str) -> Any
 def _workloads(shrink: int) -> Iterator[Workload]:
     """`shrink` divides every size that is over 32."""
 
-    def sizes(*shape: int) -> tuple[int, ...]:
-        return tuple(max(size // shrink, min(size, 32)) for size in shape)
+    def cut(size: int) -> int:
+        return max(size // shrink, min(size, 32))
 
     def normal(*shape: int, **options: Any) -> _Input:
-        return _Input(sizes(*shape), **options)
+        return _Input(tuple(map(cut, shape)), **options)
 
     def labels(count: int, classes: int) -> _Input:
-        return _Input(sizes(count), *sizes(classes))
+        return _Input((cut(count),), cut(classes))
 
     even = (AS_FAST_AS_COMPILED,)
     for case in _single_layers(normal, labels):
         yield Workload(case, even)
-    for shape in (8192, 50257), (8192, _VOCABULARY):
-        yield Workload(_Entropy(*sizes(*shape)), (), (Target("vs_compiled", 2.5),))
-    for shape in (16384, 32000), (8192, 50257), (8192, _VOCABULARY), (4096, 262144):
-        yield Workload(_CrossEntropy(*sizes(*shape)), (), (Target("vs_compiled", 1.2),))
+    for rows, words in (8192, 50257), (8192, _VOCABULARY):
+        yield Workload(_Entropy(cut(rows), cut(words)), (), (Target("vs_compiled", 2.5),))
+    for rows, words in (16384, 32000), (8192, 50257), (8192, _VOCABULARY), (4096, 262144):
+        yield Workload(_CrossEntropy(cut(rows), cut(words)), (), (Target("vs_compiled", 1.2),))
     for case in (*_model_parts(normal, labels), *_with_logsumexp(normal, labels)):
         yield Workload(case, (), even)
     if importlib.util.find_spec("transformers"):
-        yield Workload(_CausalModel(*sizes(8, 512, 512, 150_000)), (), (Target("vs_compiled", 1),))
+        model = _CausalModel(8, cut(512), cut(512), cut(150_000))
+        yield Workload(model, (), (Target("vs_compiled", 1),))
 
     patient = (Target("vs_compiled", 1 / 1.3),)
     cold = partial(_Function, cold=True)

@@ -45,7 +45,8 @@ def select(selection: Selection) -> list[Workload]:
         raise SelectionError("--programs and --backend are two suites: run one at a time")
     entries = [OPERATORS[name] for name in OPERATORS if name in (selection.operators or OPERATORS)]
     if selection.programs or selection.backend:
-        flag, entries = ("programs", [Program]) if selection.programs else ("backend", [Compiled])
+        flag = "programs" if selection.programs else "backend"
+        entries = [Program if selection.programs else Compiled]
         if selection.sweep or selection.operators:
             raise SelectionError(
                 f"--{flag} takes no operator and no --sweep: choose among them by -k"
