@@ -135,7 +135,7 @@ class _Traffic:
         for operand in (*region.inputs, *region.outputs, *region.lookups):
             if not is_stored(operand.node):  # Inductor would have fused right through it.
                 total += 2 * self._bytes(operand)
-            elif shares and any(map(self._is_fusible_outside, readers(operand.node))):
+            elif shares and any(map(self._reads_elsewhere, readers(operand.node))):
                 total += self._bytes(operand)  # It might have shared the read with another node.
         return total
 
@@ -165,8 +165,12 @@ class _Traffic:
     def _is_cached(self) -> bool:
         return self._first < UNCACHED_ROW_BYTES * self._lines
 
-    def _is_fusible_outside(self, node: Node) -> bool:
-        return node not in self._region.nodes and not is_opaque(node)
+    def _reads_elsewhere(self, node: Node) -> bool:
+        """Whether this reader has a kernel of Inductor's go through all of an operand."""
+        if node in self._region.nodes or is_opaque(node) or name_of(node) in ("gather", "index"):
+            return False
+        inlined = name_of(node) == "convert_element_type" and not is_stored(node)
+        return not inlined or any(map(self._reads_elsewhere, readers(node)))
 
     def _bytes(self, operand: Operand) -> int:
         return int(self._region.elements(operand) * example(operand.node).itemsize)
