@@ -19,6 +19,7 @@ from .functions import (
 pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("backend")]
 
 BF16, LONG = torch.bfloat16, torch.int64
+GATHERED = [[(4096, 151936), BF16], [(4096, 1), LONG]]
 
 
 @pytest.mark.skipif(torch.__version__ < "2.10", reason="torch 2.9 lists only the forward graph")
@@ -40,6 +41,8 @@ def test_log_probabilities_and_entropy_take_one_pass_each_way(on_an_h100):
     [
         (lambda x: x.softmax(1), [[(4096, 393216)]], "cooperative"),
         (lambda x: (x / 0.7).softmax(1), [[(4096, 65536)]], "resident"),
+        (lambda x, t: (x / t).softmax(1), [[(256, 151936)], [(256, 1)]], "resident"),
+        (lambda x, i: x.gather(1, i)[:, 0] - x.logsumexp(1), GATHERED, "reduce"),
         (lambda a, b: ws.logsumexp(a + b, 1), [[(4096, 32768)], [(32768,)]], "reduce"),
         (causal_loss, [[(8, 1024, 151936), BF16], [(8, 1024), LONG]], "reduce"),
         (add_and_norm, [[(4096, 32768), BF16]] * 2 + [[(32768,), BF16]], "resident"),

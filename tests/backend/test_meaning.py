@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 from torch._inductor import config
 
 from warpsmith.runtime import portable
@@ -62,6 +63,19 @@ def test_a_temperature_behind_the_subtraction_of_the_maximum_stays_there(device)
     x = torch.randn(2, 64, device=device) / 10 + 1e4
     x[0] = torch.finfo(x.dtype).min
     check(function, x)
+
+
+def test_a_temperature_for_each_row_shares_the_pass(device):
+    x, temperature = torch.randn(4, 200, device=device), torch.tensor([0.1, 1, -2, 0]).to(device)
+    assert "sum" in check(lambda x, t: (x / t[:, None]).softmax(1), x, temperature)
+
+
+def test_a_soft_cap_shares_the_pass_in_training(device):
+    def function(logits, labels):
+        return F.cross_entropy(30 * (logits / 30).tanh(), labels)
+
+    logits, labels = torch.randn(4, 200, device=device) * 20, torch.randint(200, (4,)).to(device)
+    assert "gather" in check(function, logits, labels, trains=True)
 
 
 def test_a_weighted_sum_of_exponentials_keeps_its_range(device):

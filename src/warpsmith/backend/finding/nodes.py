@@ -50,9 +50,15 @@ def only_squeezes(node: Node) -> bool:
 
 
 def is_tempered(node: Node) -> bool:
-    """Whether it is the maximum in Inductor's own scaled softmax, which it takes of x · 1."""
+    """Whether it is the maximum in Inductor's own scaled softmax, of x times the scale's sign."""
     source = node.all_input_nodes[0]
-    return name_of(node) == "amax" and name_of(source) == "mul" and source.args[1:] == (1,)
+    if (name_of(node), name_of(source)) != ("amax", "mul"):
+        return False
+    sign: Any = source.args[1]
+    if not isinstance(sign, Node):
+        return sign in (1, -1)
+    parts = sign.all_input_nodes if name_of(sign) == "where" else []
+    return list(map(name_of, parts)) == ["ge", "scalar_tensor", "neg"]
 
 
 def is_view(node: Node) -> bool:

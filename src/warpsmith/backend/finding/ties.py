@@ -58,9 +58,10 @@ def may_store(node: Node, value: Value, replaced: dict[Node, None]) -> bool:
 
 
 def _only_shifts(node: Node) -> bool:
-    """Whether a maximum has no gradient. One of no origin is from Inductor's scaled softmax."""
-    origin = node.meta.get("original_aten")
-    return origin is None or "softmax" in str(origin) or "logsumexp" in str(origin)
+    """Whether a maximum has no gradient. Inductor's scaled softmax makes those of no source."""
+    origin = str(node.meta.get("original_aten"))
+    traced = "from_node" in node.meta or "stack_trace" in node.meta
+    return not traced or "softmax" in origin or "logsumexp" in origin
 
 
 def _bare(value: Value) -> Value:

@@ -114,13 +114,20 @@ def _shifted(f: Value, tempered: Container[Value]) -> tuple[Value, Value]:
             return x, apply(g.op, at_top, g.args[1])
         # Inductor moves a softmax's temperature behind the subtraction of the maximum. Only that
         # may move back: x · c can overflow, or lose digits, where (x - max x) · c does not.
-        if g.needs and g.op in ("mul", "div") and 0 < (g.args[1].number or 0) < math.inf:
+        if g.needs and g.op in ("mul", "div") and _may_temper(g.args[1]):
             x, at_top = split(g.args[0])
             if largest(x) in tempered:
                 return apply(g.op, x, g.args[1]), apply(g.op, at_top, g.args[1])
         raise UnsupportedError
 
     return split(f)
+
+
+def _may_temper(scale: Value) -> bool:
+    """Inductor gives a tensor of temperatures the form sign(t) · t."""
+    if scale.number is not None:
+        return 0 < scale.number < math.inf
+    return not (scale.varies or scale.needs) and scale.op == "mul" and scale.args[0].op == "where"
 
 
 def _normalizes(divisor: Value, x: Value) -> bool:
