@@ -69,7 +69,9 @@ class _Slabs:
     @cached_property
     def held(self) -> int:
         """Batches in registers: any more would make the kernel spill."""
-        busy = self.shifted or self.lines.itemsize < 4 or self.located
+        if self.located:
+            return 3 if self.lines.itemsize == 4 and self.lines.inputs == 1 else 2
+        busy = self.shifted or self.lines.itemsize < 4
         return MOST_HELD_BATCHES - (1 if busy else 0) - (self.lines.inputs - 1)
 
     @cached_property
