@@ -6,7 +6,7 @@ H100, on dense rows, and doubts count against our kernel.
 
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
@@ -30,7 +30,7 @@ from warpsmith.backend.ir.values import ONE, POINTWISE, REDUCTIONS, Value, per_e
 from warpsmith.backend.program import Program, plan_lines
 from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.nvrtc import compile_kernel
-from warpsmith.runtime.plan import VECTOR_BYTES, Launch, View
+from warpsmith.runtime.plan import VECTOR_BYTES, Launch, View, round_up
 
 PERSISTENT_LENGTH = 1024  # Inductor keeps a row of up to so many elements in registers.
 UNCACHED_ROW_BYTES = 64 << 10  # It finds a shorter one in the caches when it reads it again.
@@ -41,10 +41,12 @@ LEAST_SAVED_BYTES = 32 << 20  # Our launch takes the host longer than one of Ind
 LOOKUP_INSTRUCTIONS = 10  # For each element, mostly to find its address.
 SETUP_INSTRUCTIONS = 6  # An element's share of a thread's set-up and shuffles.
 LEAST_SEGMENT_BYTES = 256
+SOFTMAX_INSTRUCTIONS = 17  # What Inductor's running maximum costs an element more than ours.
+EXPOSED_SHARE = 2 / 3  # Of its arithmetic, where a block has an SM to itself.
+REGISTERS_PER_SM = 64 << 10
 MOST_STACK_BYTES = 64
 
-# A cubin's attribute EIATTR_MIN_STACK_SIZE: its tag, its length, a symbol and the size.
-_STACK_SIZE = re.compile(rb"\x04\x12\x08\x00.{4}(.{4})", re.DOTALL)
+_STACK_SIZE, _REGISTERS = b"\x12", b"\x2f"  # EIATTR_MIN_STACK_SIZE and EIATTR_REGCOUNT
 
 
 class Estimate(NamedTuple):
@@ -67,7 +69,8 @@ def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
     traffic = _Traffic(region, lines.count, lines.along.size)
     ours = traffic.ours(rereads=len(launches) > 1 and "cooperative" not in kernels)
     theirs = traffic.inductors()
-    price = max(ours, traffic.arithmetic())
+    arithmetic = traffic.arithmetic()
+    price = max(ours, arithmetic)
 
     objection = None
     if not (lines.rows and lines.vectorized):
@@ -82,8 +85,8 @@ def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
         objection = "arithmetic sets its pace, and not memory"
     elif theirs - price < LEAST_SAVED_BYTES:
         objection = "it saves too little to pay for its launch"
-    elif _stack_bytes(launches, gpu) > MOST_STACK_BYTES:
-        objection = "its kernel spills registers"
+    else:
+        objection = _fault_of_kernels(launches, gpu, theirs < ours + EXPOSED_SHARE * arithmetic)
     return Estimate(kernels, ours, theirs, objection)
 
 
@@ -105,12 +108,23 @@ def _may_turn_channels_last(region: Region) -> bool:
     return any(example(node.all_input_nodes[0]).ndim == 4 for node in convolutions)
 
 
-def _stack_bytes(launches: Iterable[Launch], gpu: Gpu) -> int:
-    """The first call would compile these kernels anyway, and now finds them in the cache."""
+def _fault_of_kernels(launches: Sequence[Launch], gpu: Gpu, needs_overlap: bool) -> str | None:
+    """The first call would compile them anyway, and now finds them in the cache."""
     with ThreadPoolExecutor() as pool:
         built = pool.map(lambda launch: compile_kernel(launch.kernel, gpu.arch), launches)
-    sizes = [size for binary in built for size in _STACK_SIZE.findall(binary.cubin)]
-    return max((int.from_bytes(size, "little") for size in sizes), default=0)
+    for launch, (_, cubin) in zip(launches, built, strict=True):
+        if _attribute(cubin, _STACK_SIZE) > MOST_STACK_BYTES:
+            return "its kernel spills registers"
+        registers = round_up(_attribute(cubin, _REGISTERS), 8) * math.prod(launch.threads)
+        if needs_overlap and launch.cluster > 1 and 2 * registers > REGISTERS_PER_SM:
+            return "an SM holds only one of its blocks, so its arithmetic hides no loads"
+    return None
+
+
+def _attribute(cubin: bytes, tag: bytes) -> int:
+    """An entry of .nv.info has a format, a tag, a length, a symbol and the number."""
+    found = re.findall(b"\x04" + re.escape(tag) + b"\x08\x00.{4}(.{4})", cubin, re.DOTALL)
+    return max((int.from_bytes(number, "little") for number in found), default=0)
 
 
 def _phase(tensor: Tensor) -> int:
@@ -150,11 +164,14 @@ class _Traffic:
         # It stores the tensor that it scatters into, and reads that back.
         scatters = [n for n in self._region.nodes if name_of(n).startswith("scatter")]
         copied = sum(example(n).itemsize for n in scatters if "src" in arguments_of(n))
-        return read + self._written + 2 * copied * self._lines * self._length
+        moved = read + self._written + 2 * copied * self._lines * self._length
+        if exponentials and self._length > PERSISTENT_LENGTH:
+            return max(moved, self.arithmetic(SOFTMAX_INSTRUCTIONS))
+        return moved
 
-    def arithmetic(self) -> int:
+    def arithmetic(self, extra: int = 0) -> int:
         """The bytes that memory could move while the region computes."""
-        instructions = SETUP_INSTRUCTIONS + 3 * len(self._reductions)
+        instructions = extra + SETUP_INSTRUCTIONS + 3 * len(self._reductions)
         for value in (value for value in (*self._reducing, *self._mapping) if value.varies):
             if value.op == "load":
                 instructions += 1 if value.data in self._region.inputs else LOOKUP_INSTRUCTIONS
