@@ -41,7 +41,7 @@ def test_log_probabilities_and_entropy_take_one_pass_each_way(on_an_h100):
     [
         (lambda x: x.softmax(1), [[(4096, 393216)]], "cooperative"),
         (lambda x: (x / 0.7).softmax(1), [[(4096, 65536)]], "resident"),
-        (lambda x, t: (x / t).softmax(1), [[(256, 151936)], [(256, 1)]], "resident"),
+        (lambda x, t: (x / t).softmax(1), [[(4096, 16384)], [(4096, 1)]], "resident"),
         (lambda x, i: x.gather(1, i)[:, 0] - x.logsumexp(1), GATHERED, "reduce"),
         (lambda a, b: ws.logsumexp(a + b, 1), [[(4096, 32768)], [(32768,)]], "reduce"),
         (causal_loss, [[(8, 1024, 151936), BF16], [(8, 1024), LONG]], "reduce"),
@@ -63,7 +63,7 @@ def test_it_takes(function, inputs, kernel, on_an_h100):
     [
         (lambda x: F.rms_norm(x, (4096,)), (65536, 4096), "as few bytes"),
         (lambda x: x / x.norm(), (16384, 65536), "as few bytes"),
-        (lambda x: x.softmax(1).flip(1), (16384, 65536), "as few bytes"),
+        (lambda x: x.softmax(1).flip(1), (65536, 4096), "as few bytes"),
         (lambda x: x.flip(1).softmax(1), (16384, 65536), "as few bytes"),
         (lambda x: x.softmax(1), (64, 4096), "too little"),
         (lambda x: x.softmax(0), (16384, 65536), "dense rows"),
@@ -80,6 +80,15 @@ def test_it_leaves(function, shape, reason, on_an_h100):
     regions = ws.explain(function, on_an_h100(shape)).regions
     assert reason in regions[0].reason
     assert not any(region.taken for region in regions)
+
+
+def test_a_heavy_kernel_with_one_block_on_each_sm_is_left(on_an_h100):
+    def gradient(logits, teacher):
+        weights = teacher.float().exp() / 3
+        return (weights - logits.float().exp().sigmoid() * weights.sum(1, keepdim=True)).to(BF16)
+
+    (region,) = ws.explain(gradient, *(on_an_h100((2048, 262144), BF16) for _ in "ab")).regions
+    assert "only one of its blocks" in region.reason
 
 
 def test_a_long_unrolled_loop_is_left(on_an_h100):
