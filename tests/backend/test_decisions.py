@@ -91,6 +91,15 @@ def test_a_heavy_kernel_with_one_block_on_each_sm_is_left(on_an_h100):
     assert "only one of its blocks" in region.reason
 
 
+def test_statistics_are_left_where_a_heavy_pass_follows(on_an_h100):
+    def distillation(student, teacher):
+        log_q, p = student.float().log_softmax(1), teacher.float().softmax(1)
+        return F.kl_div(log_q, p, reduction="batchmean")
+
+    regions = ws.explain(distillation, *(on_an_h100((2048, 151936), BF16) for _ in "ab")).regions
+    assert not any(region.taken for region in regions)
+
+
 def test_a_long_unrolled_loop_is_left(on_an_h100):
     def function(x, y):
         total = x.sum(1, keepdim=True)

@@ -19,8 +19,10 @@ from warpsmith.backend.finding.nodes import (
     arguments_of,
     base_of,
     example,
+    is_movable,
     is_opaque,
     is_stored,
+    is_tensor,
     name_of,
     readers,
 )
@@ -83,6 +85,8 @@ def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
         objection = "Inductor moves about as few bytes, or fewer"
     elif theirs < LEAST_SPEEDUP * price:
         objection = "arithmetic sets its pace, and not memory"
+    elif not region.whole and traffic.next_pass() > ours:
+        objection = "Inductor's next pass computes so much that it hides this one"
     elif theirs - price < LEAST_SAVED_BYTES:
         objection = "it saves too little to pay for its launch"
     else:
@@ -178,6 +182,24 @@ class _Traffic:
             elif value.op in POINTWISE:
                 instructions += POINTWISE[value.op].instructions
         return instructions * self._lines * self._length // INSTRUCTIONS_PER_BYTE
+
+    def next_pass(self) -> int:
+        """The arithmetic on full tensors that Inductor would fuse with the region's, in bytes."""
+        elements, waiting = self._lines * self._length, [self._region.seed.all_input_nodes[0]]
+        seen = set(waiting)
+        while waiting:
+            node = waiting.pop()
+            for other in {*node.users, *node.all_input_nodes} - seen:
+                if (
+                    is_tensor(other)
+                    and is_movable(other)
+                    and hint(example(other).numel()) == elements
+                ):
+                    seen.add(other)
+                    waiting.append(other)
+        names = (name_of(node) for node in seen.difference(self._region.nodes))
+        instructions = sum(POINTWISE[name].instructions for name in names if name in POINTWISE)
+        return instructions * elements // INSTRUCTIONS_PER_BYTE
 
     def _is_cached(self) -> bool:
         return self._first < UNCACHED_ROW_BYTES * self._lines
