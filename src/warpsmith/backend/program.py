@@ -4,9 +4,11 @@ of the process that compiled it."""
 import ast
 import base64
 import functools
+import math
 import zlib
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,6 +32,8 @@ class Program(NamedTuple):
     outputs: int
     stored: tuple[tuple[str, tuple[int, ...]], ...]
     """For each output and result, its dtype and its dimensions from the outermost in memory."""
+    segments: int | None
+    """See `Region.segments`."""
 
     def encode(self) -> str:
         """Inductor pastes it into source code and comments, so it has no quotes or line breaks."""
@@ -50,8 +54,16 @@ class Program(NamedTuple):
         shape = (domain.extent(domain.along), *(sizes[axis] for axis in domain.across))
         strides = map(domain.strides, self.indexings, (view.strides for view in views))
         along, *across = axes_of(shape, *strides)
-        policy = self.policy._replace(scalars=tuple(sizes))
-        return Lines.cut(policy, along, across, views[: self.inputs], views[self.inputs : end])
+        segments = []
+        if (axis := self.segments) is not None:
+            streamed = zip(self.indexings[:end], views, strict=False)
+            gaps = (domain.gaps(indexing, view.strides).get(axis, 0) for indexing, view in streamed)
+            segments = [domain.within(axis), *gaps]
+        policy = self.policy._replace(scalars=(*sizes, *segments))
+        lines = Lines.cut(policy, along, across, views[: self.inputs], views[self.inputs : end])
+        if segments and (lines.ragged or math.gcd(*segments) % lines.vec_size):
+            return replace(lines, vectorized=False)  # A vector must not span a gap.
+        return lines
 
 
 def plan_lines(gpu: Gpu, lines: Lines) -> Plan:
@@ -65,23 +77,34 @@ _prepare = planned(
 )
 
 
-def _allocate(operands: list[Tensor], sizes: list[Size], code: str) -> list[Tensor]:
+def _layouts(sizes: Sequence[Size], code: str) -> list[tuple[list[Size], Sequence[int], Any]]:
+    """The shape, order and dtype of each output and result."""
     program = Program.decode(code)
-    domain, device = program.domain(sizes), operands[0].device
+    domain, indexings = program.domain(sizes), program.indexings[program.inputs :]
     return [
-        torch.empty_permuted(
-            list(map(domain.extent, indexing)), order, dtype=getattr(torch, dtype), device=device
-        )
-        for (dtype, order), indexing in zip(
-            program.stored, program.indexings[program.inputs :], strict=False
-        )
+        (list(map(domain.extent, indexing)), order, getattr(torch, dtype))
+        for (dtype, order), indexing in zip(program.stored, indexings, strict=False)
     ]
 
 
-def _run(operands: list[Tensor], sizes: list[int], code: str) -> list[Tensor]:
-    stored, inputs = _allocate(operands, sizes, code), Program.decode(code).inputs
+_known_layouts = functools.lru_cache(4096)(_layouts)
+
+
+def _allocate(
+    operands: list[Tensor], sizes: Sequence[Size], code: str, layouts: Any = _layouts
+) -> list[Tensor]:
+    device = operands[0].device
+    return [
+        torch.empty_permuted(shape, order, dtype=dtype, device=device)
+        for shape, order, dtype in layouts(sizes, code)
+    ]
+
+
+def _run(operands: list[Tensor], sizes: Sequence[int], code: str) -> list[Tensor]:
+    sizes, inputs = tuple(sizes), Program.decode(code).inputs
+    stored = _allocate(operands, sizes, code, _known_layouts)
     tensors = (*operands[:inputs], *stored, *operands[inputs:])
-    _prepare(tensors, tuple(sizes), code)(*tensors)
+    _prepare(tensors, sizes, code)(*tensors)
     return stored
 
 

@@ -50,9 +50,15 @@ def only_squeezes(node: Node) -> bool:
 
 
 def is_tempered(node: Node) -> bool:
-    """Whether it is the maximum in Inductor's own scaled softmax, which it takes of x · 1."""
+    """Whether it is the maximum in Inductor's own scaled softmax, of x times the scale's sign."""
     source = node.all_input_nodes[0]
-    return name_of(node) == "amax" and name_of(source) == "mul" and source.args[1:] == (1,)
+    if (name_of(node), name_of(source)) != ("amax", "mul"):
+        return False
+    sign: Any = source.args[1]
+    if not isinstance(sign, Node):
+        return sign in (1, -1)
+    parts = sign.all_input_nodes if name_of(sign) == "where" else []
+    return list(map(name_of, parts)) == ["ge", "scalar_tensor", "neg"]
 
 
 def is_view(node: Node) -> bool:
@@ -86,12 +92,16 @@ def readers(node: Node) -> list[Node]:
     return [reader for user in users for reader in (readers(user) if is_view(user) else [user])]
 
 
+def base_of(node: Node) -> Node:
+    """The node of which it is a view, or itself."""
+    source = node.all_input_nodes[0] if node.target is operator.getitem else node
+    return base_of(source.all_input_nodes[0]) if is_view(source) else node
+
+
 def is_stored(node: Node) -> bool:
     """Whether its elements lie in memory whoever compiles the graph."""
-    source = node.all_input_nodes[0] if node.target is operator.getitem else node
-    if is_view(source):
-        return is_stored(source.all_input_nodes[0])
-    return is_opaque(node) or any(map(is_opaque, readers(node)))
+    base = base_of(node)
+    return is_opaque(base) or any(map(is_opaque, readers(base)))
 
 
 def is_tensor(argument: object) -> bool:
