@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from warpsmith import backend, distributed, nn
     from warpsmith.backend.explanation import explain
+    from warpsmith.ops.edge_mlp.function import edge_mlp
+    from warpsmith.ops.edge_mlp.graph import Graph
     from warpsmith.ops.importance_sampling.function import (
         Estimate,
         importance_sampling,
@@ -27,10 +29,12 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Estimate",
+    "Graph",
     "TokenLogProbs",
     "backend",
     "cross_entropy",
     "distributed",
+    "edge_mlp",
     "explain",
     "importance_sampling",
     "l1_normalize",
@@ -47,6 +51,7 @@ __all__ = [
 
 _FOLDERS = {
     "Estimate": "importance_sampling",
+    "Graph": "edge_mlp",
     "TokenLogProbs": "token_log_probs",
     "cross_entropy": "token_log_probs",
     "linear_token_log_probs": "token_log_probs",

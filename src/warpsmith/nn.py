@@ -2,13 +2,17 @@
 
 import functools
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from warpsmith.ops.core.checks import check_shape, check_tensors
+from warpsmith.ops.edge_mlp.checks import AGGREGATIONS, check_choice, check_nodes
+from warpsmith.ops.edge_mlp.definition import pass_messages
+from warpsmith.ops.edge_mlp.function import edge_mlp, join_sides, list_edges, on_both_ends
+from warpsmith.ops.edge_mlp.graph import Graph
 from warpsmith.ops.importance_sampling.function import Estimate, importance_sampling
 from warpsmith.ops.l1_normalize.function import check_options, l1_normalize
 from warpsmith.ops.logsumexp.function import logsumexp
@@ -21,7 +25,14 @@ from warpsmith.ops.pairwise_readout.function import (
 from warpsmith.ops.token_log_probs.checks import loss_options
 from warpsmith.ops.token_log_probs.function import cross_entropy
 
-__all__ = ["CrossEntropyLoss", "ImportanceSampling", "L1Norm", "LogSumExp", "PairwiseReadout"]
+__all__ = [
+    "CrossEntropyLoss",
+    "EdgeConv",
+    "ImportanceSampling",
+    "L1Norm",
+    "LogSumExp",
+    "PairwiseReadout",
+]
 
 _AFFINE = ("weight", "bias")
 _READOUT_LAYERS: tuple[tuple[str, type[nn.Module]], ...] = (
@@ -31,6 +42,13 @@ _READOUT_LAYERS: tuple[tuple[str, type[nn.Module]], ...] = (
     ("fuse[1]", nn.SiLU),
     ("fuse[2]", nn.Linear),
 )
+_ACTIVATIONS = {
+    nn.SiLU.forward: "silu",
+    nn.ReLU.forward: "relu",
+    nn.LeakyReLU.forward: "leaky_relu",
+    nn.GELU.forward: "gelu",
+    nn.Tanh.forward: "tanh",
+}
 _DISTRIBUTIONS = ("mix_weights", "mix_mus", "mix_stds", "q_mu", "q_std")
 
 
@@ -176,7 +194,7 @@ class PairwiseReadout(nn.Module):
     ) -> Tensor:
         fuse, norm = _read(self, ("fuse", "out_norm"))
         layers = (norm, fuse, *fuse._modules.values())
-        if not (odd := _odd_layer(layers)):
+        if not (odd := _odd_readout_layer(layers)):
             _, _, first, _, second = layers
             rest = [
                 *_read(first, _AFFINE),
@@ -216,11 +234,88 @@ class PairwiseReadout(nn.Module):
         return out
 
 
-def _odd_layer(layers: Sequence[nn.Module]) -> str | None:
-    """The first of the readout's layers that does something else than the kernels do."""
+class EdgeConv(nn.Module):
+    """PyTorch Geometric's `EdgeConv`: `out[i]` is the `aggr` of `nn([x[i], x[j] − x[i]])` over the
+    edges from some j to i. Like PyG's, it resets the parameters of `nn`.
+
+    A `Sequential` of a Linear, an activation and a Linear runs on `warpsmith.edge_mlp`. Any other
+    `nn` is called on all edges, and `repr` says which it is.
+    """
+
+    def __init__(self, nn: Callable[[Tensor], Tensor], aggr: str = "max") -> None:
+        super().__init__()
+        if not callable(nn):
+            raise TypeError(f"nn must be a module or a function, not {type(nn).__name__}")
+        check_choice("aggr", aggr, AGGREGATIONS)
+        self.nn, self.aggr = nn, aggr
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        _reset(self.nn)
+
+    def forward(self, x: Tensor | tuple[Tensor, Tensor], edge_index: Tensor | Graph) -> Tensor:
+        """`x` is (N, D), or the sources and the targets of a bipartite graph."""
+        if isinstance(x, tuple | list):
+            return self.forward(*join_sides(*x, edge_index))[: x[1].shape[0]]
+        check_nodes("x", x)
+        mlp: Any = self.nn
+        if _odd_mlp_layer(mlp):
+            return pass_messages(
+                lambda own, other: mlp(torch.cat((own, other - own), dim=1)),
+                x,
+                list_edges("edge_index", edge_index, x),
+                self.aggr,
+            )
+        first, activation, second = mlp._modules.values()
+        weight, bias = _read(first, _AFFINE)
+        if weight.shape[1] != 2 * x.shape[1]:
+            raise ValueError(
+                f"nn takes {weight.shape[1]} features, but x has {x.shape[1]} for each of two ends"
+            )
+        weights = (on_both_ends(weight), bias, *_read(second, _AFFINE))
+        name = _ACTIVATIONS[type(activation).forward]
+        if name == "gelu" and activation.approximate == "tanh":
+            name = "gelu_tanh"
+        slope = activation.negative_slope if name == "leaky_relu" else 0.0
+        return edge_mlp(
+            x, edge_index, *weights, activation=name, aggr=self.aggr, negative_slope=slope
+        )
+
+    def extra_repr(self) -> str:
+        odd = _odd_mlp_layer(self.nn)
+        return f"aggr={self.aggr!r}, " + (f"plain PyTorch because of {odd}" if odd else "fused")
+
+
+def _reset(module: Any) -> None:
+    if hasattr(module, "reset_parameters"):
+        module.reset_parameters()
+    elif isinstance(module, nn.Module):
+        for child in module.children():
+            _reset(child)
+
+
+def _odd_readout_layer(layers: Sequence[nn.Module]) -> str | None:
     if len(layers) != len(_READOUT_LAYERS):
         return f"a Sequential of length {len(layers) - 2} in place of 3"
-    for layer, (name, kind) in zip(layers, _READOUT_LAYERS, strict=True):
+    return _odd_layer(layers, _READOUT_LAYERS)
+
+
+def _odd_mlp_layer(mlp: Any) -> str | None:
+    if not isinstance(mlp, nn.Sequential) or len(mlp._modules) != 3:
+        return "nn, which is no Sequential of a Linear, an activation and a Linear"
+    layers: list[Any] = [mlp, *mlp._modules.values()]
+    activation = type(layers[2])
+    if activation.forward not in _ACTIVATIONS:
+        return f"nn[1], which is a {activation.__name__}"
+    kinds = (nn.Sequential, nn.Linear, activation, nn.Linear)
+    return _odd_layer(layers, list(zip(("nn", "nn[0]", "nn[1]", "nn[2]"), kinds, strict=True)))
+
+
+def _odd_layer(
+    layers: Sequence[nn.Module], expected: Sequence[tuple[str, type[nn.Module]]]
+) -> str | None:
+    """The first of the layers that does something else than the kernels do."""
+    for layer, (name, kind) in zip(layers, expected, strict=True):
         if type(layer).forward is not kind.forward:
             return f"{name}, which is a {type(layer).__name__} in place of a {kind.__name__}"
         hooked = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_hooks

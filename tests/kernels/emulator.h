@@ -137,6 +137,12 @@ T atomicAdd(T* address, T value) {
   *address += value;
   return *address - value;
 }
+template <class T>
+T atomicMax(T* address, T value) {
+  const T old = *address;
+  *address = max(old, value);
+  return old;
+}
 
 inline void __syncthreads() {
   emulator::meet(emulator::block->all, [] { return emulator::block->alive; });

@@ -357,6 +357,7 @@ READOUTS = [
     ((2, 6, 7, 19, 290), F16, 0.5, "pool_small_graphs"),
     ((1, 7, 520, 3, 20), BF16, 0.7, "pool_small_graphs"),
     ((2, 11, 110, 35, 200), F32, 0.5, "pool_small_graphs"),
+    ((2, 6, 150, 4, 40), F32, 0.5, "pool_small_graphs"),
 ]
 
 

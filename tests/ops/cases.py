@@ -244,6 +244,20 @@ def readout_inputs(sizes, dtype, device, density=0.7):
     }
 
 
+def edge_mlp_inputs(sizes, dtype, device):
+    nodes, edges, dim, pair_dim, hidden, out_dim = sizes
+    new = partial(randn, dtype=dtype, device=device)
+    fan_in = 2 * dim + pair_dim
+    return {
+        "nodes": new((nodes, dim)),
+        "edge_feats": new((edges, pair_dim)),
+        "w1": new((hidden, fan_in), scale=max(fan_in, 1) ** -0.5),
+        "b1": new((hidden,), scale=0.5),
+        "w2": new((out_dim, hidden), scale=max(hidden, 1) ** -0.5),
+        "b2": new((out_dim,), scale=0.5),
+    }
+
+
 class Operator(NamedTuple):
     """A public function of tensors alone, for the tests that treat all operators alike."""
 
@@ -269,6 +283,23 @@ def labelled(function, **options):
 
 def loss_operator(name, make, **options):
     return Operator(*(labelled(getattr(of, name), **options) for of in (ws, references)), make)
+
+
+def graph_operator(aggr):
+    """On unsorted edges that depend on the shapes alone. The last node has none."""
+
+    def connected(function):
+        def call(nodes, edge_feats, *layers):
+            count, steps = nodes.shape[0], torch.arange(edge_feats.shape[0], device=nodes.device)
+            edges = torch.stack([steps * 7 % count, steps * steps % (count - 1)])
+            return function(nodes, edges, *layers, edge_feats=edge_feats, aggr=aggr)
+
+        return call
+
+    def make(size, *where):
+        return edge_mlp_inputs((size, 7 * size, 24, 5, 40, 20), *where)
+
+    return Operator(connected(ws.edge_mlp), connected(references.edge_mlp), make)
 
 
 def logits_inputs(size, dtype, device):
@@ -315,5 +346,7 @@ OPERATORS = {
         references.pairwise_readout,
         lambda size, *where: readout_inputs((2, size, 24, 5, 40), *where),
     ),
+    "edge_mlp_max": graph_operator("max"),
+    "edge_mlp_mean": graph_operator("mean"),
 }
 each_operator = pytest.mark.parametrize("operator", OPERATORS.values(), ids=list(OPERATORS))

@@ -82,6 +82,33 @@ def pairwise_readout(
     return nodes + F.layer_norm(pooled, pooled.shape[-1:], norm_weight, norm_bias, eps)
 
 
+ACTIVATIONS = {
+    "silu": F.silu,
+    "relu": F.relu,
+    "leaky_relu": F.leaky_relu,
+    "gelu": F.gelu,
+    "gelu_tanh": lambda x: F.gelu(x, approximate="tanh"),
+    "tanh": torch.tanh,
+}
+
+
+def edge_mlp(
+    nodes, edges, w1, b1, w2, b2, *, edge_feats=None, activation="silu", aggr="max", winners=None
+):
+    sources, targets = edges.long()
+    parts = [nodes[targets], nodes[sources], *([] if edge_feats is None else [edge_feats])]
+    messages = F.linear(ACTIVATIONS[activation](F.linear(torch.cat(parts, 1), w1, b1)), w2, b2)
+    if winners is not None:
+        return messages.gather(0, winners.clamp_min(0)).masked_fill(winners < 0, 0)
+    zeros = messages.new_zeros(nodes.shape[0], w2.shape[0])
+    if aggr == "max":
+        index = targets[:, None].expand_as(messages)
+        return zeros.scatter_reduce(0, index, messages, "amax", include_self=False)
+    degrees = targets.new_zeros(nodes.shape[0]).index_add(0, targets, torch.ones_like(targets))
+    sums = zeros.index_add(0, targets, messages)
+    return sums / degrees.clamp_min(1)[:, None] if aggr == "mean" else sums
+
+
 def capped(logits, softcap):
     wide = logits if logits.dtype is torch.float64 else logits.float()
     return wide if softcap is None else softcap * torch.tanh(wide / softcap)

@@ -84,6 +84,14 @@ GRAPHS = [
     (11, 37, 40, 4, 33, BF16, 0),  # Enough nodes for a warp each.
     (45, 9, 35, 3, 17, F32, 1),
     (81, 5, 35, 19, 17, F16, 1),
+    (2, 5, 140, 7, 33, BF16, 1),  # The backward pass goes by edges.
+]
+# N, E, D, P, H, D_out, dtype, storage offset.
+EDGE_LISTS = [
+    (1, 1, 3, 0, 1, 1, F32, 0),
+    (37, 701, 5, 3, 40, 20, F32, 1),
+    (33, 45, 40, 20, 64, 128, BF16, 0),
+    (9, 131, 36, 35, 33, 130, F16, 1),
 ]
 
 
@@ -161,6 +169,23 @@ def readouts():
         yield ws.pairwise_readout, [*graph, *layers, new(dim), new(dim)]
 
 
+def edge_lists():
+    for nodes, edges, dim, pair_dim, hidden, out_dim, dtype, offset in EDGE_LISTS:
+        new = partial(randn, dtype=dtype, offset=offset)
+        layers = [new(hidden, 2 * dim + pair_dim), new(hidden), new(out_dim, hidden), new(out_dim)]
+        index = torch.randint(nodes, (2, edges))
+        index[1, ::2] = nodes - 1
+        if DEVICE == "cuda" and edges > 100:
+            index[:, :3] = torch.tensor([[nodes, 0, -(2**40)], [0, -1, 2**32]])
+        for aggr in ("max", "mean"):
+            yield (
+                lambda x, feats, *rest, aggr=aggr: ws.edge_mlp(
+                    x, *rest, edge_feats=feats, aggr=aggr
+                ),
+                [new(nodes, dim), new(edges, pair_dim), upload(index, torch.int64), *layers],
+            )
+
+
 CALLS = {
     "l1_normalize": partial(reductions, ws.l1_normalize),
     "logsumexp": partial(reductions, ws.logsumexp),
@@ -168,6 +193,7 @@ CALLS = {
     "token_log_probs": losses,
     "importance_sampling": sampling,
     "pairwise_readout": readouts,
+    "edge_mlp": edge_lists,
 }
 
 

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from warpsmith.ops.core.checks import KERNEL_DTYPES, check_rank, check_tensors
 from warpsmith.ops.core.routes import has_kernels, is_plain, records_gradient
+from warpsmith.ops.edges.modes import autocast_dtype
 from warpsmith.ops.pairwise_readout import definition, passes
 from warpsmith.ops.pairwise_readout.checks import check_readout
 from warpsmith.runtime.fast_path import FastPaths
@@ -39,7 +40,7 @@ def pairwise_readout(
     weights = (w1, b1, w2, b2, norm_weight, norm_bias)
     masks = () if edge_mask is None else (edge_mask,)
     tensors = (nodes, pair_feats, *masks, *weights)
-    autocast = _autocast_dtype("cuda")
+    autocast = torch.get_autocast_dtype("cuda") if torch.is_autocast_enabled("cuda") else None
     key = (eps, autocast, len(masks))
     if outputs := _fast_paths.replay(tensors, key):
         return outputs[0]
@@ -56,7 +57,7 @@ def pairwise_readout(
     check_tensors(norm_weight=norm_weight, norm_bias=norm_bias)
     if edge_mask is not None:
         check_tensors(edge_mask=edge_mask)
-    autocast = _autocast_dtype(nodes.device.type) if nodes.dtype in KERNEL_DTYPES else None
+    autocast = autocast_dtype(nodes)
     check_readout(nodes, pair_feats, edge_mask, *weights, autocast)
     if has_kernels(nodes) and nodes.numel():
         inputs = (nodes, pair_feats, _readable(edge_mask), *weights)
@@ -82,7 +83,7 @@ def winning_edges(
     if not has_kernels(nodes):
         return definition.winning_edges(nodes, pair_feats, edge_mask, w1, b1, w2).int()
     inputs = (nodes, pair_feats, _readable(edge_mask), w1, b1, w2, b2, b2, b2)
-    winners: Tensor = passes.pairwise_readout(*inputs, 1.0, _autocast_dtype("cuda"), True)[2]
+    winners: Tensor = passes.pairwise_readout(*inputs, 1.0, autocast_dtype(nodes), True)[2]
     return winners
 
 
@@ -110,9 +111,3 @@ def _readable(edge_mask: Tensor | None) -> Tensor | None:
     if edge_mask.dtype not in _MASK_DTYPES and not edge_mask.is_complex():
         return edge_mask >= 0.5
     return edge_mask.detach() if edge_mask.requires_grad else edge_mask
-
-
-def _autocast_dtype(device_type: str) -> torch.dtype | None:
-    if device_type in ("cuda", "cpu") and torch.is_autocast_enabled(device_type):
-        return torch.get_autocast_dtype(device_type)
-    return None

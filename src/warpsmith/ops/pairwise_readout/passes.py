@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.core.registration import Pass, gradients_like, register
+from warpsmith.ops.edges import backward, problem
+from warpsmith.ops.edges.modes import without_autocast
 from warpsmith.ops.pairwise_readout import definition
-from warpsmith.ops.pairwise_readout.plan import Inputs, plan_backward, plan_forward
+from warpsmith.ops.pairwise_readout.plan import Inputs, has_few_edges, plan_backward, plan_forward
 from warpsmith.runtime.loaded_plan import planned
 
 _prepare_forward = planned(plan_forward)
@@ -48,51 +50,98 @@ def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) ->
     *inputs, eps, autocast, track, needs = arguments
     if not track:  # The call was traced where no gradient was wanted.
         _, pooled, winners = _forward(*arguments[:-2], True)
-    nodes, pair_feats, edge_mask, w1, _, w2, _, norm_weight, _ = inputs
-    dim, hidden = w2.shape
+    nodes, _, edge_mask, w1, _, _, _, norm_weight, _ = inputs
+    _, count, dim = nodes.shape
     grad, winners = grad.reshape(-1, dim).float(), winners.contiguous().view(-1, dim)
     grad_pooled, grad_norm_weight, grad_norm_bias = _through_norm(
         grad, pooled.reshape(-1, dim), norm_weight.float(), eps
     )
+    wanted = {name for name, needed in zip(Inputs._fields, needs, strict=True) if needed}
+    through = _through_edges if has_few_edges(count, dim, len(w1)) else _through_winners
+    with without_autocast(nodes):
+        found = through(inputs, autocast, winners, grad_pooled, grad, wanted)
+    found |= {"norm_weight": grad_norm_weight, "norm_bias": grad_norm_bias}
+    if "edge_mask" in wanted:
+        found["edge_mask"] = edge_mask.new_zeros(edge_mask.shape)
+    return tuple(
+        found[name].view(tensor.shape).to(tensor.dtype) if name in wanted else nodes.new_empty(0)
+        for name, tensor in zip(Inputs._fields, inputs, strict=True)
+    )
 
-    pair_dim = pair_feats.shape[3]
-    deterministic = torch.are_deterministic_algorithms_enabled()
-    launch = _prepare_backward(tuple(inputs), autocast, needs[1] and pair_dim > 0, deterministic)
+
+def _through_winners(
+    inputs: Sequence[Any],
+    autocast: torch.dtype | None,
+    winners: Tensor,
+    grad_pooled: Tensor,
+    grad: Tensor,
+    wanted: set[str],
+) -> dict[str, Any]:
+    """Work for each node and dimension, whatever the graph."""
+    nodes, pair_feats, _, w1, _, w2, *_ = inputs
+    (dim, hidden), pair_dim = w2.shape, pair_feats.shape[3]
+    deterministic, wants_pairs = (
+        torch.are_deterministic_algorithms_enabled(),
+        "pair_feats" in wanted,
+    )
+    launch = _prepare_backward(tuple(inputs), autocast, wants_pairs and pair_dim > 0, deterministic)
     plan = launch.plan
     copies = grad.new_zeros((plan.copies, len(grad), 2, plan.width))
     partials = grad.new_zeros((plan.partials, dim + plan.splits * pair_dim, plan.width))
-    grad_pairs = pair_feats.new_zeros(pair_feats.shape) if needs[1] else None
+    grad_pairs = pair_feats.new_zeros(pair_feats.shape) if wants_pairs else None
     launch(*inputs, winners, grad_pooled, copies, partials, grad_pairs)
 
     grad_projected = (copies.sum(0) if deterministic else copies[0])[..., :hidden].flatten(1)
     grad_w2, grad_pair_weights = partials[..., :hidden].sum(0).tensor_split([dim])
-    wanted = {name for name, needed in zip(Inputs._fields, needs, strict=True) if needed}
-    found: dict[str, Any] = {
-        "pair_feats": grad_pairs,
-        "norm_weight": grad_norm_weight,
-        "norm_bias": grad_norm_bias,
-    }
-    with torch.autocast("cuda", enabled=False):
-        if "nodes" in wanted:
-            node_weight = torch.cat((w1[:, :dim], w1[:, dim : 2 * dim])).float()
-            found["nodes"] = torch.addmm(grad, grad_projected, node_weight).view(nodes.shape)
-        if "w1" in wanted:
-            # A node on no winning edge may be NaN padding. On one, its gradient is NaN already.
-            rows = nodes.reshape(-1, dim).float().nan_to_num(0.0, 0.0, 0.0)
-            of_pairs = grad_pair_weights.view(plan.splits, pair_dim, hidden).sum(0).T
-            found["w1"] = torch.cat((*(grad_projected.T @ rows).tensor_split(2), of_pairs), dim=1)
-    if "edge_mask" in wanted:
-        found["edge_mask"] = edge_mask.new_zeros(edge_mask.shape)
+    found = {"pair_feats": grad_pairs}
+    if "nodes" in wanted:
+        node_weight = torch.cat((w1[:, :dim], w1[:, dim : 2 * dim])).float()
+        found["nodes"] = torch.addmm(grad, grad_projected, node_weight)
+    if "w1" in wanted:
+        # A node on no winning edge may be NaN padding. On one, its gradient is NaN already.
+        rows = nodes.reshape(-1, dim).float().nan_to_num(0.0, 0.0, 0.0)
+        of_pairs = grad_pair_weights.view(plan.splits, pair_dim, hidden).sum(0).T
+        found["w1"] = torch.cat((*(grad_projected.T @ rows).tensor_split(2), of_pairs), dim=1)
     if "b1" in wanted:
         found["b1"] = grad_projected[:, :hidden].sum(0)
     if "w2" in wanted:
         found["w2"] = grad_w2.clone()
     if "b2" in wanted:
         found["b2"] = grad_pooled.masked_fill(winners < 0, 0).sum(0)
-    return tuple(
-        found[name].to(tensor.dtype) if name in wanted else nodes.new_empty(0)
-        for name, tensor in zip(Inputs._fields, inputs, strict=True)
+    return found
+
+
+def _through_edges(
+    inputs: Sequence[Any],
+    autocast: torch.dtype | None,
+    winners: Tensor,
+    grad_pooled: Tensor,
+    grad: Tensor,
+    wanted: set[str],
+) -> dict[str, Any]:
+    """Work for each pair of nodes, on the kernels for edge lists."""
+    nodes, pair_feats, edge_mask, *layers, _, _ = inputs
+    graphs, count, _ = nodes.shape
+    ids = torch.arange(graphs * count, dtype=torch.int32, device=nodes.device).view(-1, 1)
+    sources, targets = torch.broadcast_tensors(
+        ids.view(graphs, 1, count), ids.view(graphs, count, 1)
     )
+    if edge_mask is not None:  # Those kernels pass over an index that is out of range.
+        targets = targets.masked_fill(~(edge_mask >= 0.5), -1)
+    listed = problem.Problem(
+        problem.Inputs(nodes.flatten(0, 1), pair_feats.flatten(0, 2), *layers),
+        problem.Edges(sources.flatten(), targets.flatten()),
+        problem.Activation("silu"),
+        autocast or nodes.dtype,
+    )
+    places = winners.add(ids, alpha=count).masked_fill_(winners < 0, -1)
+    places = problem.padded(places, (len(places), listed.widths.out), torch.int32)
+    names = ("nodes", "pair_feats", "w1", "b1", "w2", "b2")
+    gradients = backward.of_maxima(listed, grad_pooled, places, [name in wanted for name in names])
+    found: dict[str, Any] = dict(zip(names, gradients, strict=True))
+    if "nodes" in wanted:
+        found["nodes"] += grad
+    return found
 
 
 def _through_norm(grad: Tensor, pooled: Tensor, weight: Tensor, eps: float) -> Sequence[Tensor]:

@@ -45,6 +45,7 @@ BACKWARD_WARPS_PER_SM = 12
 BACKWARD_WARP_BYTES = 4 * BLOCK * (40 + 24 + 2 * BLOCK)  # `WarpScratch` of backward.cu.
 SHARED_PARTIALS = 8
 MOST_COPIES = 8
+MOST_WINNER_DIM = 64
 
 
 class Inputs(NamedTuple):
@@ -245,6 +246,11 @@ def _per_block_launch(
     kernel = problem.kernel("pool_per_block.cu", name)
     shared_bytes = warps * (problem.share_bytes + WARP_BYTES)
     return Launch(kernel, problem.all_nodes, (warps * WARP, 1), problem.shape(eps), shared_bytes)
+
+
+def has_few_edges(count: int, dim: int, hidden: int) -> bool:
+    """Whether the backward pass is faster on a node's `count` edges than on its `dim` winners."""
+    return hidden > 0 and dim > MOST_WINNER_DIM and 2 * count <= dim
 
 
 def plan_backward(gpu: Gpu, *arguments: Any) -> BackwardPlan:

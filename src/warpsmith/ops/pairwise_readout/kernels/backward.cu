@@ -53,20 +53,12 @@ __global__ void transpose_pair_weights(const Tensors tensors, const BackwardShap
   block.store(transposed_weights(tensors, shape), blockIdx.x);
 }
 
-// dWp sums over the items, so its factors turn over in shared memory. The padding keeps a column's
-// reads in different banks.
+// dWp sums over the items, so its factors turn over in shared memory.
 struct alignas(16) WarpScratch {
   float dh[16][40];
   float pairs[16][24];
   float dpairs[2][8][kWarp];  // two, so that one barrier a step is enough
 };
-
-template <int kPitch>
-__device__ Quad read_column(const float (&rows)[16][kPitch], int column) {
-  Quad quad;
-  UNROLL for (int i = 0; i < 4; ++i) quad.at[i] = rows[threadIdx.x % 4 + 4 * i][column];
-  return quad;
-}
 
 // A warp's items: 16 dimensions of one node after another, in 32 hidden units. A lane has the rows
 // g and g + 8, and four units of each of two blocks. The sums over nodes stay in registers; dWp's
@@ -127,7 +119,8 @@ class ItemTile {
     __syncwarp();
     UNROLL for (int b = 0; b < 2; ++b) {
       UNROLL for (int r = 0; r < 2; ++r) {
-        if (j[r] >= 0) add(gradients + (2 * i64(j[r]) + 1) * width() + unit(b), dh_[b][r]);
+        if (j[r] >= 0)
+          add_quad<kHopper>(gradients + (2 * i64(j[r]) + 1) * width() + unit(b), dh_[b][r]);
         *reinterpret_cast<Quad*>(&scratch_.dh[g_ + 8 * r][Units::unit(b, t_)]) = dh_[b][r];
       }
     }
@@ -178,7 +171,7 @@ class ItemTile {
     UNROLL for (int at = 0; at < 4; ++at) {
       const int b = at / 2, r = at % 2;
       if (dimension(r) < shape_.dim)
-        add(partial_ + i64(dimension(r)) * width() + unit(b), dw2_[b][r]);
+        add_quad<kHopper>(partial_ + i64(dimension(r)) * width() + unit(b), dw2_[b][r]);
     }
   }
 
@@ -191,14 +184,6 @@ class ItemTile {
   template <class Visit>
   __device__ static void for_each_element(Visit visit) {
     UNROLL for (int at = 0; at < 16; ++at) visit(at / 8, at / 4 % 2, at % 4);
-  }
-
-  __device__ static void add(float* to, const Quad& quad) {
-    if constexpr (kHopper) {
-      ptx::add_four(to, quad.at);
-    } else {
-      UNROLL for (int i = 0; i < 4; ++i) atomicAdd(to + i, quad.at[i]);
-    }
   }
 
   __device__ void flush_pair_weight_gradient(int block) {

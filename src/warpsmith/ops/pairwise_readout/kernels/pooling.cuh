@@ -1,6 +1,7 @@
 // What the readout's forward kernels do around the messages: the maximum, and then the LayerNorm.
 #pragma once
 
+#include "../../device/best.cuh"
 #include "edge_queue.cuh"
 #include "readout.cuh"
 
@@ -16,32 +17,6 @@ constexpr int kRowFloats = 512;  // a pooled row up to this size stays in shared
 struct WarpScratch {
   int ring[kQueueEdges];
   float row[kRowFloats];
-};
-
-// The running maximum of one message element.
-template <bool kWinners>
-struct Best {
-  float value = -kInfinity;
-
-  __device__ void meet(float message, int) { value = ptx::max_or_nan(value, message); }
-  __device__ Best operator()(Best a, Best b) const { return {ptx::max_or_nan(a.value, b.value)}; }
-};
-
-template <>
-struct Best<true> {
-  float value = -kInfinity;
-  int edge = -1;
-
-  // A lane meets edges in rising order, so the lower of a tie stays.
-  __device__ void meet(float message, int j) {
-    if (!(message <= value)) edge = j;
-    value = ptx::max_or_nan(value, message);
-  }
-
-  __device__ Best operator()(Best a, Best b) const {
-    const bool second = b.value > a.value || (!(b.value < a.value) && u32(b.edge) < u32(a.edge));
-    return {ptx::max_or_nan(a.value, b.value), second ? b.edge : a.edge};
-  }
 };
 
 // The running maxima of 16 · kBlocks dimensions, over the edges that a lane sees.

@@ -5,7 +5,7 @@
 // backward.cu does the work of the edges. messages_unprojected.cuh does without it.
 #pragma once
 
-#include "mma.cuh"
+#include "../../device/mma.cuh"
 
 struct Inputs {
   char* workspace;

@@ -7,9 +7,9 @@ import torch
 import warpsmith as ws
 from warpsmith.ops.pairwise_readout.function import winning_edges
 
-from . import cases, references
-from .cases import each, each_dtype, each_with_a_dtype, on
-from .checks import assert_accurate, cast, check, poison_free_memory
+from .. import cases, references
+from ..cases import each, each_dtype, each_with_a_dtype, on
+from ..checks import assert_accurate, cast, check, poison_free_memory
 
 INF, NAN = math.inf, math.nan
 # B, N, D, P, H.
@@ -44,6 +44,7 @@ CORNERS = [
     ((1, 150, 96, 16, 192), torch.bfloat16),
     ((5, 101, 40, 5, 40), torch.float32),
     ((5, 101, 40, 5, 40), torch.bfloat16),
+    ((2, 21, 136, 5, 40), torch.float32),  # Few edges, for so wide a layer.
 ]
 each_corner = each("sizes, dtype", CORNERS)
 

@@ -5,7 +5,7 @@
 // free as long as A and B agree, so lanes take neighbours in memory.
 #pragma once
 
-#include "../../device/warp.cuh"
+#include "warp.cuh"
 
 struct alignas(16) Quad {
   float at[4] = {};
@@ -26,6 +26,25 @@ __device__ Quad load_quad(const T* row, int first, int size, i64 stride) {
       quad.at[i] = to_float(element);
     }
   }
+  return quad;
+}
+
+// Atomically. Hopper has one instruction for it.
+template <bool kHopper>
+__device__ void add_quad(float* to, const Quad& quad) {
+  if constexpr (kHopper) {
+    ptx::add_four(to, quad.at);
+  } else {
+    UNROLL for (int i = 0; i < 4; ++i) atomicAdd(to + i, quad.at[i]);
+  }
+}
+
+// A lane's four terms of a sum over 16 rows in shared memory. A pitch of 8 modulo 16 keeps a warp's
+// reads in different banks.
+template <int kPitch>
+__device__ Quad read_column(const float (&rows)[16][kPitch], int column) {
+  Quad quad;
+  UNROLL for (int i = 0; i < 4; ++i) quad.at[i] = rows[threadIdx.x % 4 + 4 * i][column];
   return quad;
 }
 

@@ -1,0 +1,1 @@
+"""An MLP on the edges of a list, aggregated for each node."""

@@ -1,0 +1,143 @@
+"""The public edge_mlp."""
+
+import torch
+from torch import Tensor
+
+from warpsmith.ops.core.checks import as_number, check_shape
+from warpsmith.ops.core.routes import can_read_values, has_kernels
+from warpsmith.ops.edge_mlp import definition, passes
+from warpsmith.ops.edge_mlp.checks import (
+    ACTIVATIONS,
+    AGGREGATIONS,
+    check_choice,
+    check_edge_index,
+    check_layers,
+    check_nodes,
+    check_range,
+)
+from warpsmith.ops.edge_mlp.graph import Graph, sort_edges
+from warpsmith.ops.edges.modes import autocast_dtype
+from warpsmith.ops.edges.problem import Activation, Edges, Inputs
+
+
+def edge_mlp(
+    nodes: Tensor,
+    edges: Tensor | Graph,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    b2: Tensor | None,
+    *,
+    edge_feats: Tensor | None = None,
+    activation: str = "silu",
+    aggr: str = "max",
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """One layer of message passing over `nodes` (N, D) and `edge_feats` (E, P):
+
+        message[e] = w2 · activation(w1 · [nodes[i], nodes[j], edge_feats[e]] + b1) + b2
+        out[i]     = aggr of message[e] over the edges e from some j to i
+
+    `edges` is a (2, E) tensor of sources and targets, or a `Graph`. `aggr` is max, sum (or add)
+    or mean. `activation` is silu, relu, leaky_relu (with `negative_slope`), gelu, gelu_tanh or
+    tanh. A node with no edge gives zeros.
+
+    >>> nodes, edges = torch.tensor([[1.0], [2.0], [4.0]]), torch.tensor([[1, 2], [0, 0]])
+    >>> w1, w2 = torch.tensor([[-1.0, 1.0]]), torch.ones(1, 1)
+    >>> edge_mlp(nodes, edges, w1, None, w2, None, activation="relu", aggr="sum").flatten()
+    tensor([4., 0., 0.])
+    """
+    check_choice("aggr", aggr, AGGREGATIONS)
+    aggr = "sum" if aggr == "add" else aggr
+    inputs, function = Inputs(nodes, edge_feats, w1, b1, w2, b2), _as(activation, negative_slope)
+    listed, autocast = _checked(inputs, edges)
+    if not _suits_kernels(inputs, listed):
+        return definition.edge_mlp(inputs, listed, function, aggr).to(autocast or nodes.dtype)
+    if aggr != "max" and isinstance(edges, Tensor):  # A sum needs a fixed order. A maximum doesn't.
+        listed = Edges(*sort_edges(edges, nodes.shape[0]))
+    out: Tensor = passes.edge_mlp(*inputs, *listed, *function, aggr, autocast)[0]
+    return out
+
+
+def winning_edges(
+    nodes: Tensor,
+    edges: Tensor | Graph,
+    w1: Tensor,
+    b1: Tensor | None,
+    w2: Tensor,
+    *,
+    edge_feats: Tensor | None = None,
+    activation: str = "silu",
+    negative_slope: float = 0.01,
+) -> Tensor:
+    """The edge (N, D_out) that each maximum, and so its gradient, comes from, as a column of
+    `edge_index`; -1 where a node has no edge."""
+    inputs, function = Inputs(nodes, edge_feats, w1, b1, w2, None), _as(activation, negative_slope)
+    listed, autocast = _checked(inputs, edges)
+    if _suits_kernels(inputs, listed):
+        padded = passes.edge_mlp(*inputs, *listed, *function, "max", autocast)[2]
+        winners: Tensor = padded[:, : w2.shape[0]].long()
+    else:
+        winners = definition.winning_edges(inputs, listed, function)
+    if listed.order is None or not listed.order.numel():
+        return winners
+    return listed.order[winners].where(winners >= 0, -1)
+
+
+def list_edges(name: str, edges: Tensor | Graph, nodes: Tensor) -> Edges:
+    """Checks all that can be checked with no wait for a GPU."""
+    count = nodes.shape[0]
+    if isinstance(edges, Graph):
+        if edges.num_nodes != count:
+            raise ValueError(f"{name} is a graph of {edges.num_nodes} nodes, but there are {count}")
+        listed = Edges(edges.sources, edges.targets, edges.order, edges.offsets)
+    else:
+        check_edge_index(name, edges)
+        if can_read_values(edges) or count == 0:
+            check_range(name, edges, count)
+        listed = Edges(edges[0], edges[1])
+    if edges.device != nodes.device:
+        raise ValueError(f"{name} must be on {nodes.device}, like the nodes, not on {edges.device}")
+    return listed
+
+
+def on_both_ends(weight: Tensor) -> Tensor:
+    """From a weight on [x_i, x_j − x_i] to the same on [x_i, x_j]."""
+    own, difference = weight.chunk(2, dim=1)
+    return torch.cat((own - difference, difference), dim=1)
+
+
+def join_sides(sources: Tensor, targets: Tensor, edges: Tensor | Graph) -> tuple[Tensor, Tensor]:
+    """A bipartite graph as an ordinary one, in whose nodes the targets come first."""
+    check_nodes("x[0]", sources)
+    check_nodes("x[1]", targets)
+    check_shape("x[1]", targets, (targets.shape[0], sources.shape[1]), "(N, D)")
+    if not isinstance(edges, Tensor):
+        raise TypeError(f"a bipartite graph takes a (2, E) tensor, not a {type(edges).__name__}")
+    check_edge_index("edge_index", edges)
+    count = targets.shape[0]
+    if can_read_values(edges):
+        check_range("edge_index[0]", edges[0], sources.shape[0])
+        check_range("edge_index[1]", edges[1], count)
+    inside = (edges[0] >= 0) & (edges[1] < count)
+    return torch.cat((targets, sources)), torch.stack(
+        (edges[0] + count, edges[1].where(inside, -1))
+    )
+
+
+def _as(activation: str, negative_slope: float) -> Activation:
+    check_choice("activation", activation, ACTIVATIONS)
+    return Activation(activation, as_number("negative_slope", negative_slope))
+
+
+def _checked(inputs: Inputs, edges: Tensor | Graph) -> tuple[Edges, torch.dtype | None]:
+    """The edges, and the dtype that autocast asks for."""
+    check_nodes("nodes", inputs.nodes)
+    listed, autocast = list_edges("edges", edges, inputs.nodes), autocast_dtype(inputs.nodes)
+    check_layers(*inputs, listed.targets.shape[0], autocast)
+    return listed, autocast
+
+
+def _suits_kernels(inputs: Inputs, edges: Edges) -> bool:
+    filled = (inputs.nodes, inputs.w2, edges.targets)
+    return has_kernels(inputs.nodes) and all(tensor.numel() > 0 for tensor in filled)

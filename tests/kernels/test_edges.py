@@ -1,0 +1,73 @@
+"""The kernels on edge lists, forward and backward, against float64."""
+
+import pytest
+import torch
+from ops import cases
+from ops.cases import each
+from ops.graphs.graphs import check_edge_mlp, hubs, neighbours, uniform
+
+import warpsmith as ws
+from warpsmith.ops.edge_mlp import function
+from warpsmith.ops.edges import problem
+from warpsmith.runtime import portable
+
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("emulated")]
+
+F32, F16, BF16 = torch.float32, torch.float16, torch.bfloat16
+NARROW, WIDE = (11, 70, 5, 3, 40, 20), (9, 45, 36, 35, 33, 130)
+
+
+@pytest.fixture(autouse=True)
+def as_on_a_gpu(monkeypatch):
+    """Buffers start as NaN, a list takes several chunks, and no index is checked beforehand."""
+    empty = problem.Problem.empty
+
+    def poisoned(*arguments, **options):
+        tensor = empty(*arguments, **options)
+        tensor.untyped_storage().fill_(0xFF)
+        return tensor
+
+    monkeypatch.setattr(problem.Problem, "empty", poisoned)
+    monkeypatch.setattr(problem, "CHUNK_BYTES", 10_000)
+    monkeypatch.setattr(function, "can_read_values", lambda _: False)
+
+
+@each(
+    "sizes, dtype, graph, aggr, activation, kernel",
+    [
+        (NARROW, F32, uniform, "max", "silu", "maximize_runs"),
+        ((37, 301, 5, 3, 40, 20), F32, hubs, "mean", "silu", "finish_sums"),
+        ((7, 41, 3, 20, 32, 70), BF16, neighbours, "max", "leaky_relu", "finish_maxima"),
+        ((5, 2001, 4, 0, 9, 3), F16, hubs, "sum", "gelu_tanh", "sum_runs"),
+        (WIDE, F32, uniform, "max", "gelu", "expand_runs"),
+    ],
+)
+def test_values_and_gradients(sizes, dtype, graph, aggr, activation, kernel, emulated):
+    inputs = cases.edge_mlp_inputs(sizes, dtype, "cpu")
+    check_edge_mlp(inputs, graph(*sizes[:2]), aggr, as_graph=True, activation=activation)
+    assert {kernel, "differentiate_runs"} <= emulated
+
+
+def test_unsorted_strided_edges_before_hopper_with_no_bias():
+    inputs = cases.edge_mlp_inputs(NARROW, F32, "cpu")
+    inputs = {name: cases.stepped(t) for name, t in inputs.items() if name not in ("b1", "b2")}
+    with portable():
+        check_edge_mlp(inputs, cases.transposed(uniform(*NARROW[:2]).int()), "max")
+
+
+@each("aggr", ["max", "sum"])
+def test_deterministic_gradients(aggr):
+    torch.use_deterministic_algorithms(True)
+    try:
+        inputs = cases.edge_mlp_inputs(NARROW, F32, "cpu")
+        check_edge_mlp(inputs, uniform(*NARROW[:2]), aggr, as_graph=True)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@each("aggr", ["max", "sum"])
+@each("side, index", [(0, 11), (1, -1), (1, 2**30)])
+def test_an_index_out_of_range_gives_nan(aggr, side, index):
+    inputs, edges = cases.edge_mlp_inputs(NARROW, F32, "cpu"), uniform(*NARROW[:2]).int()
+    edges[side, 33] = index
+    assert ws.edge_mlp(edges=edges, aggr=aggr, **inputs).isnan().all()
