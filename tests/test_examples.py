@@ -41,3 +41,11 @@ def test_the_policy_gradient_steps_agree(table_of):
         assert loss == pytest.approx(plain, rel=1e-3)
         assert gradient_error < 0.02
         assert milliseconds > 0
+
+
+def test_the_point_cloud_classifier_learns_as_pygs_does(table_of):
+    pytest.importorskip("torch_geometric")
+    ours, theirs = zip(*table_of("train_point_clouds.py"), strict=True)
+    assert ours[:2] == pytest.approx(theirs[:2], rel=1e-3)
+    assert ours == pytest.approx(theirs, rel=5e-2)  # Near ties turn, and the runs drift apart.
+    assert ours[-1] < ours[0] / 2

@@ -16,6 +16,8 @@ class Library(NamedTuple):
 LIBRARIES = {
     "quack": Library("quack", "quack-kernels", "quack"),
     "liger": Library("Liger", "liger-kernel", "liger_kernel.transformers.functional"),
+    "pyg": Library("PyG", "torch-geometric", "warpsmith.bench.operators.pyg"),
+    "pyg_compiled": Library("PyG compiled", "torch-geometric", "warpsmith.bench.operators.pyg"),
 }
 
 
@@ -26,6 +28,8 @@ class Rival:
     library: str
     function: str
     options: Mapping[str, Any] = field(default_factory=dict)
+    compiles: bool = False
+    """Whether it runs under torch.compile."""
 
     def __call__(self, *inputs: Any) -> Any:
         module = importlib.import_module(LIBRARIES[self.library].module)

@@ -152,6 +152,16 @@ def randn(generator: torch.Generator, dtype: torch.dtype, *shape: int) -> torch.
     return torch.randn(shape, generator=generator, device=generator.device, dtype=dtype)
 
 
+def mixed_precision(lead: torch.Tensor, dtype: torch.dtype) -> torch.autocast:
+    """Autocast to `dtype`, where that is narrower than the input."""
+    enabled = lead.dtype == torch.float32 and dtype != torch.float32
+    return torch.autocast(lead.device.type, dtype if enabled else None, enabled)
+
+
+def product_unit(dtype: torch.dtype) -> Literal["3xtf32", "fp16", "bf16"]:
+    return "3xtf32" if dtype == torch.float32 else "fp16" if dtype == torch.float16 else "bf16"
+
+
 def log_uniform(rng: random.Random, low: int, high: int) -> int:
     return round(low * float((high / low) ** rng.random()))
 

@@ -1,5 +1,6 @@
 """The operators' entries. To benchmark another, subclass `Case` and list it here."""
 
+from warpsmith.bench.operators.edge_mlp import EdgeMlp
 from warpsmith.bench.operators.importance_sampling import ImportanceSampling
 from warpsmith.bench.operators.l1_normalize import L1Normalize
 from warpsmith.bench.operators.language_models import (
@@ -25,5 +26,6 @@ _ENTRIES: tuple[type[Case], ...] = (
     ImportanceSampling,
     MixtureLogProb,
     PairwiseReadout,
+    EdgeMlp,
 )
 OPERATORS = {entry.operator: entry for entry in _ENTRIES}

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 
 import warpsmith as ws
 from warpsmith.bench.check import map_slices
-from warpsmith.bench.targets import LITTLE_MEMORY, TENTH_OF_EAGER_MEMORY, Target
+from warpsmith.bench.targets import AS_FAST_AS_EAGER, LITTLE_MEMORY, TENTH_OF_EAGER_MEMORY, Target
 from warpsmith.bench.workload import (
     DTYPE_NAMES,
     Case,
@@ -18,6 +18,8 @@ from warpsmith.bench.workload import (
     Tensors,
     Workload,
     log_uniform,
+    mixed_precision,
+    product_unit,
     randn,
     spanning,
 )
@@ -26,7 +28,8 @@ from warpsmith.ops.pairwise_readout.function import winning_edges
 
 @dataclass(frozen=True)
 class PairwiseReadout(Case):
-    """The mask keeps `edges` percent of the edges, at random."""
+    """The mask keeps `edges` percent of the edges, at random. With `autocast`, the inputs are
+    float32."""
 
     operator = "pairwise_readout"
     constants = frozenset({2})
@@ -38,30 +41,34 @@ class PairwiseReadout(Case):
     h: int
     dtype: torch.dtype = torch.float32
     edges: int = 70
+    autocast: bool = False
 
     @property
     def label(self) -> str:
-        return f"B={self.b} N={self.n} D={self.d} P={self.p} H={self.h} {self.edges}% edges"
+        sizes = f"B={self.b} N={self.n} D={self.d} P={self.p} H={self.h}"
+        return f"{sizes} {self.edges}% edges" + " autocast" * self.autocast
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.float32 if self.autocast else self.dtype
 
     @property
     def input_bytes(self) -> int:
-        return self.b * self.n * (self.n * self.p + self.d) * self.dtype.itemsize
+        return self.b * self.n * (self.n * self.p + self.d) * self.stored_dtype.itemsize
 
     def cost(self, backward: bool) -> Cost:
         # Only live edges count, and the nodes' share of the first layer is computed once a node.
         # Backward adds the writing of the gradients; its arithmetic is on few edges and left out.
         nodes = self.b * self.n
         live = nodes * self.n * self.edges // 100
-        moved = (live * self.p + nodes * (self.n + 2 * self.d)) * self.dtype.itemsize
+        moved = (live * self.p + nodes * (self.n + 2 * self.d)) * self.stored_dtype.itemsize
         moved += self.input_bytes if backward else 0
         flops = 2 * self.h * (live * (self.p + self.d) + nodes * 2 * self.d)
-        if self.dtype == torch.float32:
-            return Cost(moved, flops, "3xtf32")
-        return Cost(moved, flops, "fp16" if self.dtype == torch.float16 else "bf16")
+        return Cost(moved, flops, product_unit(self.dtype))
 
     def inputs(self, generator: torch.Generator) -> Tensors:
         def normal(*shape: int, std: float = 1.0) -> torch.Tensor:
-            return randn(generator, self.dtype, *shape).mul_(std)
+            return randn(generator, self.stored_dtype, *shape).mul_(std)
 
         b, n, d, p, h = self.b, self.n, self.d, self.p, self.h
         chance = torch.rand(b, n, n, generator=generator, device=generator.device)
@@ -79,12 +86,14 @@ class PairwiseReadout(Case):
 
     def ours(self, *inputs: torch.Tensor) -> torch.Tensor:
         nodes, pair_feats, mask, w1, b1, w2, b2, weight, bias = inputs
-        return ws.pairwise_readout(nodes, pair_feats, mask, w1, b1, w2, b2, weight, bias)
+        with mixed_precision(nodes, self.dtype):
+            return ws.pairwise_readout(nodes, pair_feats, mask, w1, b1, w2, b2, weight, bias)
 
     def plain(self, *inputs: torch.Tensor) -> torch.Tensor:
         nodes, pair_feats, mask, *layers, weight, bias = inputs
-        pooled = _messages(nodes, pair_feats, mask, nodes, *layers).max(dim=2).values
-        return nodes + F.layer_norm(pooled, (self.d,), weight, bias)
+        with mixed_precision(nodes, self.dtype):
+            pooled = _messages(nodes, pair_feats, mask, nodes, *layers).max(dim=2).values
+            return nodes + F.layer_norm(pooled, (self.d,), weight, bias)
 
     def reference(self, inputs: Tensors, backward: bool) -> Function:
         """Unlike the plain module, it pools a node with no edge to zeros.
@@ -102,18 +111,20 @@ class PairwiseReadout(Case):
             return pooled.masked_fill(winners < 0, 0)
 
         pool = pool_winners if backward else pool_maximum
-        winners = [winning_edges(*inputs[:7]).long()] if backward else []
+        with mixed_precision(inputs[0], self.dtype):
+            winners = [winning_edges(*inputs[:7]).long()] if backward else []
 
         def in_slices(*inputs: torch.Tensor) -> torch.Tensor:
             nodes, pair_feats, mask, *layers, weight, bias = inputs
-            pooled = map_slices(
-                pool,
-                [*winners, nodes, pair_feats, mask],
-                [nodes, *layers],
-                dim=1,
-                elements_each=self.b * self.n * max(2 * self.d + self.p, self.h),
-            )
-            return nodes + F.layer_norm(pooled, (self.d,), weight, bias)
+            with mixed_precision(nodes, self.dtype):
+                pooled = map_slices(
+                    pool,
+                    [*winners, nodes, pair_feats, mask],
+                    [nodes, *layers],
+                    dim=1,
+                    elements_each=self.b * self.n * max(2 * self.d + self.p, self.h),
+                )
+                return nodes + F.layer_norm(pooled, (self.d,), weight, bias)
 
         return in_slices
 
@@ -130,11 +141,13 @@ class PairwiseReadout(Case):
                 Workload(sparse, (Target("vs_baseline", 4, baseline=dense.name),), headline=False),
             ]
 
+        scenes = cls(8, 36, 256, 32, 512, torch.bfloat16, edges=100, autocast=True)
         small_targets = Target("vs_eager", 8), Target("launches", 2)
         return [
             *large(torch.float32, 6, 8),
             *large(torch.bfloat16, 7, 10),
             Workload(cls(4, 24, 96, 16, 192), small_targets, timer="loop"),
+            Workload(scenes, (AS_FAST_AS_EAGER,), (AS_FAST_AS_EAGER,)),
         ]
 
     @classmethod
