@@ -11,8 +11,10 @@ from torch import Tensor, nn
 from warpsmith.ops.core.checks import check_shape, check_tensors
 from warpsmith.ops.edge_mlp.checks import AGGREGATIONS, check_choice, check_nodes
 from warpsmith.ops.edge_mlp.definition import pass_messages
-from warpsmith.ops.edge_mlp.function import edge_mlp, join_sides, list_edges, on_both_ends
+from warpsmith.ops.edge_mlp.function import apply_layers, join_sides, list_edges
 from warpsmith.ops.edge_mlp.graph import Graph
+from warpsmith.ops.edges.plan import Form
+from warpsmith.ops.edges.problem import Inputs
 from warpsmith.ops.importance_sampling.function import Estimate, importance_sampling
 from warpsmith.ops.l1_normalize.function import check_options, l1_normalize
 from warpsmith.ops.logsumexp.function import logsumexp
@@ -272,14 +274,12 @@ class EdgeConv(nn.Module):
             raise ValueError(
                 f"nn takes {weight.shape[1]} features, but x has {x.shape[1]} for each of two ends"
             )
-        weights = (on_both_ends(weight), bias, *_read(second, _AFFINE))
         name = _ACTIVATIONS[type(activation).forward]
         if name == "gelu" and activation.approximate == "tanh":
             name = "gelu_tanh"
-        slope = activation.negative_slope if name == "leaky_relu" else 0.0
-        return edge_mlp(
-            x, edge_index, *weights, activation=name, aggr=self.aggr, negative_slope=slope
-        )
+        slope = float(activation.negative_slope) if name == "leaky_relu" else 0.0
+        inputs = Inputs(x, None, weight, bias, *_read(second, _AFFINE))
+        return apply_layers(inputs, edge_index, Form(name, slope, differences=True), self.aggr)
 
     def extra_repr(self) -> str:
         odd = _odd_mlp_layer(self.nn)

@@ -22,6 +22,7 @@ import torch
 
 from warpsmith.ops.core import registration, routes
 from warpsmith.ops.core.routes import has_kernels as on_a_gpu
+from warpsmith.ops.edges import problem
 from warpsmith.runtime import driver, fast_path, gpu, loaded_plan, nvrtc
 from warpsmith.runtime.cache import cached
 
@@ -102,6 +103,7 @@ def emulated(monkeypatch, fresh_plans):
     monkeypatch.setattr(driver, "Launcher", EmulatedLauncher)
     monkeypatch.setattr(loaded_plan, "_stream", lambda _device: 0)
     monkeypatch.setattr(gpu, "describe_gpu", small_gpu)
+    monkeypatch.setattr(problem, "plans_for", functools.cache(problem.plans_for.__wrapped__))
     cuda = torch.DispatchKeySet(torch.DispatchKey.CUDA)
     with torch.library._scoped_library("warpsmith", "IMPL") as library:
         for name, module in list(sys.modules.items()):

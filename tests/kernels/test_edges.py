@@ -4,7 +4,9 @@ import pytest
 import torch
 from ops import cases
 from ops.cases import each
+from ops.checks import assert_accurate
 from ops.graphs.graphs import check_edge_mlp, hubs, neighbours, uniform
+from ops.graphs.test_edge_conv import results
 
 import warpsmith as ws
 from warpsmith.ops.edge_mlp import function
@@ -53,6 +55,14 @@ def test_unsorted_strided_edges_before_hopper_with_no_bias():
     inputs = {name: cases.stepped(t) for name, t in inputs.items() if name not in ("b1", "b2")}
     with portable():
         check_edge_mlp(inputs, cases.transposed(uniform(*NARROW[:2]).int()), "max")
+
+
+def test_edge_conv_takes_differences():
+    mlp = torch.nn.Sequential(torch.nn.Linear(10, 40), torch.nn.SiLU(), torch.nn.Linear(40, 20))
+    layer, x, edges = ws.nn.EdgeConv(mlp, "sum"), torch.randn(150, 5), uniform(150, 99)
+    found = results(layer, x, edges)
+    for pair in zip(found, results(layer.double(), x, edges, dtype=torch.float64), strict=True):
+        assert_accurate(*pair)
 
 
 @each("aggr", ["max", "sum"])

@@ -9,7 +9,6 @@ import warpsmith as ws
 from warpsmith.ops.edge_mlp import definition
 from warpsmith.ops.edge_mlp.function import winning_edges
 from warpsmith.ops.edges import problem
-from warpsmith.runtime.loaded_plan import load_plan
 
 from .. import cases, references
 from ..cases import each, each_with_a_dtype, edge_mlp_inputs, on
@@ -213,7 +212,7 @@ def test_another_graph_needs_no_new_plan(device, aggr):
     def step(nodes, edges):
         inputs, edges = small_problem(device, (nodes, edges, *SMALL[2:]))
         forward_backward(on_edges(ws.edge_mlp, edges, inputs, aggr=aggr), inputs)
-        return load_plan.cache_info().misses
+        return problem.plans_for.cache_info().misses
 
     assert step(20, 100) == step(3000, 70_001)
 

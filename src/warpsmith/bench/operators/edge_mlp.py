@@ -24,7 +24,8 @@ from warpsmith.bench.workload import (
     randn,
     spanning,
 )
-from warpsmith.ops.edge_mlp.function import on_both_ends, winning_edges
+from warpsmith.ops.edge_mlp.definition import on_both_ends
+from warpsmith.ops.edge_mlp.function import winning_edges
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from torch.utils.checkpoint import checkpoint
 from warpsmith.ops.core.checks import accumulator
 from warpsmith.ops.core.routes import is_differentiated
 from warpsmith.ops.edges.modes import has_values, without_autocast
-from warpsmith.ops.edges.problem import Activation, Edges, Inputs
+from warpsmith.ops.edges.plan import Form
+from warpsmith.ops.edges.problem import Edges, Inputs
 
 _SLICE_ELEMENTS = 2**22
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -28,11 +29,11 @@ _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
 
 
 def edge_mlp(
-    inputs: Inputs, edges: Edges, activation: Activation, aggr: str, winners: Tensor | None = None
+    inputs: Inputs, edges: Edges, form: Form, aggr: str, winners: Tensor | None = None
 ) -> Tensor:
     """The result is float32 for 16-bit inputs. `winners` names the edge to take each maximum
     from, by its place in `edges`."""
-    layers = _Layers(inputs, edges, activation)
+    layers = _Layers(inputs, edges, form)
     if aggr != "max" or edges.targets.shape[0] == 0:
         pooled = _linear(layers.total(layers.sums), layers.w2)
     elif winners is not None:
@@ -49,9 +50,9 @@ def edge_mlp(
     return pooled.masked_fill(degrees == 0, 0).masked_fill(layers.stray, math.nan)
 
 
-def winning_edges(inputs: Inputs, edges: Edges, activation: Activation) -> Tensor:
+def winning_edges(inputs: Inputs, edges: Edges, form: Form) -> Tensor:
     """For each node and dimension, the first place in `edges` with the largest message, or -1."""
-    return _Layers(inputs, edges, activation).search()[1]
+    return _Layers(inputs, edges, form).search()[1]
 
 
 def pass_messages(
@@ -74,6 +75,12 @@ def pass_messages(
     return out.to(messages.dtype).masked_fill(stray, math.nan)
 
 
+def on_both_ends(weight: Tensor) -> Tensor:
+    """From a weight on [x_i, x_j − x_i] to the same on [x_i, x_j]."""
+    own, difference = weight.chunk(2, dim=1)
+    return torch.cat((own - difference, difference), dim=1)
+
+
 def _into_range(edges: Edges, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The sources and targets as valid indices, and whether any had to be changed."""
     given = torch.stack((edges.sources, edges.targets)).long()
@@ -87,7 +94,7 @@ def _count_edges(targets: Tensor, count: int) -> Tensor:
 
 
 class _Layers:
-    def __init__(self, inputs: Inputs, edges: Edges, activation: Activation) -> None:
+    def __init__(self, inputs: Inputs, edges: Edges, form: Form) -> None:
         nodes, self.features, w1, b1, w2, _ = (t if t is None else _wide(t) for t in inputs)
         assert nodes is not None and w1 is not None and w2 is not None
         self.count, dim = nodes.shape
@@ -97,10 +104,12 @@ class _Layers:
         # A node on no edge may be NaN padding, which must not reach the gradient of w1.
         idle = _count_edges(torch.cat((self.sources, self.targets)), self.count) == 0
         nodes = nodes.masked_fill(idle, 0)
+        if form.differences:
+            w1 = on_both_ends(w1)
         with without_autocast(nodes):  # They may be coordinates, whose differences matter.
             self.own = functional.linear(nodes, w1[:, :dim], b1)
             self.other = functional.linear(nodes, w1[:, dim : 2 * dim])
-        self.pair_weight, self.w2, self.activation = w1[:, 2 * dim :], w2, activation
+        self.pair_weight, self.w2, self.form = w1[:, 2 * dim :], w2, form
 
     def slices(self) -> list[tuple[int, Tensor, Tensor, Tensor | None]]:
         """The first edge of each, and its sources, targets and features."""
@@ -127,9 +136,9 @@ class _Layers:
         hidden = self.own.index_select(0, targets) + self.other.index_select(0, sources)
         if features is not None:
             hidden = hidden + functional.linear(features, self.pair_weight)
-        if self.activation.name == "leaky_relu":
-            return functional.leaky_relu(hidden, self.activation.negative_slope)
-        return _ACTIVATIONS[self.activation.name](hidden)
+        if self.form.activation == "leaky_relu":
+            return functional.leaky_relu(hidden, self.form.negative_slope)
+        return _ACTIVATIONS[self.form.activation](hidden)
 
     def sums(self, _: int, sources: Tensor, targets: Tensor, features: Tensor | None) -> Tensor:
         activations = self.activations(sources, targets, features)

@@ -17,7 +17,8 @@ from warpsmith.ops.edge_mlp.checks import (
 )
 from warpsmith.ops.edge_mlp.graph import Graph, sort_edges
 from warpsmith.ops.edges.modes import autocast_dtype
-from warpsmith.ops.edges.problem import Activation, Edges, Inputs
+from warpsmith.ops.edges.plan import Form
+from warpsmith.ops.edges.problem import Edges, Inputs
 
 
 def edge_mlp(
@@ -47,15 +48,19 @@ def edge_mlp(
     >>> edge_mlp(nodes, edges, w1, None, w2, None, activation="relu", aggr="sum").flatten()
     tensor([4., 0., 0.])
     """
+    inputs = Inputs(nodes, edge_feats, w1, b1, w2, b2)
+    return apply_layers(inputs, edges, _form(activation, negative_slope), aggr)
+
+
+def apply_layers(inputs: Inputs, edges: Tensor | Graph, form: Form, aggr: str) -> Tensor:
     check_choice("aggr", aggr, AGGREGATIONS)
-    aggr = "sum" if aggr == "add" else aggr
-    inputs, function = Inputs(nodes, edge_feats, w1, b1, w2, b2), _as(activation, negative_slope)
+    aggr, nodes = "sum" if aggr == "add" else aggr, inputs.nodes
     listed, autocast = _checked(inputs, edges)
     if not _suits_kernels(inputs, listed):
-        return definition.edge_mlp(inputs, listed, function, aggr).to(autocast or nodes.dtype)
+        return definition.edge_mlp(inputs, listed, form, aggr).to(autocast or nodes.dtype)
     if aggr != "max" and isinstance(edges, Tensor):  # A sum needs a fixed order. A maximum doesn't.
         listed = Edges(*sort_edges(edges, nodes.shape[0]))
-    out: Tensor = passes.edge_mlp(*inputs, *listed, *function, aggr, autocast)[0]
+    out: Tensor = passes.edge_mlp(*inputs, *listed, *form, aggr, autocast)[0]
     return out
 
 
@@ -72,13 +77,13 @@ def winning_edges(
 ) -> Tensor:
     """The edge (N, D_out) that each maximum, and so its gradient, comes from, as a column of
     `edge_index`; -1 where a node has no edge."""
-    inputs, function = Inputs(nodes, edge_feats, w1, b1, w2, None), _as(activation, negative_slope)
+    inputs, form = Inputs(nodes, edge_feats, w1, b1, w2, None), _form(activation, negative_slope)
     listed, autocast = _checked(inputs, edges)
     if _suits_kernels(inputs, listed):
-        padded = passes.edge_mlp(*inputs, *listed, *function, "max", autocast)[2]
+        padded = passes.edge_mlp(*inputs, *listed, *form, "max", autocast)[2]
         winners: Tensor = padded[:, : w2.shape[0]].long()
     else:
-        winners = definition.winning_edges(inputs, listed, function)
+        winners = definition.winning_edges(inputs, listed, form)
     if listed.order is None or not listed.order.numel():
         return winners
     return listed.order[winners].where(winners >= 0, -1)
@@ -95,16 +100,10 @@ def list_edges(name: str, edges: Tensor | Graph, nodes: Tensor) -> Edges:
         check_edge_index(name, edges)
         if can_read_values(edges) or count == 0:
             check_range(name, edges, count)
-        listed = Edges(edges[0], edges[1])
+        listed = Edges(*edges.unbind())
     if edges.device != nodes.device:
         raise ValueError(f"{name} must be on {nodes.device}, like the nodes, not on {edges.device}")
     return listed
-
-
-def on_both_ends(weight: Tensor) -> Tensor:
-    """From a weight on [x_i, x_j − x_i] to the same on [x_i, x_j]."""
-    own, difference = weight.chunk(2, dim=1)
-    return torch.cat((own - difference, difference), dim=1)
 
 
 def join_sides(sources: Tensor, targets: Tensor, edges: Tensor | Graph) -> tuple[Tensor, Tensor]:
@@ -125,9 +124,9 @@ def join_sides(sources: Tensor, targets: Tensor, edges: Tensor | Graph) -> tuple
     )
 
 
-def _as(activation: str, negative_slope: float) -> Activation:
+def _form(activation: str, negative_slope: float) -> Form:
     check_choice("activation", activation, ACTIVATIONS)
-    return Activation(activation, as_number("negative_slope", negative_slope))
+    return Form(activation, as_number("negative_slope", negative_slope))
 
 
 def _checked(inputs: Inputs, edges: Tensor | Graph) -> tuple[Edges, torch.dtype | None]:

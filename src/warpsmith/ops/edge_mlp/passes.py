@@ -7,25 +7,26 @@ from torch import Tensor
 
 from warpsmith.ops.core.registration import Pass, gradients_like, register
 from warpsmith.ops.edge_mlp import definition
-from warpsmith.ops.edges import backward, forward
+from warpsmith.ops.edges import forward
+from warpsmith.ops.edges.backward import Backward
 from warpsmith.ops.edges.modes import without_autocast
-from warpsmith.ops.edges.plan import Widths
-from warpsmith.ops.edges.problem import Activation, Edges, Inputs, Problem
+from warpsmith.ops.edges.plan import Form, Widths
+from warpsmith.ops.edges.problem import Edges, Inputs, Problem
 
 
-def _parse(arguments: Any) -> tuple[Inputs, Edges, Activation, str, torch.dtype]:
-    inputs, (aggr, autocast) = Inputs(*arguments[:6]), arguments[12:14]
+def _parse(arguments: Any) -> tuple[Inputs, Edges, Form, str, torch.dtype]:
+    inputs, (aggr, autocast) = Inputs(*arguments[:6]), arguments[13:15]
     dtype = autocast or inputs.nodes.dtype
-    return inputs, Edges(*arguments[6:10]), Activation(*arguments[10:12]), aggr, dtype
+    return inputs, Edges(*arguments[6:10]), Form(*arguments[10:13]), aggr, dtype
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, edges, activation, aggr, dtype = _parse(arguments)
+def _forward(*arguments: Any) -> tuple[Any, ...]:
+    inputs, edges, form, aggr, dtype = _parse(arguments)
     with without_autocast(inputs.nodes):
-        problem = Problem(inputs, edges, activation, dtype)
+        problem = Problem(inputs, edges, form, dtype)
         if aggr == "max":
             out, winners = forward.maxima(problem)
-            return out, problem.projected, winners, problem.projected.new_empty(0)
+            return out, problem.projected, winners, out.new_empty(0)
         out, means, degrees = forward.sums(problem, aggr == "mean")
         return out, problem.projected, means, degrees
 
@@ -37,35 +38,35 @@ def _allocate(*arguments: Any) -> tuple[Tensor, ...]:
     projected = nodes.new_empty((count, 2 * widths.hidden), dtype=torch.float32)
     if aggr == "max":
         winners = nodes.new_empty((count, widths.out), dtype=torch.int32)
-        return out, projected, winners, projected.new_empty(0)
+        return out, projected, winners, out.new_empty(0)
     return out, projected, out.new_empty((count, widths.hidden)), projected.new_empty((count, 1))
 
 
 def _backward(
     grad: Tensor, projected: Tensor, pooled: Tensor, degrees: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
-    inputs, edges, activation, aggr, dtype = _parse(arguments)
-    needs = arguments[-1]
+    inputs, edges, form, aggr, dtype = _parse(arguments)
     with without_autocast(grad):
-        problem = Problem(inputs, edges, activation, dtype, projected)
+        backward = Backward(Problem(inputs, edges, form, dtype, grad), arguments[-1], projected)
         if aggr == "max":
-            found = backward.of_maxima(problem, grad, pooled, needs)
+            found = backward.of_maxima(pooled)
         else:
-            found = backward.of_sums(problem, grad, pooled, degrees, aggr == "mean", needs)
+            found = backward.of_sums(pooled, degrees, aggr == "mean")
     return tuple(inputs.nodes.new_empty(0) if gradient is None else gradient for gradient in found)
 
 
 def _definition(_projected: Tensor, pooled: Tensor, _degrees: Tensor, *arguments: Any) -> Tensor:
-    inputs, edges, activation, aggr, dtype = _parse(arguments)
+    inputs, edges, form, aggr, dtype = _parse(arguments)
     winners = pooled[:, : inputs.w2.shape[0]] if aggr == "max" else None
-    return definition.edge_mlp(inputs, edges, activation, aggr, winners).to(dtype)
+    return definition.edge_mlp(inputs, edges, form, aggr, winners).to(dtype)
 
 
 edge_mlp = register(
     "edge_mlp",
     inputs="Tensor nodes, Tensor? edge_feats, Tensor w1, Tensor? b1, Tensor w2, Tensor? b2",
     constants="Tensor sources, Tensor targets, Tensor? order, Tensor? offsets",
-    options="str activation, float negative_slope, str aggr, ScalarType? autocast",
+    options="str activation, float negative_slope, bool differences, str aggr, "
+    "ScalarType? autocast",
     outputs=["out"],
     # `pooled` holds the winners of a maximum, or else each node's mean activations.
     side_outputs=["projected", "pooled", "degrees"],

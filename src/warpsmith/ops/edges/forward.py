@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.edges.plan import Planner
-from warpsmith.ops.edges.problem import Problem, wide_product
+from warpsmith.ops.edges.problem import Number, Problem, wide_product
 from warpsmith.runtime.plan import ceil_div
 
 
@@ -13,40 +13,36 @@ def sums(problem: Problem, mean: bool) -> tuple[Tensor, Tensor, Tensor]:
 
     A sum is a mean times the degree. Means don't overflow in float16, and take b2 once.
     """
-    _, _, _, _, w2, b2 = problem.inputs
     count, width, offsets = problem.count, problem.widths.hidden, problem.edges.offsets
     assert offsets is not None
-    loaded = problem.load(Planner.sums)
+    loaded, out_dim = problem.load(Planner.sums), problem.inputs.w2.shape[0]
     runs = ceil_div(problem.edge_count, loaded.plan.run_length(problem.edge_count))
-    pieces = problem.zeros(count + runs + 1, width)
-    means, degrees = problem.empty(count, width), problem.empty(count, 1, dtype=torch.float32)
-    problem.launch(loaded, pieces, pieces[-1], offsets.contiguous(), means, degrees)
-    bias = b2 if b2 is None else b2.to(problem.dtype)
-    out = torch.nn.functional.linear(means, problem.out_weight(len(w2)), bias)
-    return out.mul_(multiples(degrees, mean)), means, degrees
-
-
-def multiples(degrees: Tensor, mean: bool) -> Tensor:
-    """How many times each node's output holds its mean message."""
-    return degrees.clamp_max(1) if mean else degrees
+    pieces = problem.empty(count + runs + 1, width, dtype=torch.float32)
+    bias = None if problem.inputs.b2 is None else problem.empty(out_dim)
+    problem.prepare(pieces, fuses_out=False, out_bias=bias)
+    means = problem.empty(count, width)
+    degrees, multiples = (problem.empty(count, 1, dtype=torch.float32) for _ in range(2))
+    results = (means, degrees, multiples)
+    problem.launch(loaded, pieces, pieces[-1], offsets.contiguous(), *results, Number(mean))
+    out = torch.nn.functional.linear(means, problem.out_weight[:out_dim], bias)
+    return out.mul_(multiples), means, degrees
 
 
 def maxima(problem: Problem) -> tuple[Tensor, Tensor]:
     """The output, and the place in the list of each element's edge, (N, padded D_out)."""
     count, widths = problem.count, problem.widths
-    keys = problem.zeros(count + 1, widths.out, dtype=torch.int64)
-    stray = keys[-1]
-    out = problem.empty(count, len(problem.inputs.w2))
+    keys = problem.empty(count + 1, widths.out, dtype=torch.int64)
+    problem.prepare(keys, fuses_out=widths.fuses_out)
+    stray, maximize = keys[-1], problem.load(Planner.maxima, widths.fuses_out)
+    out = problem.empty(count, problem.inputs.w2.shape[0])
     winners = problem.empty(count, widths.out, dtype=torch.int32)
     if widths.fuses_out:
-        problem.launch(problem.load(Planner.maxima), keys, stray, None, out, winners)
+        problem.launch(maximize, keys, stray, None, out, winners)
         return out, winners
-    expand, maximize = problem.load(Planner.expand), problem.load(Planner.maxima_of_messages)
-    weight = problem.out_weight(widths.out).T
     for chunk in problem.chunks(widths.hidden * problem.dtype.itemsize + 4 * widths.out):
-        activations = problem.empty(len(chunk), widths.hidden)
-        problem.launch(expand, activations, chunk=chunk)
-        problem.launch(maximize, keys, stray, wide_product(activations, weight), chunk=chunk)
-        del activations  # Before the next chunk's are made.
+        rows = problem.empty(len(chunk), widths.hidden)
+        problem.launch(problem.load(Planner.expand), rows, chunk=chunk)
+        problem.launch(maximize, keys, stray, wide_product(rows, problem.out_weight.T), chunk=chunk)
+        del rows  # Before the next chunk's are made.
     problem.launch(problem.load(Planner.finish_maxima), keys, stray, None, out, winners)
     return out, winners

@@ -1,7 +1,6 @@
 """Launch plans of the kernels on edge lists. They depend on the layers alone: in a model's training
 every batch has another number of nodes and edges, and none needs a new plan."""
 
-import functools
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Self
@@ -12,7 +11,6 @@ from warpsmith.ops.device.operand import operand
 from warpsmith.runtime.gpu import Gpu
 from warpsmith.runtime.plan import (
     WARP,
-    Fields,
     KernelInstance,
     Launch,
     Plan,
@@ -28,13 +26,15 @@ BLOCK = 16  # The side of a tensor-core product.
 SLICE_UNITS = 32
 WARPS = 4
 WARP_RUNS = 8
-TILE_EDGES = 4  # Of one run.
+TILE_EDGES = 2  # Of one run.
 LONGEST_RUN = 64  # Short runs keep the GPU on one stretch of the list, whose nodes stay in L2.
 MOST_PART_BLOCKS = 4  # Of dimensions, whose maxima one warp keeps.
 MOST_FUSED_OUT = 128  # Beyond these widths a weight's gradient does not fit in registers.
 MOST_FUSED_PAIR = 32
-FINISH_THREADS = 256
-FINISH_BLOCKS_PER_SM = 8
+MOST_COORDINATES = 32
+SPREAD_THREADS = 256
+SPREAD_BLOCKS_PER_SM = 4
+MOST_STRIPES = 256  # As in rows.cuh.
 
 
 class Widths(NamedTuple):
@@ -58,20 +58,33 @@ class Widths(NamedTuple):
         return self.pair <= MOST_FUSED_PAIR
 
 
-class Kind(NamedTuple):
-    """What a plan must know beside the weights."""
+class Form(NamedTuple):
+    """What the layers compute."""
 
-    dtype: torch.dtype
     activation: str
-    negative_slope: float
-    index_dtype: torch.dtype
-    pair_dim: int
-    feature_dtype: torch.dtype | None
-    packed_features: bool
+    negative_slope: float = 0.0
+    differences: bool = False
+    """Whether w1 takes `[target, source − target]`, as in EdgeConv."""
+
+
+class Layouts(NamedTuple):
+    """The tensors of a call, with no rows where their number depends on the graph."""
+
+    nodes: View
+    edge_feats: View | None
+    w1: View
+    b1: View | None
+    w2: View
+    b2: View | None
+    sources: View
+    targets: View
+    grad: View | None
 
 
 @dataclass(frozen=True, kw_only=True)
-class EdgePlan(Plan):
+class Walk(Plan):
+    """A plan whose first kernel walks the edges."""
+
     runs: int
     """That the GPU walks at once."""
 
@@ -81,112 +94,106 @@ class EdgePlan(Plan):
         return round_up(ceil_div(edges, self.runs * waves), TILE_EDGES)
 
 
-@dataclass
 class Planner:
-    gpu: Gpu
-    w1: View
-    b1: View | None
-    w2: View
-    b2: View | None
-    kind: Kind
+    """`dtype` is that of the products' operands."""
 
-    def sums(self) -> EdgePlan:
-        walk = self._walk("sums.cu", "sum_runs", blocks_per_sm=4 if self.kind.pair_dim else 6)
-        return self._plan(self._prepare(), walk, self._finish("sums.cu", "finish_sums"))
+    def __init__(self, gpu: Gpu, layouts: Layouts, form: Form, dtype: torch.dtype) -> None:
+        self.gpu, self.layouts, self.form, self.dtype = gpu, layouts, form, dtype
+        nodes, features, w1, _, w2, _, sources, targets, grad = layouts
+        dim, self.pair_dim = nodes.shape[1], features.shape[1] if features else 0
+        self.widths = hidden, pair, out = Widths.of(w1.shape[0], self.pair_dim, w2.shape[0])
+        # Few features may be coordinates, of which the layer takes differences. They keep their
+        # bits under autocast, at little cost.
+        precise = dim <= MOST_COORDINATES and nodes.dtype == torch.float32
+        self.node_dtype = torch.float32 if precise else dtype
+        # `Weights` of tiles.cuh.
+        elements = hidden * (2 * pair + out * self.widths.fuses_out)
+        self.weight_bytes = 4 * hidden + elements * (8 if dtype == torch.float32 else 2)
+        self._shape = (
+            (dim, w1.shape[0], self.pair_dim, w2.shape[0]),
+            tuple(width // BLOCK for width in self.widths),
+            *map(operand, (*layouts[:6], grad)),
+            (sources.strides[0], targets.strides[0], form.differences, form.negative_slope),
+        )
 
-    def maxima(self) -> EdgePlan:
-        prepare = self._prepare(second_layer=True)
-        return self._plan(prepare, self._maximize(fused=True), *self.finish_maxima().launches)
+    def prepare(self, fuses_out: bool) -> Plan:
+        backward = self.layouts.grad is not None
+        name = instance("prepare", self.dtype, self.node_dtype, backward, fuses_out)
+        return Plan((self._spread("prepare.cu", name),))
 
-    def expand(self) -> EdgePlan:
-        return self._plan(self._prepare(), self._walk("expand.cu", "expand_runs", blocks_per_sm=4))
+    def sums(self) -> Walk:
+        finish = self._spread("sums.cu", instance("finish_sums", self.dtype))
+        return self._walk("sums.cu", "sum_runs", (), blocks_per_sm=4, then=(finish,))
 
-    def maxima_of_messages(self) -> EdgePlan:
-        walk = self._maximize(fused=False)
-        return EdgePlan((walk.launch,), runs=walk.runs)
+    def maxima(self, fused: bool) -> Walk:
+        blocks = _part_blocks(self.layouts.w2.shape[0])
+        parts = self.widths.out // (BLOCK * blocks)
+        then = self.finish_maxima().launches if fused else ()
+        blocks_per_sm = 2 if fused and self.dtype == torch.float32 else 3
+        return self._walk(
+            "maxima.cu", "maximize_runs", (blocks, fused), blocks_per_sm, parts, then=then
+        )
 
-    def finish_maxima(self) -> EdgePlan:
-        return EdgePlan((self._finish("maxima.cu", "finish_maxima"),), runs=1)
+    def finish_maxima(self) -> Plan:
+        return Plan((self._spread("maxima.cu", instance("finish_maxima", self.dtype)),))
 
-    def backward(self, fuses_out: bool, fuses_pair: bool) -> EdgePlan:
-        held = (self._widths.out // BLOCK * fuses_out, self._widths.pair // BLOCK * fuses_pair)
+    def expand(self) -> Walk:
+        return self._walk("expand.cu", "expand_runs", (), blocks_per_sm=4)
+
+    def backward(self, fuses_out: bool, fuses_pair: bool) -> Walk:
+        held = (self.widths.out // BLOCK * fuses_out, self.widths.pair // BLOCK * fuses_pair)
         # `Scratch` of backward.cu.
         floats = sum(
             BLOCK * (BLOCK * blocks + SLICE_UNITS + 16) if blocks else 4 for blocks in held
         )
-        registers = 96 + 16 * sum(held) + 32 * any(held) * (self.kind.dtype == torch.float32)
-        walk = self._walk(
+        registers = 104 + 16 * sum(held) + 32 * any(held) * (self.dtype == torch.float32)
+        return self._walk(
             "backward.cu",
             "differentiate_runs",
-            *held,
-            self.gpu.hopper,
+            (*held, self.gpu.hopper),
             blocks_per_sm=max(2, 512 // registers),
             shared_bytes=4 * floats * WARPS,
         )
-        return self._plan(self._prepare(backward=True, second_layer=fuses_out), walk)
 
-    class _Walk(NamedTuple):
-        launch: Launch
-        runs: int
+    def narrow_nodes(self) -> Plan:
+        return Plan((self._spread("gradients.cu", instance("narrow_nodes", self.node_dtype)),))
 
-    @functools.cached_property
-    def _widths(self) -> Widths:
-        return Widths.of(self.w1.shape[0], self.kind.pair_dim, self.w2.shape[0])
-
-    @functools.cached_property
-    def _shape(self) -> Fields:
-        (hidden, inputs), pair_dim = self.w1.shape, self.kind.pair_dim
-        return (
-            ((inputs - pair_dim) // 2, hidden, pair_dim, self.w2.shape[0]),
-            tuple(width // BLOCK for width in self._widths),
-            *map(operand, (self.w1, self.b1, self.w2, self.b2)),
-            self.kind.negative_slope,
-        )
-
-    def _plan(self, prepare: Launch, walk: _Walk, *others: Launch) -> EdgePlan:
-        """With the workspace that `Weights` of tiles.cuh describes."""
-        hidden, pair, out = self._widths
-        element_bytes = 8 if self.kind.dtype == torch.float32 else 2
-        weights = hidden * (2 * pair + out * self._widths.fuses_out) * element_bytes
-        return EdgePlan((prepare, walk.launch, *others), 4 * hidden + weights, runs=walk.runs)
-
-    def _prepare(self, backward: bool = False, second_layer: bool = False) -> Launch:
-        hidden, pair, out = self._widths
-        warps = hidden // BLOCK * max(pair // BLOCK, out // BLOCK * second_layer, 1)
-        name = instance("prepare", self.kind.dtype, backward, second_layer)
-        kernel = KernelInstance(_FOLDER / "prepare.cu", name)
-        return Launch(kernel, ceil_div(warps, WARPS), (WARPS * WARP, 1), self._shape)
-
-    def _maximize(self, fused: bool) -> _Walk:
-        blocks = _part_blocks(self.w2.shape[0])
-        parts = self._widths.out // (BLOCK * blocks)
-        return self._walk(
-            "maxima.cu", "maximize_runs", 1, blocks, fused, blocks_per_sm=3, parts=parts
-        )
+    def finish_weights(self) -> Plan:
+        return Plan((self._spread("gradients.cu", "finish_weights"),))
 
     def _walk(
         self,
         source: str,
         name: str,
-        *arguments: int,
+        arguments: tuple[int, ...],
         blocks_per_sm: int,
         parts: int = 0,
         shared_bytes: int = 0,
-    ) -> _Walk:
+        then: tuple[Launch, ...] = (),
+    ) -> Walk:
         """One wave of blocks. A team has a warp for each of `parts`, or else for each slice."""
-        dtype, activation, _, index_dtype, _, feature_dtype, packed = self.kind
-        function = activation.title().replace("_", "")
-        types = instance("Types", dtype, function, index_dtype, feature_dtype or "void", packed)
-        parts = parts or self._widths.hidden // SLICE_UNITS
+        features = self.layouts.edge_feats if self.pair_dim else None
+        types = instance(
+            "Types",
+            self.dtype,
+            self.form.activation.title().replace("_", ""),
+            self.layouts.targets.dtype,
+            features.dtype if features else "void",
+            features is not None and self.pair_dim % 4 == 0 and features.is_aligned(4),
+        )
+        parts = parts or self.widths.hidden // SLICE_UNITS
         blocks_per_sm = min(blocks_per_sm, self.gpu.shared_bytes // (shared_bytes + 1024))
         blocks = max(self.gpu.sms * blocks_per_sm, ceil_div(parts, WARPS))
         kernel = KernelInstance(_FOLDER / source, instance(name, types, *arguments, blocks_per_sm))
         launch = Launch(kernel, blocks, (WARPS * WARP, 1), self._shape, shared_bytes)
-        return self._Walk(launch, blocks * WARPS // parts * WARP_RUNS)
+        return Walk((launch, *then), runs=blocks * WARPS // parts * WARP_RUNS)
 
-    def _finish(self, source: str, name: str) -> Launch:
-        kernel = KernelInstance(_FOLDER / source, instance(name, self.kind.dtype))
-        return Launch(kernel, self.gpu.sms * FINISH_BLOCKS_PER_SM, (FINISH_THREADS, 1), self._shape)
+    def _spread(self, source: str, name: str) -> Launch:
+        """For a kernel whose blocks loop over its work."""
+        blocks = self.gpu.sms * SPREAD_BLOCKS_PER_SM
+        return Launch(
+            KernelInstance(_FOLDER / source, name), blocks, (SPREAD_THREADS, 1), self._shape
+        )
 
 
 def _part_blocks(out_dim: int) -> int:

@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.core.registration import Pass, gradients_like, register
-from warpsmith.ops.edges import backward, problem
+from warpsmith.ops.edges import problem
+from warpsmith.ops.edges.backward import Backward
 from warpsmith.ops.edges.modes import without_autocast
+from warpsmith.ops.edges.plan import Form
 from warpsmith.ops.pairwise_readout import definition
 from warpsmith.ops.pairwise_readout.plan import Inputs, has_few_edges, plan_backward, plan_forward
 from warpsmith.runtime.loaded_plan import planned
@@ -57,7 +59,11 @@ def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) ->
         grad, pooled.reshape(-1, dim), norm_weight.float(), eps
     )
     wanted = {name for name, needed in zip(Inputs._fields, needs, strict=True) if needed}
-    through = _through_edges if has_few_edges(count, dim, len(w1)) else _through_winners
+    through = (
+        _through_edges
+        if has_few_edges(count, dim, len(w1), autocast or nodes.dtype)
+        else _through_winners
+    )
     with without_autocast(nodes):
         found = through(inputs, autocast, winners, grad_pooled, grad, wanted)
     found |= {"norm_weight": grad_norm_weight, "norm_bias": grad_norm_bias}
@@ -121,7 +127,7 @@ def _through_edges(
 ) -> dict[str, Any]:
     """Work for each pair of nodes, on the kernels for edge lists."""
     nodes, pair_feats, edge_mask, *layers, _, _ = inputs
-    graphs, count, _ = nodes.shape
+    graphs, count, dim = nodes.shape
     ids = torch.arange(graphs * count, dtype=torch.int32, device=nodes.device).view(-1, 1)
     sources, targets = torch.broadcast_tensors(
         ids.view(graphs, 1, count), ids.view(graphs, count, 1)
@@ -131,13 +137,15 @@ def _through_edges(
     listed = problem.Problem(
         problem.Inputs(nodes.flatten(0, 1), pair_feats.flatten(0, 2), *layers),
         problem.Edges(sources.flatten(), targets.flatten()),
-        problem.Activation("silu"),
+        Form("silu"),
         autocast or nodes.dtype,
+        grad_pooled,
     )
     places = winners.add(ids, alpha=count).masked_fill_(winners < 0, -1)
-    places = problem.padded(places, (len(places), listed.widths.out), torch.int32)
+    if padding := listed.widths.out - dim:
+        places = torch.nn.functional.pad(places, (0, padding))
     names = ("nodes", "pair_feats", "w1", "b1", "w2", "b2")
-    gradients = backward.of_maxima(listed, grad_pooled, places, [name in wanted for name in names])
+    gradients = Backward(listed, [name in wanted for name in names], None).of_maxima(places)
     found: dict[str, Any] = dict(zip(names, gradients, strict=True))
     if "nodes" in wanted:
         found["nodes"] += grad

@@ -248,9 +248,10 @@ def _per_block_launch(
     return Launch(kernel, problem.all_nodes, (warps * WARP, 1), problem.shape(eps), shared_bytes)
 
 
-def has_few_edges(count: int, dim: int, hidden: int) -> bool:
-    """Whether the backward pass is faster on a node's `count` edges than on its `dim` winners."""
-    return hidden > 0 and dim > MOST_WINNER_DIM and 2 * count <= dim
+def has_few_edges(count: int, dim: int, hidden: int, dtype: torch.dtype) -> bool:
+    """Whether the backward pass is faster on a node's `count` edges than on its `dim` winners. On
+    an H100 an edge costs as much as two winners in 16 bits, and as four in float32."""
+    return hidden > 0 and dim > MOST_WINNER_DIM and dtype.itemsize * count <= dim
 
 
 def plan_backward(gpu: Gpu, *arguments: Any) -> BackwardPlan:

@@ -9,8 +9,7 @@ struct Tensors {
   Inputs in;
   const void* grad;      // of the maxima (N, padded D_out), or else da (N or end − first, padded H)
   const int* winners;    // for the former
-  const float* degrees;  // for a mean
-  i64 grad_is_by_edge;
+  const float* degrees;  // for a sum or a mean, whose da is that of the node's mean
   // The gradients, zeroed. Each may be null.
   float* grad_projected;     // (N, 2, padded H)
   float* grad_w2;            // (padded D_out, padded H)
@@ -125,8 +124,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
   int target = -1;
   Quad down[2];
 
-  walker.walk<Types, 2>(in, nullptr, [&](const Edge* edges) {
-    Tile hidden[1][2], dh[2];
+  walker.walk<Types>(in, shape, nullptr, [&](const Edge* edges) {
+    Tile hidden[2], dh[2];
     first_layer<Types>(in, shape, edges, slice, hidden);
     if constexpr (kOutBlocks > 0) {
       const uint4* const weights = Weights<T>(in, shape).out;
@@ -144,7 +143,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
     } else {
       UNROLL for (int r = 0; r < 2; ++r) {
         const Edge& edge = edges[r];
-        const i64 row = tensors.grad_is_by_edge ? edge.place - in.first : edge.target;
+        const i64 row = tensors.degrees ? edge.target : edge.place - in.first;
         const bool divides = tensors.degrees && edge.exists();
         const float share = ptx::reciprocal(divides ? __ldg(tensors.degrees + row) : 1.0f);
         UNROLL for (int b = 0; b < 2; ++b) {
@@ -155,8 +154,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
     }
     UNROLL for (int at = 0; at < 16; ++at) {
       const int b = at / 8, r = at / 4 % 2, i = at % 4;
-      const Activated a = Types::Activation::at(hidden[0][b].at(r, i), shape.leak);
-      hidden[0][b].at(r, i) = a.value;
+      const Activated a = Types::Activation::at(hidden[b].at(r, i), shape.leak);
+      hidden[b].at(r, i) = a.value;
       dh[b].at(r, i) *= a.slope;
     }
 
@@ -166,7 +165,10 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
         T* const to = static_cast<T*>(tensors.grad_hidden) + (edge.place - in.first) * width + unit;
         UNROLL for (int b = 0; b < 2; ++b) store_four(to + 16 * b, dh[b].row(r));
       }
-      if (!tensors.grad_projected || !edge.exists()) continue;
+      // Most edges of a hub win nothing, and their atomics would form a queue.
+      u32 bits = 0;
+      UNROLL for (int at = 0; at < 8; ++at) bits |= __float_as_uint(dh[at / 4].at(r, at % 4));
+      if (!tensors.grad_projected || !edge.exists() || bits << 1 == 0) continue;
       add_to_node(edge.source, 1, dh[0].row(r), dh[1].row(r));
       if (edge.target != target) {
         add_to_node(target, 0, down[0], down[1]);
@@ -176,7 +178,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
     }
 
     if constexpr (kOutBlocks > 0) {
-      if (tensors.grad_w2) dw2.add(hidden[0]);
+      if (tensors.grad_w2) dw2.add(hidden);
     }
     if constexpr (kPairBlocks > 0) {
       if (tensors.grad_pair_weights) {

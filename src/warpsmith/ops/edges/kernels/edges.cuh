@@ -2,7 +2,7 @@
 //
 // Work is shared out by edges, never by nodes, so degrees don't matter: every tile is full, and a
 // node with a million edges is spread over the GPU. The list is cut into runs of equal length. The
-// four lanes 4g to 4g + 3 walk one run, and own the rows g, g + 8, ... of the warp's tiles. So
+// four lanes 4g to 4g + 3 walk one run, and own the rows g and g + 8 of the warp's tiles. So
 // neighbouring edges meet in one lane's registers, and are combined until their target changes.
 #pragma once
 
@@ -17,19 +17,20 @@ constexpr int kSliceUnits = 32;  // hidden units that a warp has in registers at
 
 // Whatever depends on the graph's size travels with the pointers, so one plan serves every graph.
 struct Inputs {
-  char* workspace;
-  const void *w1, *b1, *w2, *b2;
-  const float* projected;  // (N, 2, padded H): a node's term as a target, and then as a source
-  const void *sources, *targets, *features;
+  char* unused_workspace;
+  char* weights;  // laid out, as `Weights` of tiles.cuh has them
+  const void *node_feats, *features, *w1, *b1, *w2, *b2, *sources, *targets;
   const i64* order;  // each edge's row of `features`, or null if that is its place in the list
-  i64 source_stride, target_stride, feature_strides[2];
+  const float* projected;      // (N, 2, padded H): a node's term as a target, and then as a source
   i64 nodes, first, end, run;  // the launch takes the edges from `first` to `end`
 };
 
 struct Shape {
   i64 dim, hidden, pair_dim, out_dim;          // D, H, P, D_out
   i64 hidden_blocks, pair_blocks, out_blocks;  // of 16, after padding
-  Operand w1, b1, w2, b2;
+  Operand node, feature, w1, b1, w2, b2, grad;
+  i64 source_stride, target_stride;
+  i64 differences;  // whether w1 takes the source minus the target, and not the source
   float leak;
 
   __device__ int width() const { return int(hidden_blocks) * 16; }
@@ -76,10 +77,10 @@ struct Walker {
     return team >= teams || in.first + team * kWarpRuns * in.run >= in.end;
   }
 
-  // Calls visit(edges) with kEdges neighbouring edges of the lane's run at a time. An index out of
+  // Calls visit(edges) with two neighbouring edges of the lane's run at a time. An index out of
   // range sets `*stray`, unless that is null.
-  template <class Types, int kEdges, class Visit>
-  __device__ void walk(const Inputs& in, int* stray, Visit visit) const {
+  template <class Types, class Visit>
+  __device__ void walk(const Inputs& in, const Shape& shape, int* stray, Visit visit) const {
     using Index = typename Types::Index;
     const int run = in.run;
     const i64 stride = teams * kWarpRuns * in.run;
@@ -88,28 +89,28 @@ struct Walker {
       const u32 begin = first + lane_group() * run;
       const int length = min(in.end - begin, in.run);
       // The indices are read a tile ahead, since all other loads wait for them.
-      Index sources[kEdges] = {}, targets[kEdges] = {};
-      u32 rows[kEdges] = {};
+      Index sources[2] = {}, targets[2] = {};
+      u32 rows[2] = {};
       const auto fetch = [&](int step) {
-        UNROLL for (int r = 0; r < kEdges; ++r) {
+        UNROLL for (int r = 0; r < 2; ++r) {
           if (step + r >= length) continue;
           const u32 place = begin + step + r;
-          sources[r] = __ldg(static_cast<const Index*>(in.sources) + place * in.source_stride);
-          targets[r] = __ldg(static_cast<const Index*>(in.targets) + place * in.target_stride);
+          sources[r] = __ldg(static_cast<const Index*>(in.sources) + place * shape.source_stride);
+          targets[r] = __ldg(static_cast<const Index*>(in.targets) + place * shape.target_stride);
           rows[r] = Types::kHasFeatures && in.order ? __ldg(in.order + place) : place;
         }
       };
       fetch(0);
-      NO_UNROLL for (int step = 0; step < run; step += kEdges) {
-        Edge edges[kEdges];
-        UNROLL for (int r = 0; r < kEdges; ++r) {
+      NO_UNROLL for (int step = 0; step < run; step += 2) {
+        Edge edges[2];
+        UNROLL for (int r = 0; r < 2; ++r) {
           const bool listed = step + r < length;
           const bool inside = u64(sources[r]) < u64(in.nodes) && u64(targets[r]) < u64(in.nodes);
           if (listed && !inside && stray) *stray = 1;
           edges[r] = {int(sources[r]), listed && inside ? int(targets[r]) : -1, begin + step + r,
                       rows[r], step + r == 0};
         }
-        fetch(step + kEdges);
+        fetch(step + 2);
         visit(edges);
       }
     }

@@ -19,15 +19,15 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
   const Walker walker(shape.slices());
   if (walker.is_idle(in)) return;
   const int unit = walker.part * kSliceUnits + lane_column();
-  walker.walk<Types, 2>(in, nullptr, [&](const Edge* edges) {
-    Tile tiles[1][2];
+  walker.walk<Types>(in, shape, nullptr, [&](const Edge* edges) {
+    Tile tiles[2];
     activations<Types>(in, shape, edges, walker.part, tiles);
     UNROLL for (int at = 0; at < 4; ++at) {
       const int r = at / 2, b = at % 2, column = unit + 16 * b;
       if (edges[r].place >= in.end) continue;
       const i64 row = edges[r].place - in.first;
       store_four(static_cast<T*>(tensors.activations) + row * shape.width() + column,
-                 tiles[0][b].row(r));
+                 tiles[b].row(r));
       if (!tensors.grad) continue;
       NO_UNROLL for (int d = column; d < shape.out_width(); d += shape.width()) {
         const auto* const grad = static_cast<const T*>(tensors.grad);

@@ -30,31 +30,32 @@ __device__ inline Best<true> from_key(u64 key) {
   return {__uint_as_float(bits ^ (u32(int(~bits) >> 31) | 0x80000000u)), int(~u32(key))};
 }
 
-// The messages of kTiles tiles in kBlocks blocks of dimensions, without b2. The hidden layer exists
+// The messages of a tile in kBlocks blocks of dimensions, without b2. The hidden layer exists
 // only in registers, a slice at a time.
-template <class Types, int kTiles, int kBlocks>
+template <class Types, int kBlocks>
 __device__ void find_messages(const Inputs& in, const Shape& shape, const Edge* edges,
-                              int first_block, Tile (&messages)[kTiles][kBlocks]) {
+                              int first_block, Tile (&messages)[kBlocks]) {
   using T = typename Types::T;
   const uint4* const weights = Weights<T>(in, shape).out;
   const int depth = shape.hidden_blocks;
   NO_UNROLL for (int slice = 0; slice < shape.slices(); ++slice) {
-    Tile hidden[kTiles][2];
+    Tile hidden[2];
     activations<Types>(in, shape, edges, slice, hidden);
     UNROLL for (int b = 0; b < 2; ++b) {
-      typename Mma<T>::A a[kTiles];
-      UNROLL for (int m = 0; m < kTiles; ++m) a[m] = hidden[m][b].template operand<T>();
+      const auto a = hidden[b].operand<T>();
       UNROLL for (int n = 0; n < kBlocks; ++n) {
-        const auto w = WeightBlock<T>::load(weights, (first_block + n) * depth + 2 * slice + b);
-        UNROLL for (int m = 0; m < kTiles; ++m) messages[m][n].add_product(a[m], w);
+        const int index = (first_block + n) * depth + 2 * slice + b;
+        messages[n].add_product(a, WeightBlock<T>::load(weights, index));
       }
     }
   }
 }
 
+constexpr u32 kFewEdges = 8;
+
 // A warp has kBlocks blocks of dimensions. It makes their messages if kFused, and reads them if
 // not.
-template <class Types, int kTiles, int kBlocks, bool kFused, int kBlocksPerSm>
+template <class Types, int kBlocks, bool kFused, int kBlocksPerSm>
 __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
     maximize_runs(const Tensors tensors, const Shape shape) {
   const Inputs& in = tensors.in;
@@ -62,35 +63,46 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
   if (walker.is_idle(in)) return;
   const int column = walker.part * kBlocks * 16 + lane_column();
   int target = -1;
+  u32 met = 0;  // edges of the target
   Best<true> best[kBlocks][4];
   const auto flush = [&] {
     if (target < 0) return;
     u64* const keys = tensors.keys + i64(target) * shape.out_width() + key_place(column, 0);
+    // In an unsorted list a hub comes up again and again, and its atomics would form a queue. So
+    // what is no news is dropped. A key that is out of date only lets more through.
+    u32 known[4 * kBlocks] = {};
+    if (met <= kFewEdges) {
+      UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
+        known[at] = reinterpret_cast<const u32*>(keys + key_place(at / 4 * 16, at % 4))[1];
+      }
+    }
     UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
-      atomicMax(keys + key_place(at / 4 * 16, at % 4), to_key(best[at / 4][at % 4]));
+      const u64 key = to_key(best[at / 4][at % 4]);
+      if (u32(key >> 32) >= known[at]) atomicMax(keys + key_place(at / 4 * 16, at % 4), key);
     }
   };
-  walker.walk<Types, 2 * kTiles>(in, tensors.stray, [&](const Edge* edges) {
-    Tile messages[kTiles][kBlocks];
+  walker.walk<Types>(in, shape, tensors.stray, [&](const Edge* edges) {
+    Tile messages[kBlocks];
     if constexpr (kFused) {
       find_messages<Types>(in, shape, edges, walker.part * kBlocks, messages);
     } else {
-      UNROLL for (int at = 0; at < 2 * kTiles * kBlocks; ++at) {
+      UNROLL for (int at = 0; at < 2 * kBlocks; ++at) {
         const int r = at / kBlocks, n = at % kBlocks;
         const float* const row = tensors.messages + (edges[r].place - in.first) * shape.out_width();
-        messages[r / 2][n].set_row(r % 2, load_four(row + column + 16 * n, edges[r].exists()));
+        messages[n].set_row(r, load_four(row + column + 16 * n, edges[r].exists()));
       }
     }
-    UNROLL for (int r = 0; r < 2 * kTiles; ++r) {
+    UNROLL for (int r = 0; r < 2; ++r) {
       if (edges[r].target != target) {
         flush();
-        target = edges[r].target;
+        target = edges[r].target, met = 0;
         UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
           best[at / 4][at % 4] = {-kInfinity, int(edges[r].place)};
         }
       }
+      ++met;
       UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
-        best[at / 4][at % 4].meet(messages[r / 2][at / 4].at(r % 2, at % 4), edges[r].place);
+        best[at / 4][at % 4].meet(messages[at / 4].at(r, at % 4), edges[r].place);
       }
     }
   });

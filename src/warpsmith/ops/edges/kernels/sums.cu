@@ -10,8 +10,10 @@ struct Tensors {
   float* pieces;  // (N + runs, padded H), zeroed
   int* stray;     // zeroed
   const int* offsets;
-  void* means;     // (N, padded H)
-  float* degrees;  // (N), or NaN throughout if an index was out of range
+  void* means;       // (N, padded H)
+  float* degrees;    // (N)
+  float* multiples;  // (N), of the mean message, or NaN if an index was out of range
+  i64 averages;
 };
 
 template <class Types, int kBlocksPerSm>
@@ -30,8 +32,8 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
       sums[b] = {};
     }
   };
-  walker.walk<Types, 2>(in, tensors.stray, [&](const Edge* edges) {
-    Tile tiles[1][2];
+  walker.walk<Types>(in, shape, tensors.stray, [&](const Edge* edges) {
+    Tile tiles[2];
     activations<Types>(in, shape, edges, walker.part, tiles);
     UNROLL for (int r = 0; r < 2; ++r) {
       if (edges[r].opens_run || edges[r].target != target) {
@@ -39,13 +41,14 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
         target = edges[r].target;
         row = edges[r].opens_run ? u32(in.nodes) + edges[r].place / u32(in.run) : target;
       }
-      UNROLL for (int b = 0; b < 2; ++b) sums[b] += tiles[0][b].row(r);
+      UNROLL for (int b = 0; b < 2; ++b) sums[b] += tiles[b].row(r);
     }
   });
   flush();
 }
 
 constexpr int kQuads = kSliceUnits / 4;
+constexpr int kBatch = 8;        // loads in flight
 constexpr int kMostPieces = 16;  // that one thread adds up
 
 // A block takes a slice of 32 nodes at a time, with a thread for every four units. All its threads
@@ -62,8 +65,13 @@ __global__ void __launch_bounds__(kWarp* kQuads)
     const int unit = item % slices * kSliceUnits + 4 * quad;
     const auto add_pieces = [&](u32 first, u32 end, int step) {
       Quad sum;
-      _Pragma("unroll 4") for (u32 run = first; run < end; run += step) {
-        sum += load_four(tensors.pieces + (in.nodes + run) * width + unit);
+      NO_UNROLL for (; first < end; first += kBatch * step) {
+        Quad pieces[kBatch];
+        UNROLL for (int i = 0; i < kBatch; ++i) {
+          const u32 run = first + i * step;
+          pieces[i] = load_four(tensors.pieces + (in.nodes + run) * width + unit, run < end);
+        }
+        UNROLL for (const Quad& piece : pieces) sum += piece;
       }
       return sum;
     };
@@ -93,6 +101,8 @@ __global__ void __launch_bounds__(kWarp* kQuads)
     if (node >= in.nodes) continue;
     UNROLL for (float& element : sum.at) element /= max(degree, 1u);
     store_four(static_cast<T*>(tensors.means) + node * width + unit, sum);
-    if (unit == 0) tensors.degrees[node] = *tensors.stray ? kNaN : degree;
+    if (unit > 0) continue;
+    tensors.degrees[node] = degree;
+    tensors.multiples[node] = *tensors.stray ? kNaN : tensors.averages ? degree > 0 : degree;
   }
 }

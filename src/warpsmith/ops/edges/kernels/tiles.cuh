@@ -48,7 +48,7 @@ struct Tile {
   }
 };
 
-// The workspace, as prepare.cu fills it: b1 in float32, and then three matrices in blocks of
+// As prepare.cu lays them out: b1 in float32, and then three matrices in blocks of
 // [columns][terms]. Those are Wp, Wp for the backward pass, and w2 for the pass at hand.
 template <class T>
 struct Weights {
@@ -57,7 +57,7 @@ struct Weights {
 
   __device__ Weights(const Inputs& in, const Shape& shape) {
     const i64 pair_size = shape.hidden_blocks * shape.pair_blocks * WeightBlock<T>::kSize;
-    bias = reinterpret_cast<float*>(in.workspace);
+    bias = reinterpret_cast<float*>(in.weights);
     pair = reinterpret_cast<uint4*>(bias + shape.width()) + threadIdx.x % kWarp;
     pair_transposed = pair + pair_size;
     out = pair_transposed + pair_size;
@@ -67,16 +67,16 @@ struct Weights {
 template <class Types>
 __device__ Quad load_features(const Inputs& in, const Shape& shape, const Edge& edge, int block) {
   const auto* const features = static_cast<const typename Types::Feature*>(in.features);
-  return load_quad<Types::kPacked>(features + edge.row * in.feature_strides[0],
+  return load_quad<Types::kPacked>(features + edge.row * shape.feature.row_stride,
                                    block * 16 + lane_column(), edge.exists() ? shape.pair_dim : 0,
-                                   in.feature_strides[1]);
+                                   shape.feature.column_stride);
 }
 
-// A slice of the hidden layer, before its activation, for the lane's 2 · kTiles edges. Where an
+// A slice of the hidden layer, before its activation, for the lane's two edges. Where an
 // edge does not exist it is b1.
-template <class Types, int kTiles>
+template <class Types>
 __device__ void first_layer(const Inputs& in, const Shape& shape, const Edge* edges, int slice,
-                            Tile (&hidden)[kTiles][2]) {
+                            Tile (&hidden)[2]) {
   using T = typename Types::T;
   const Weights<T> weights(in, shape);
   const int width = shape.width();
@@ -84,37 +84,34 @@ __device__ void first_layer(const Inputs& in, const Shape& shape, const Edge* ed
     const int unit = slice * kSliceUnits + 16 * b + lane_column();
     const Quad bias = load_four(weights.bias + unit);
     const float *const own = in.projected + unit, *const other = own + width;
-    UNROLL for (int r = 0; r < 2 * kTiles; ++r) {
+    UNROLL for (int r = 0; r < 2; ++r) {
       const Edge& edge = edges[r];
       Quad sum = load_four(own + i64(edge.target) * (2 * width), edge.exists());
       sum += load_four(other + i64(edge.source) * (2 * width), edge.exists());
       sum += bias;
-      hidden[r / 2][b].set_row(r % 2, sum);
+      hidden[b].set_row(r, sum);
     }
   }
   if constexpr (Types::kHasFeatures) {
     const int pair_blocks = shape.pair_blocks;
     NO_UNROLL for (int block = 0; block < pair_blocks; ++block) {
-      typename Mma<T>::A features[kTiles];
-      UNROLL for (int m = 0; m < kTiles; ++m) {
-        features[m] = Mma<T>::rows(load_features<Types>(in, shape, edges[2 * m], block),
-                                   load_features<Types>(in, shape, edges[2 * m + 1], block));
-      }
+      const auto features = Mma<T>::rows(load_features<Types>(in, shape, edges[0], block),
+                                         load_features<Types>(in, shape, edges[1], block));
       UNROLL for (int b = 0; b < 2; ++b) {
-        const auto w = WeightBlock<T>::load(weights.pair, (2 * slice + b) * pair_blocks + block);
-        UNROLL for (int m = 0; m < kTiles; ++m) hidden[m][b].add_product(features[m], w);
+        const int index = (2 * slice + b) * pair_blocks + block;
+        hidden[b].add_product(features, WeightBlock<T>::load(weights.pair, index));
       }
     }
   }
 }
 
 // The same after the activation.
-template <class Types, int kTiles>
+template <class Types>
 __device__ void activations(const Inputs& in, const Shape& shape, const Edge* edges, int slice,
-                            Tile (&tiles)[kTiles][2]) {
+                            Tile (&tiles)[2]) {
   first_layer<Types>(in, shape, edges, slice, tiles);
-  UNROLL for (int at = 0; at < 16 * kTiles; ++at) {
-    float& h = tiles[at / 16][at / 8 % 2].at(at / 4 % 2, at % 4);
+  UNROLL for (int at = 0; at < 16; ++at) {
+    float& h = tiles[at / 8].at(at / 4 % 2, at % 4);
     h = Types::Activation::at(h, shape.leak).value;
   }
 }
