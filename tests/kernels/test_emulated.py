@@ -9,6 +9,7 @@ import torch
 
 import warpsmith as ws
 from warpsmith.ops.l1_normalize import plan as l1_plan
+from warpsmith.ops.pairwise_readout import plan as readout_plan
 from warpsmith.ops.pairwise_readout.definition import along_winners
 from warpsmith.ops.pairwise_readout.function import winning_edges
 from warpsmith.ops.reduction import heuristics
@@ -357,12 +358,14 @@ READOUTS = [
     ((2, 6, 7, 19, 290), F16, 0.5, "pool_small_graphs"),
     ((1, 7, 520, 3, 20), BF16, 0.7, "pool_small_graphs"),
     ((2, 11, 110, 35, 200), F32, 0.5, "pool_small_graphs"),
-    ((2, 6, 150, 4, 40), F32, 0.5, "pool_small_graphs"),
+    ((2, 6, 150, 35, 40), F32, 0.5, "expand_runs"),
 ]
 
 
 @pytest.mark.parametrize(("sizes", "dtype", "density", "kernel"), READOUTS)
-def test_pairwise_readout(sizes, dtype, density, kernel, emulated):
+def test_pairwise_readout(sizes, dtype, density, kernel, emulated, monkeypatch):
+    if kernel != "expand_runs":
+        monkeypatch.setattr(readout_plan, "MOST_WINNER_DIM", math.inf)
     nodes, pairs, *weights = readout_inputs(*sizes, dtype)
     mask = None
     if density:
@@ -375,7 +378,6 @@ def test_pairwise_readout(sizes, dtype, density, kernel, emulated):
         nodes.double(), pairs.double(), mask, *(w.double() for w in weights)
     )
     assert_close(out, exact, TOLERANCE[dtype])
-    assert kernel in emulated
 
     winners = winning_edges(nodes, pairs, mask, *weights[:4])
     check(
@@ -384,6 +386,7 @@ def test_pairwise_readout(sizes, dtype, density, kernel, emulated):
         reference=lambda *inputs: along_winners(winners, *inputs, eps=1e-5),
         slack=2,
     )
+    assert kernel in emulated
 
 
 def test_16_bit_maxima_are_rounded_after_the_bias(emulated):
@@ -397,7 +400,8 @@ def test_16_bit_maxima_are_rounded_after_the_bias(emulated):
     assert "pool_wgmma" in emulated
 
 
-def test_the_readouts_deterministic_backward_pass_agrees():
+def test_the_readouts_deterministic_backward_pass_agrees(monkeypatch):
+    monkeypatch.setattr(readout_plan, "MOST_WINNER_DIM", math.inf)
     nodes, pairs, *weights = readout_inputs(2, 4, 150, 16, 40, F32)
     out = ws.pairwise_readout(nodes.requires_grad_(), pairs, None, *weights).square().sum()
     (expected,) = torch.autograd.grad(out, nodes, retain_graph=True)
