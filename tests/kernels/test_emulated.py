@@ -358,13 +358,15 @@ READOUTS = [
     ((2, 6, 7, 19, 290), F16, 0.5, "pool_small_graphs"),
     ((1, 7, 520, 3, 20), BF16, 0.7, "pool_small_graphs"),
     ((2, 11, 110, 35, 200), F32, 0.5, "pool_small_graphs"),
-    ((2, 6, 150, 35, 40), F32, 0.5, "expand_runs"),
+    ((2, 6, 150, 35, 40), BF16, 0.5, "maximize_runs"),
 ]
 
 
 @pytest.mark.parametrize(("sizes", "dtype", "density", "kernel"), READOUTS)
 def test_pairwise_readout(sizes, dtype, density, kernel, emulated, monkeypatch):
-    if kernel != "expand_runs":
+    if kernel == "maximize_runs":
+        monkeypatch.setattr(readout_plan, "LEAST_LISTED_WEIGHTS", 0)
+    else:
         monkeypatch.setattr(readout_plan, "MOST_WINNER_DIM", math.inf)
     nodes, pairs, *weights = readout_inputs(*sizes, dtype)
     mask = None

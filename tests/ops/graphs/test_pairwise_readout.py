@@ -9,7 +9,8 @@ from warpsmith.ops.pairwise_readout.function import winning_edges
 
 from .. import cases, references
 from ..cases import each, each_dtype, each_with_a_dtype, on
-from ..checks import assert_accurate, cast, check, poison_free_memory
+from ..checks import MIB, assert_accurate, cast, check, forward_backward, poison_free_memory
+from ..integration.test_execution import extra_memory
 
 INF, NAN = math.inf, math.nan
 # B, N, D, P, H.
@@ -45,6 +46,7 @@ CORNERS = [
     ((5, 101, 40, 5, 40), torch.float32),
     ((5, 101, 40, 5, 40), torch.bfloat16),
     ((2, 21, 136, 5, 40), torch.float32),  # Few edges, for so wide a layer.
+    ((1, 21, 520, 5, 520), torch.bfloat16),
 ]
 each_corner = each("sizes, dtype", CORNERS)
 
@@ -120,6 +122,13 @@ def test_scene_graph_widths(device, batch, nodes, dtype):
 @each("widths", [(33, 0, 65), (130, 70, 97), (257, 17, 31), (520, 3, 520)])
 def test_many_nodes(device, widths, dtype):
     check_readout(readout_inputs((23, 19, *widths), dtype, device))
+
+
+@on("cuda")
+def test_wide_layers_store_no_messages(device):
+    inputs = readout_inputs((128, 64, 512, 4, 512), torch.bfloat16, device)  # 512 MiB of them.
+    assert extra_memory(lambda: ws.pairwise_readout(**inputs)) < 256 * MIB
+    assert extra_memory(lambda: forward_backward(ws.pairwise_readout, inputs)) < 384 * MIB
 
 
 @each("dim", [1, 2])

@@ -1,2 +1,2 @@
-"""Kernels for a two-layer MLP on a list of edges. `edge_mlp` runs on them, and so does the backward
-pass of `pairwise_readout` where its layers are wide."""
+"""Kernels for a two-layer MLP on a list of edges. `edge_mlp` runs on them, and so does
+`pairwise_readout` where its layers are wide."""

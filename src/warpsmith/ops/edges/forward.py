@@ -28,12 +28,16 @@ def sums(problem: Problem, mean: bool) -> tuple[Tensor, Tensor, Tensor]:
     return out.mul_(multiples), means, degrees
 
 
-def maxima(problem: Problem) -> tuple[Tensor, Tensor]:
-    """The output, and the place in the list of each element's edge, (N, padded D_out)."""
+def maxima(problem: Problem, allows_strays: bool = False) -> tuple[Tensor, Tensor]:
+    """The output, and the place in the list of each element's edge, (N, padded D_out).
+
+    An index out of range makes the output NaN, unless strays are allowed.
+    """
     count, widths = problem.count, problem.widths
     keys = problem.empty(count + 1, widths.out, dtype=torch.int64)
     problem.prepare(keys, fuses_out=widths.fuses_out)
-    stray, maximize = keys[-1], problem.load(Planner.maxima, widths.fuses_out)
+    stray = None if allows_strays else keys[-1]
+    maximize = problem.load(Planner.maxima, widths.fuses_out)
     out = problem.empty(count, problem.inputs.w2.shape[0])
     winners = problem.empty(count, widths.out, dtype=torch.int32)
     if widths.fuses_out:

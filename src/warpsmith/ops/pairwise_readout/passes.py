@@ -7,12 +7,15 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.core.registration import Pass, gradients_like, register
-from warpsmith.ops.edges import problem
-from warpsmith.ops.edges.backward import Backward
 from warpsmith.ops.edges.modes import without_autocast
-from warpsmith.ops.edges.plan import Form
-from warpsmith.ops.pairwise_readout import definition
-from warpsmith.ops.pairwise_readout.plan import Inputs, has_few_edges, plan_backward, plan_forward
+from warpsmith.ops.pairwise_readout import definition, listed
+from warpsmith.ops.pairwise_readout.plan import (
+    Inputs,
+    lists_backward,
+    lists_forward,
+    plan_backward,
+    plan_forward,
+)
 from warpsmith.runtime.loaded_plan import planned
 
 _prepare_forward = planned(plan_forward)
@@ -21,6 +24,8 @@ _prepare_backward = planned(plan_backward)
 
 def infer(inputs: tuple[Any, ...], eps: float, autocast: torch.dtype | None) -> Tensor:
     """The forward pass where no gradient can follow, which need not track the winners."""
+    if lists_forward(inputs[0].shape, inputs[5].shape, autocast or inputs[0].dtype):
+        return listed.forward(inputs, eps, autocast, False)[0]
     launch = _prepare_forward(inputs, eps, autocast, False)
     out = _allocate_out(inputs[0], autocast)
     launch(*inputs, out)
@@ -29,6 +34,8 @@ def infer(inputs: tuple[Any, ...], eps: float, autocast: torch.dtype | None) -> 
 
 def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
     *inputs, eps, autocast, track = arguments
+    if lists_forward(inputs[0].shape, inputs[5].shape, autocast or inputs[0].dtype):
+        return listed.forward(inputs, eps, autocast, track)
     launch = _prepare_forward(tuple(inputs), eps, autocast, track)
     outputs = _allocate(*arguments)
     launch(*inputs, *outputs)
@@ -52,18 +59,15 @@ def _backward(grad: Tensor, pooled: Tensor, winners: Tensor, *arguments: Any) ->
     *inputs, eps, autocast, track, needs = arguments
     if not track:  # The call was traced where no gradient was wanted.
         _, pooled, winners = _forward(*arguments[:-2], True)
-    nodes, _, edge_mask, w1, _, _, _, norm_weight, _ = inputs
-    _, count, dim = nodes.shape
+    nodes, _, edge_mask, _, _, w2, _, norm_weight, _ = inputs
+    dim = nodes.shape[2]
     grad, winners = grad.reshape(-1, dim).float(), winners.contiguous().view(-1, dim)
     grad_pooled, grad_norm_weight, grad_norm_bias = _through_norm(
         grad, pooled.reshape(-1, dim), norm_weight.float(), eps
     )
     wanted = {name for name, needed in zip(Inputs._fields, needs, strict=True) if needed}
-    through = (
-        _through_edges
-        if has_few_edges(count, dim, len(w1), autocast or nodes.dtype)
-        else _through_winners
-    )
+    by_edges = lists_backward(nodes.shape, w2.shape, autocast or nodes.dtype)
+    through = listed.backward if by_edges else _through_winners
     with without_autocast(nodes):
         found = through(inputs, autocast, winners, grad_pooled, grad, wanted)
     found |= {"norm_weight": grad_norm_weight, "norm_bias": grad_norm_bias}
@@ -114,41 +118,6 @@ def _through_winners(
         found["w2"] = grad_w2.clone()
     if "b2" in wanted:
         found["b2"] = grad_pooled.masked_fill(winners < 0, 0).sum(0)
-    return found
-
-
-def _through_edges(
-    inputs: Sequence[Any],
-    autocast: torch.dtype | None,
-    winners: Tensor,
-    grad_pooled: Tensor,
-    grad: Tensor,
-    wanted: set[str],
-) -> dict[str, Any]:
-    """Work for each pair of nodes, on the kernels for edge lists."""
-    nodes, pair_feats, edge_mask, *layers, _, _ = inputs
-    graphs, count, dim = nodes.shape
-    ids = torch.arange(graphs * count, dtype=torch.int32, device=nodes.device).view(-1, 1)
-    sources, targets = torch.broadcast_tensors(
-        ids.view(graphs, 1, count), ids.view(graphs, count, 1)
-    )
-    if edge_mask is not None:  # Those kernels pass over an index that is out of range.
-        targets = targets.masked_fill(~(edge_mask >= 0.5), -1)
-    listed = problem.Problem(
-        problem.Inputs(nodes.flatten(0, 1), pair_feats.flatten(0, 2), *layers),
-        problem.Edges(sources.flatten(), targets.flatten()),
-        Form("silu"),
-        autocast or nodes.dtype,
-        grad_pooled,
-    )
-    places = winners.add(ids, alpha=count).masked_fill_(winners < 0, -1)
-    if padding := listed.widths.out - dim:
-        places = torch.nn.functional.pad(places, (0, padding))
-    names = ("nodes", "pair_feats", "w1", "b1", "w2", "b2")
-    gradients = Backward(listed, [name in wanted for name in names], None).of_maxima(places)
-    found: dict[str, Any] = dict(zip(names, gradients, strict=True))
-    if "nodes" in wanted:
-        found["nodes"] += grad
     return found
 
 

@@ -1,5 +1,7 @@
 """Launch plans of the readout."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -46,6 +48,8 @@ BACKWARD_WARP_BYTES = 4 * BLOCK * (40 + 24 + 2 * BLOCK)  # `WarpScratch` of back
 SHARED_PARTIALS = 8
 MOST_COPIES = 8
 MOST_WINNER_DIM = 64
+LEAST_LISTED_WEIGHTS = 2**18
+MOST_LISTED_NODES = 64
 
 
 class Inputs(NamedTuple):
@@ -248,10 +252,18 @@ def _per_block_launch(
     return Launch(kernel, problem.all_nodes, (warps * WARP, 1), problem.shape(eps), shared_bytes)
 
 
-def has_few_edges(count: int, dim: int, hidden: int, dtype: torch.dtype) -> bool:
-    """Whether the backward pass is faster on a node's `count` edges than on its `dim` winners. On
-    an H100 an edge costs as much as two winners in 16 bits, and as four in float32."""
-    return hidden > 0 and dim > MOST_WINNER_DIM and dtype.itemsize * count <= dim
+def lists_forward(nodes: Sequence[int], w2: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether to take listed.py, given two shapes. The kernels here read all of w2 for each tile of
+    a node's edges, so cuBLAS is faster where it is large and the tiles are few."""
+    wide = dtype.itemsize == 2 and math.prod(w2) >= LEAST_LISTED_WEIGHTS
+    return wide and len(nodes) == 3 and 0 not in nodes and nodes[1] <= MOST_LISTED_NODES
+
+
+def lists_backward(nodes: Sequence[int], w2: Sequence[int], dtype: torch.dtype) -> bool:
+    """Whether the pass is faster on a node's N edges than on its D winners. On an H100 an edge
+    costs as much as two winners in 16 bits, and as four in float32."""
+    _, count, dim = nodes
+    return 0 not in w2 and dim > MOST_WINNER_DIM and dtype.itemsize * count <= dim
 
 
 def plan_backward(gpu: Gpu, *arguments: Any) -> BackwardPlan:

@@ -8,7 +8,7 @@
 struct Tensors {
   Inputs in;
   u64* keys;              // (N, padded D_out), zeroed, which is below every key
-  int* stray;             // zeroed
+  int* stray;             // zeroed, or null
   const float* messages;  // (end − first, padded D_out), if cuBLAS has made them
   void* out;              // (N, D_out)
   int* winners;           // (N, padded D_out), -1 where a node has no edge
@@ -113,7 +113,7 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
 template <class T>
 __global__ void finish_maxima(const Tensors tensors, const Shape shape) {
   const int quads = shape.out_width() / 4, dim = shape.out_dim;
-  const bool stray = *tensors.stray;
+  const bool stray = tensors.stray && *tensors.stray;
   NO_UNROLL for (i64 item = blockIdx.x * blockDim.x + threadIdx.x; item < tensors.in.nodes * quads;
                  item += gridDim.x * blockDim.x) {
     const i64 node = item / quads;
