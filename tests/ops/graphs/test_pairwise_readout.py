@@ -46,7 +46,7 @@ CORNERS = [
     ((5, 101, 40, 5, 40), torch.float32),
     ((5, 101, 40, 5, 40), torch.bfloat16),
     ((2, 21, 136, 5, 40), torch.float32),  # Few edges, for so wide a layer.
-    ((1, 21, 520, 5, 520), torch.bfloat16),
+    ((1, 21, 520, 5, 1030), torch.bfloat16),
 ]
 each_corner = each("sizes, dtype", CORNERS)
 

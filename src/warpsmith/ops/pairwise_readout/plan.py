@@ -48,8 +48,8 @@ BACKWARD_WARP_BYTES = 4 * BLOCK * (40 + 24 + 2 * BLOCK)  # `WarpScratch` of back
 SHARED_PARTIALS = 8
 MOST_COPIES = 8
 MOST_WINNER_DIM = 64
-LEAST_LISTED_WEIGHTS = 2**18
-MOST_LISTED_NODES = 64
+LEAST_LISTED_WEIGHTS = 2**19
+MOST_LISTED_NODES, MOST_LISTED_GRAPH = 400, 64
 
 
 class Inputs(NamedTuple):
@@ -256,7 +256,9 @@ def lists_forward(nodes: Sequence[int], w2: Sequence[int], dtype: torch.dtype) -
     """Whether to take listed.py, given two shapes. The kernels here read all of w2 for each tile of
     a node's edges, so cuBLAS is faster where it is large and the tiles are few."""
     wide = dtype.itemsize == 2 and math.prod(w2) >= LEAST_LISTED_WEIGHTS
-    return wide and len(nodes) == 3 and 0 not in nodes and nodes[1] <= MOST_LISTED_NODES
+    if not wide or len(nodes) != 3 or 0 in nodes:
+        return False
+    return nodes[0] * nodes[1] <= MOST_LISTED_NODES and nodes[1] <= MOST_LISTED_GRAPH
 
 
 def lists_backward(nodes: Sequence[int], w2: Sequence[int], dtype: torch.dtype) -> bool:
