@@ -57,6 +57,18 @@ def test_unsorted_strided_edges_before_hopper_with_no_bias():
         check_edge_mlp(inputs, cases.transposed(uniform(*NARROW[:2]).int()), "max")
 
 
+def test_a_hub_that_sends_keeps_its_small_gradients(emulated):
+    """In float32, each of the small ones would vanish beside the first."""
+    edges = torch.zeros(2, 8192, dtype=torch.int64)
+    edges[1, 1:] = 1
+    nodes, w1 = torch.ones(2, 1, requires_grad=True), torch.tensor([[0.0, 1.0]] * 7)
+    w2 = torch.arange(7.0)[None]
+    out = ws.edge_mlp(nodes, edges, w1, None, w2, None, activation="relu", aggr="mean")
+    (grad,) = torch.autograd.grad(out, nodes, torch.tensor([[1.0], [1e-4]]))
+    assert_accurate(grad, [[21 * 1.0001], [0.0]])
+    assert "drain_hubs" in emulated
+
+
 def test_edge_conv_takes_differences():
     mlp = torch.nn.Sequential(torch.nn.Linear(10, 40), torch.nn.SiLU(), torch.nn.Linear(40, 20))
     layer, x, edges = ws.nn.EdgeConv(mlp, "sum"), torch.randn(150, 5), uniform(150, 99)

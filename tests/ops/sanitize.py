@@ -92,6 +92,7 @@ EDGE_LISTS = [
     (37, 701, 5, 3, 40, 20, F32, 1),
     (33, 45, 40, 20, 64, 128, BF16, 0),
     (9, 131, 36, 35, 33, 130, F16, 1),
+    (5, 10001, 3, 0, 1, 1, F32, 0),
 ]
 
 
@@ -174,7 +175,7 @@ def edge_lists():
         new = partial(randn, dtype=dtype, offset=offset)
         layers = [new(hidden, 2 * dim + pair_dim), new(hidden), new(out_dim, hidden), new(out_dim)]
         index = torch.randint(nodes, (2, edges))
-        index[1, ::2] = nodes - 1
+        index[0, 99:] = index[1, ::2] = nodes - 1
         if DEVICE == "cuda" and edges > 100:
             index[:, :3] = torch.tensor([[nodes, 0, -(2**40)], [0, -1, 2**32]])
         for aggr in ("max", "mean"):

@@ -25,7 +25,7 @@ def backward_planner(gpu, dim, pair_dim, hidden, out_dim, dtype=torch.float32):
 
 def walks(planner):
     widths = planner.widths
-    backward = planner.backward(widths.fuses_out, widths.fuses_pair)
+    backward = planner.backward(widths.fuses_out, widths.fuses_pair, True)
     return planner.sums(), planner.maxima(widths.fuses_out), planner.expand(), backward
 
 

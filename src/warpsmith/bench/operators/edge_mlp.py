@@ -174,7 +174,7 @@ class EdgeMlp(Case):
             Workload(replace(clouds, aggr="sum"), faster, beyond(5, 2)),
             Workload(molecules, level, level),
             Workload(replace(molecules, aggr="sum"), level, level, headline=False),
-            Workload(skewed, faster, faster),
+            Workload(skewed, faster, faster, headline=False),
             Workload(replace(skewed, aggr="sum"), faster, faster, headline=False),
         ]
 

@@ -147,7 +147,7 @@ class PairwiseReadout(Case):
             *large(torch.float32, 6, 8),
             *large(torch.bfloat16, 7, 10),
             Workload(cls(4, 24, 96, 16, 192), small_targets, timer="loop"),
-            Workload(scenes, (AS_FAST_AS_EAGER,), (AS_FAST_AS_EAGER,)),
+            Workload(scenes, (AS_FAST_AS_EAGER,), (AS_FAST_AS_EAGER,), headline=False),
         ]
 
     @classmethod

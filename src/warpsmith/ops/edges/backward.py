@@ -6,9 +6,9 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
-from warpsmith.ops.edges.plan import MOST_STRIPES, Planner
+from warpsmith.ops.edges.plan import HUB_COPIES, HUB_EDGES, MOST_STRIPES, Planner
 from warpsmith.ops.edges.problem import Number, Problem, wide_product
-from warpsmith.runtime.plan import round_up
+from warpsmith.runtime.plan import ceil_div, round_up
 
 Gradients = list[Tensor | None]
 """In the order of `Inputs`, and None where `needs` asks for none."""
@@ -23,8 +23,14 @@ class Backward:
         # Then the kernel uses no atomics. It writes each edge's gradient for PyTorch to add up.
         self.deterministic = torch.are_deterministic_algorithms_enabled()
         self.fuses_pair = problem.widths.fuses_pair and not self.deterministic
-        self.sums = problem.empty(2 * count + out + pair_dim, hidden, dtype=torch.float32)
-        parts = self.sums.split_with_sizes((2 * count, out, pair_dim))
+        # `Hubs` of hubs.cuh, with room for as many as there can be.
+        self.hub_slots = 0 if self.deterministic else problem.edge_count // HUB_EDGES
+        hub_rows = 2 * HUB_COPIES * self.hub_slots + ceil_div(
+            2 * count + 1 + self.hub_slots, hidden
+        )
+        rows = (2 * count, out, pair_dim, hub_rows if self.hub_slots else 0)
+        self.sums = problem.empty(sum(rows), hidden, dtype=torch.float32)
+        *parts, self.hubs = self.sums.split_with_sizes(rows)
         self.grad_projected = parts[0].view(count, 2 * hidden)
         self.grad_w2 = parts[1] if needs[4] else None
         self.grad_pair_weights = parts[2] if needs[2] and pair_dim else None
@@ -87,11 +93,14 @@ class Backward:
         """`upstream` is the gradient of the maxima if there are `winners`, of the mean activations
         if there are `degrees`, and otherwise of each edge's activations."""
         problem = self.problem
-        loaded = problem.load(Planner.backward, winners is not None, self.fuses_pair)
+        loaded = problem.load(
+            Planner.backward, winners is not None, self.fuses_pair, self.hub_slots > 0
+        )
         hidden = None if self.fuses_pair else problem.empty(len(chunk), problem.widths.hidden)
         grad_projected = None if self.deterministic else self.grad_projected
         sums = (grad_projected, self.grad_w2, self.grad_pair_weights, self.grad_features)
-        problem.launch(loaded, upstream, winners, degrees, *sums, hidden, chunk=chunk)
+        hubs = (self.hubs, Number(self.hub_slots))
+        problem.launch(loaded, upstream, winners, degrees, *sums, hidden, *hubs, chunk=chunk)
         if hidden is not None:
             self._add_stored(slice(chunk.start, chunk.stop), hidden)
 

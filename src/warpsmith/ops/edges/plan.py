@@ -1,7 +1,7 @@
 """Launch plans of the kernels on edge lists. They depend on the layers alone: in a model's training
 every batch has another number of nodes and edges, and none needs a new plan."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -35,6 +35,7 @@ MOST_COORDINATES = 32
 SPREAD_THREADS = 256
 SPREAD_BLOCKS_PER_SM = 4
 MOST_STRIPES = 256  # As in rows.cuh.
+HUB_EDGES, HUB_COPIES = 64 * 128, 32  # As in hubs.cuh.
 
 
 class Widths(NamedTuple):
@@ -83,7 +84,7 @@ class Layouts(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Walk(Plan):
-    """A plan whose first kernel walks the edges."""
+    """A plan with a kernel that walks the edges."""
 
     runs: int
     """That the GPU walks at once."""
@@ -140,20 +141,25 @@ class Planner:
     def expand(self) -> Walk:
         return self._walk("expand.cu", "expand_runs", (), blocks_per_sm=4)
 
-    def backward(self, fuses_out: bool, fuses_pair: bool) -> Walk:
+    def backward(self, fuses_out: bool, fuses_pair: bool, has_hubs: bool) -> Walk:
         held = (self.widths.out // BLOCK * fuses_out, self.widths.pair // BLOCK * fuses_pair)
         # `Scratch` of backward.cu.
         floats = sum(
             BLOCK * (BLOCK * blocks + SLICE_UNITS + 16) if blocks else 4 for blocks in held
         )
         registers = 104 + 16 * sum(held) + 32 * any(held) * (self.dtype == torch.float32)
-        return self._walk(
+        walk = self._walk(
             "backward.cu",
             "differentiate_runs",
             (*held, self.gpu.hopper),
             blocks_per_sm=max(2, 512 // registers),
             shared_bytes=4 * floats * WARPS,
         )
+        if not has_hubs:
+            return walk
+        find = self._spread("backward.cu", instance("find_hubs", self.layouts.sources.dtype))
+        launches = (find, *walk.launches, self._spread("backward.cu", "drain_hubs"))
+        return replace(walk, launches=launches)
 
     def narrow_nodes(self) -> Plan:
         return Plan((self._spread("gradients.cu", instance("narrow_nodes", self.node_dtype)),))

@@ -1,6 +1,7 @@
 """One call's tensors, and what the forward and the backward pass both do with them."""
 
 import functools
+import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -76,6 +77,7 @@ class Problem:
         self.inputs, self.edges, self.dtype, self.grad = inputs, edges, dtype, grad
         tensors = zip((*inputs, *edges[:2], grad), _GROW_WITH_THE_GRAPH, strict=True)
         layouts = tuple([t if t is None else _layout(t, grows) for t, grows in tensors])
+        _bind_context(threading.get_ident(), inputs.nodes.device)
         self._plans = plans_for(layouts, form, dtype, gpu.portable_forced)
         planner = self._plans.planner
         self.widths, self.pair_dim, self.node_dtype = (
@@ -142,6 +144,12 @@ def wide_product(left: Tensor, right: Tensor) -> Tensor:
     if left.is_cuda:
         return torch.mm(left, right, out_dtype=torch.float32)
     return left.float().mm(right.float())
+
+
+@functools.lru_cache(256)
+def _bind_context(_thread: int, device: torch.device) -> None:
+    """cuBLAS warns if it is the first to use CUDA's runtime in a thread, such as autograd's."""
+    torch.zeros(1, device=device)
 
 
 def _layout(tensor: Tensor, grows: bool) -> tuple[Any, ...]:

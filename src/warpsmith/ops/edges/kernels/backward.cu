@@ -3,6 +3,7 @@
 //   da = dm · w2          dw2 += dm ⊗ a          dh = da · activation'(h)
 //   down[target] += dh    dother[source] += dh   dWp += features ⊗ dh    dfeatures += dh · Wp
 // For a sum, da is the same for all edges of a node. For wide layers cuBLAS has made it.
+#include "hubs.cuh"
 #include "tiles.cuh"
 
 struct Tensors {
@@ -16,7 +17,29 @@ struct Tensors {
   float* grad_pair_weights;  // (padded P, padded H)
   float* grad_features;      // (E, P rounded up to 4)
   void* grad_hidden;         // (end − first, padded H), for what cuBLAS or PyTorch is to do
+  void* hubs;
+  i64 hub_slots;
 };
+
+// Looks at one edge in each stretch, at a place that no pattern in the list is likely to follow.
+template <class Index>
+__global__ void find_hubs(const Tensors tensors, const Shape shape) {
+  const Inputs& in = tensors.in;
+  Hubs hubs(tensors.hubs, tensors.hub_slots, in, shape);
+  NO_UNROLL for (u32 stretch = blockIdx.x * blockDim.x + threadIdx.x;;
+                 stretch += gridDim.x * blockDim.x) {
+    const i64 place =
+        in.first + i64(stretch) * kSampleEvery + __umulhi(stretch * 0x9e3779b9u, kSampleEvery);
+    if (place >= in.end) return;
+    const Index source = static_cast<const Index*>(in.sources)[place * shape.source_stride];
+    if (u64(source) < u64(in.nodes)) hubs.count(source);
+  }
+}
+
+__global__ void drain_hubs(const Tensors tensors, const Shape shape) {
+  Hubs hubs(tensors.hubs, tensors.hub_slots, tensors.in, shape);
+  hubs.drain(tensors.grad_projected + shape.width(), 2 * shape.width());
+}
 
 // A sum over edges of x ⊗ y, where x has kBlocks blocks and y is a slice. The edges are the terms
 // of these products, so both factors turn over in shared memory.
@@ -121,10 +144,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
     float* const to = tensors.grad_projected + (2 * i64(node) + side) * width + unit;
     add_quad<kHopper>(to, first), add_quad<kHopper>(to + 16, second);
   };
+  Hubs hubs(tensors.hubs, tensors.hub_slots, in, shape);
   int target = -1;
   Quad down[2];
 
   walker.walk<Types>(in, shape, nullptr, [&](const Edge* edges) {
+    const int slots[2] = {hubs.slot(edges[0]), hubs.slot(edges[1])};
     Tile hidden[2], dh[2];
     first_layer<Types>(in, shape, edges, slice, hidden);
     if constexpr (kOutBlocks > 0) {
@@ -169,7 +194,12 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
       u32 bits = 0;
       UNROLL for (int at = 0; at < 8; ++at) bits |= __float_as_uint(dh[at / 4].at(r, at % 4));
       if (!tensors.grad_projected || !edge.exists() || bits << 1 == 0) continue;
-      add_to_node(edge.source, 1, dh[0].row(r), dh[1].row(r));
+      if (slots[r] < 0) {
+        add_to_node(edge.source, 1, dh[0].row(r), dh[1].row(r));
+      } else {
+        const int run = walker.team * kWarpRuns + lane_group();
+        UNROLL for (int b = 0; b < 2; ++b) hubs.add(slots[r], run, unit + 16 * b, dh[b].row(r));
+      }
       if (edge.target != target) {
         add_to_node(target, 0, down[0], down[1]);
         target = edge.target, down[0] = down[1] = {};

@@ -54,6 +54,12 @@ __device__ inline int lane_group() { return threadIdx.x % kWarp / 4; }
 // The first of a lane's four columns in a block of 16.
 __device__ inline int lane_column() { return threadIdx.x % 4 * 4; }
 
+// For atomics on 8-byte elements a block of 16 columns is transposed, so that four lanes fill one
+// sector. This is where the i-th of the four columns from `column` on then lies.
+__device__ inline int transposed_place(int column, int i) {
+  return column / 16 * 16 + column % 16 / 4 + 4 * i;
+}
+
 struct Edge {
   int source = 0;
   int target = -1;  // negative past the run's end, or if an index is out of range

@@ -7,17 +7,12 @@
 
 struct Tensors {
   Inputs in;
-  u64* keys;              // (N, padded D_out), zeroed, which is below every key
+  u64* keys;              // (N, padded D_out), transposed. Zeroed, which is below every key
   int* stray;             // zeroed, or null
   const float* messages;  // (end − first, padded D_out), if cuBLAS has made them
   void* out;              // (N, D_out)
   int* winners;           // (N, padded D_out), -1 where a node has no edge
 };
-
-// The keys of a block of 16 dimensions are transposed, so that four lanes fill one sector.
-__device__ inline int key_place(int column, int i) {
-  return column / 16 * 16 + column % 16 / 4 + 4 * i;
-}
 
 // Floats in their order, with NaN on top. Of two edges that tie, the earlier has the larger key.
 __device__ inline u64 to_key(Best<true> best) {
@@ -67,18 +62,18 @@ __global__ void __launch_bounds__(kWarps* kWarp, kBlocksPerSm)
   Best<true> best[kBlocks][4];
   const auto flush = [&] {
     if (target < 0) return;
-    u64* const keys = tensors.keys + i64(target) * shape.out_width() + key_place(column, 0);
+    u64* const keys = tensors.keys + i64(target) * shape.out_width() + transposed_place(column, 0);
     // In an unsorted list a hub comes up again and again, and its atomics would form a queue. So
     // what is no news is dropped. A key that is out of date only lets more through.
     u32 known[4 * kBlocks] = {};
     if (met <= kFewEdges) {
       UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
-        known[at] = reinterpret_cast<const u32*>(keys + key_place(at / 4 * 16, at % 4))[1];
+        known[at] = reinterpret_cast<const u32*>(keys + transposed_place(at / 4 * 16, at % 4))[1];
       }
     }
     UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
       const u64 key = to_key(best[at / 4][at % 4]);
-      if (u32(key >> 32) >= known[at]) atomicMax(keys + key_place(at / 4 * 16, at % 4), key);
+      if (u32(key >> 32) >= known[at]) atomicMax(keys + transposed_place(at / 4 * 16, at % 4), key);
     }
   };
   walker.walk<Types>(in, shape, tensors.stray, [&](const Edge* edges) {
@@ -121,7 +116,8 @@ __global__ void finish_maxima(const Tensors tensors, const Shape shape) {
     u32 winners[4];
     Quad out;
     UNROLL for (int i = 0; i < 4; ++i) {
-      const Best<true> best = from_key(tensors.keys[node * 4 * quads + key_place(column, i)]);
+      const Best<true> best =
+          from_key(tensors.keys[node * 4 * quads + transposed_place(column, i)]);
       const float bias =
           shape.b2.load(tensors.in.b2, 0, column + i, tensors.in.b2 && column + i < dim);
       out.at[i] = stray ? kNaN : best.edge < 0 ? 0.0f : best.value + bias;
