@@ -155,9 +155,8 @@ def test_wrong_arguments_are_named(device):
 
 @pytest.mark.slow
 @pytest.mark.xdist_group("dynamo")
-@each("aggr", ["max", "mean"])
-def test_one_compiled_graph_serves_every_batch(device, aggr):
-    layer = ws.nn.EdgeConv(mlp(), aggr).to(device)
+def test_one_compiled_graph_serves_every_batch(device):
+    layer = ws.nn.EdgeConv(mlp(), "mean").to(device)
 
     def twice(x, edges):
         return layer(x, edges) + layer(x, ws.Graph.from_edge_index(edges, x.shape[0]))

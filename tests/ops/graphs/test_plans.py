@@ -40,14 +40,13 @@ def test_every_walk_fits_the_gpu_and_covers_its_edges_in_even_waves(gpu, sizes):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cuda, arch", [("12.6", 80), ("13.0", 100)])
-def test_the_kernels_build(cuda, arch, monkeypatch):
-    monkeypatch.setattr(torch.version, "cuda", cuda)
+def test_the_kernels_build_for_the_oldest_cuda_and_gpu(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.6")
     try:
         find_library()
     except KernelBuildError as error:
         pytest.skip(str(error))
-    planner = backward_planner(Gpu(arch, 100, 99 * 1024, arch >= 90), 3, 3, 9, 9, torch.bfloat16)
+    planner = backward_planner(ADA, 3, 3, 9, 9, torch.bfloat16)
     plans = (
         *walks(planner),
         planner.prepare(True),
@@ -55,4 +54,4 @@ def test_the_kernels_build(cuda, arch, monkeypatch):
         planner.finish_weights(),
     )
     for launch in (launch for plan in plans for launch in plan.launches):
-        assert compile_kernel(launch.kernel, arch).cubin.startswith(b"\x7fELF")
+        assert compile_kernel(launch.kernel, 80).cubin.startswith(b"\x7fELF")

@@ -24,7 +24,6 @@ from warpsmith.bench.workload import (
     randn,
     spanning,
 )
-from warpsmith.ops.edge_mlp.definition import on_both_ends
 from warpsmith.ops.edge_mlp.function import winning_edges
 
 
@@ -150,9 +149,11 @@ class EdgeMlp(Case):
         if not backward or self.aggr != "max":
             return self.plain
         nodes, edges, w1, b1, w2, _, *features = inputs
-        w1, feats = (w1, features[0]) if features else (on_both_ends(w1), None)
+        feats = features[0] if features else None
         with mixed_precision(nodes, self.dtype):
-            winners = winning_edges(nodes, edges, w1, b1, w2, edge_feats=feats)
+            winners = winning_edges(
+                nodes, edges, w1, b1, w2, edge_feats=feats, differences=not features
+            )
         rows, lonely = winners.clamp_min(0), winners < 0
         return lambda *inputs: self._messages(*inputs).gather(0, rows).masked_fill(lonely, 0)
 

@@ -28,8 +28,7 @@ from warpsmith.ops.pairwise_readout.function import winning_edges
 
 @dataclass(frozen=True)
 class PairwiseReadout(Case):
-    """The mask keeps `edges` percent of the edges, at random. With `autocast`, the inputs are
-    float32."""
+    """The mask keeps `edges` percent of the edges, at random."""
 
     operator = "pairwise_readout"
     constants = frozenset({2})
@@ -41,16 +40,14 @@ class PairwiseReadout(Case):
     h: int
     dtype: torch.dtype = torch.float32
     edges: int = 70
-    autocast: bool = False
 
     @property
     def label(self) -> str:
-        sizes = f"B={self.b} N={self.n} D={self.d} P={self.p} H={self.h}"
-        return f"{sizes} {self.edges}% edges" + " autocast" * self.autocast
+        return f"B={self.b} N={self.n} D={self.d} P={self.p} H={self.h} {self.edges}% edges"
 
     @property
     def stored_dtype(self) -> torch.dtype:
-        return torch.float32 if self.autocast else self.dtype
+        return self.dtype
 
     @property
     def input_bytes(self) -> int:
@@ -141,7 +138,7 @@ class PairwiseReadout(Case):
                 Workload(sparse, (Target("vs_baseline", 4, baseline=dense.name),), headline=False),
             ]
 
-        scenes = cls(8, 36, 256, 32, 512, torch.bfloat16, edges=100, autocast=True)
+        scenes = _Autocast(8, 36, 256, 32, 512, torch.bfloat16, edges=100)
         small_targets = Target("vs_eager", 8), Target("launches", 2)
         return [
             *large(torch.float32, 6, 8),
@@ -170,6 +167,18 @@ class PairwiseReadout(Case):
             n = max(5, min(n, math.isqrt(32 * max_bytes // edge_bytes)))
             most = max(1, min(1024, 2 * max_bytes // (edge_bytes * n * n)))
             yield cls(log_uniform(rng, 1, most), n, d, p, h, rng.choice(list(DTYPE_NAMES)), edges)
+
+
+class _Autocast(PairwiseReadout):
+    """On float32 inputs."""
+
+    @property
+    def label(self) -> str:
+        return super().label.replace("100% edges", "every edge") + " autocast"
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return torch.float32
 
 
 def _messages(

@@ -75,12 +75,6 @@ def pass_messages(
     return out.to(messages.dtype).masked_fill(stray, math.nan)
 
 
-def on_both_ends(weight: Tensor) -> Tensor:
-    """From a weight on [x_i, x_j − x_i] to the same on [x_i, x_j]."""
-    own, difference = weight.chunk(2, dim=1)
-    return torch.cat((own - difference, difference), dim=1)
-
-
 def _into_range(edges: Edges, count: int) -> tuple[Tensor, Tensor, Tensor]:
     """The sources and targets as valid indices, and whether any had to be changed."""
     given = torch.stack((edges.sources, edges.targets)).long()
@@ -105,7 +99,8 @@ class _Layers:
         idle = _count_edges(torch.cat((self.sources, self.targets)), self.count) == 0
         nodes = nodes.masked_fill(idle, 0)
         if form.differences:
-            w1 = on_both_ends(w1)
+            own, difference = w1.chunk(2, dim=1)
+            w1 = torch.cat((own - difference, difference), dim=1)
         with without_autocast(nodes):  # They may be coordinates, whose differences matter.
             self.own = functional.linear(nodes, w1[:, :dim], b1)
             self.other = functional.linear(nodes, w1[:, dim : 2 * dim])

@@ -74,10 +74,12 @@ def winning_edges(
     edge_feats: Tensor | None = None,
     activation: str = "silu",
     negative_slope: float = 0.01,
+    differences: bool = False,
 ) -> Tensor:
     """The edge (N, D_out) that each maximum, and so its gradient, comes from, as a column of
-    `edge_index`; -1 where a node has no edge."""
-    inputs, form = Inputs(nodes, edge_feats, w1, b1, w2, None), _form(activation, negative_slope)
+    `edge_index`; -1 where a node has no edge. With `differences`, w1 is an `EdgeConv`'s."""
+    inputs = Inputs(nodes, edge_feats, w1, b1, w2, None)
+    form = _form(activation, negative_slope)._replace(differences=differences)
     listed, autocast = _checked(inputs, edges)
     if _suits_kernels(inputs, listed):
         padded = passes.edge_mlp(*inputs, *listed, *form, "max", autocast)[2]
@@ -119,9 +121,8 @@ def join_sides(sources: Tensor, targets: Tensor, edges: Tensor | Graph) -> tuple
         check_range("edge_index[0]", edges[0], sources.shape[0])
         check_range("edge_index[1]", edges[1], count)
     inside = (edges[0] >= 0) & (edges[1] < count)
-    return torch.cat((targets, sources)), torch.stack(
-        (edges[0] + count, edges[1].where(inside, -1))
-    )
+    joined = torch.stack((edges[0] + count, edges[1].where(inside, -1)))
+    return torch.cat((targets, sources)), joined
 
 
 def _form(activation: str, negative_slope: float) -> Form:
