@@ -252,14 +252,25 @@ class EdgeConv(nn.Module):
         self.nn, self.aggr = nn, aggr
         self.reset_parameters()
 
+    def __init_subclass__(cls) -> None:
+        if steps := [name for name in ("message", "aggregate", "update") if hasattr(cls, name)]:
+            raise TypeError(
+                f"{cls.__name__}.{steps[0]} would never be called: this EdgeConv is no "
+                "MessagePassing layer. Override forward, or derive from PyG's EdgeConv"
+            )
+
     def reset_parameters(self) -> None:
         _reset(self.nn)
 
     def forward(self, x: Tensor | tuple[Tensor, Tensor], edge_index: Tensor | Graph) -> Tensor:
         """`x` is (N, D), or the sources and the targets of a bipartite graph."""
         if isinstance(x, tuple | list):
-            return self.forward(*join_sides(*x, edge_index))[: x[1].shape[0]]
+            return self._convolve(*join_sides(*x, edge_index))[: x[1].shape[0]]
+        return self._convolve(x, edge_index)
+
+    def _convolve(self, x: Tensor, edge_index: Tensor | Graph) -> Tensor:
         check_nodes("x", x)
+        check_choice("aggr", self.aggr, AGGREGATIONS)
         mlp: Any = self.nn
         if _odd_mlp_layer(mlp):
             return pass_messages(
@@ -317,7 +328,7 @@ def _odd_layer(
     """The first of the layers that does something else than the kernels do."""
     for layer, (name, kind) in zip(layers, expected, strict=True):
         if type(layer).forward is not kind.forward:
-            return f"{name}, which is a {type(layer).__name__} in place of a {kind.__name__}"
+            return f"{name}, which is a {type(layer).__name__} in place of nn.{kind.__name__}"
         hooked = layer._forward_pre_hooks or layer._forward_hooks or layer._backward_hooks
         if hooked or layer._backward_pre_hooks or "forward" in layer.__dict__:
             return f"{name}, which has a hook"

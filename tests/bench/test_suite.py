@@ -72,7 +72,7 @@ def test_a_seed_fixes_the_sweep():
 @pytest.mark.parametrize("seed", range(5))
 def test_the_sweep_covers_the_range(seed):
     workloads = select(Selection(sweep=True, seed=seed))
-    softmax, _, losses, _, _, l1, lse, sampling, mixtures, readout = (
+    softmax, _, losses, _, _, l1, lse, sampling, mixtures, readout, _ = (
         [w.case for w in workloads if w.case.operator == operator] for operator in OPERATORS
     )
 

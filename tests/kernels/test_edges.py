@@ -1,12 +1,14 @@
 """The kernels on edge lists, forward and backward, against float64."""
 
+import copy
+
 import pytest
 import torch
 from ops import cases
 from ops.cases import each
 from ops.checks import assert_accurate
 from ops.graphs.graphs import check_edge_mlp, hubs, neighbours, uniform
-from ops.graphs.test_edge_conv import results
+from ops.graphs.test_edge_conv import mlp, results
 
 import warpsmith as ws
 from warpsmith.ops.edge_mlp import function
@@ -93,3 +95,30 @@ def test_an_index_out_of_range_gives_nan(aggr, side, index):
     inputs, edges = cases.edge_mlp_inputs(NARROW, F32, "cpu"), uniform(*NARROW[:2]).int()
     edges[side, 33] = index
     assert ws.edge_mlp(edges=edges, aggr=aggr, **inputs).isnan().all()
+
+
+def test_differences_of_nearby_nodes_keep_their_bits():
+    network = mlp(inputs=80, bias=False)
+    layer = ws.nn.EdgeConv(network, "mean").bfloat16()
+    network[0].weight.data[:, 40:] *= 30
+    x, edges = (torch.randn(40) + 0.03 * torch.randn(12, 40)).bfloat16(), uniform(12, 50)
+    exact = copy.deepcopy(layer).double()(x.double(), edges)
+    assert (layer(x, edges) - exact).norm() < 0.01 * exact.norm()
+
+
+def test_a_float16_sum_has_finite_gradients_at_a_hub():
+    layer, x = ws.nn.EdgeConv(mlp(inputs=6, bias=False), "sum"), 0.02 * torch.randn(1101, 3)
+    edges = torch.stack([torch.arange(1, 1101), torch.zeros(1100, dtype=torch.int64)])
+    gradients = []
+    for dtype in (F16, torch.float64):
+        leaf = x.half().to(dtype).requires_grad_()
+        (64 * layer.half().to(dtype)(leaf, edges).double()).sum().backward()
+        gradients.append(leaf.grad.double())
+    assert (gradients[0] - gradients[1]).norm() < 0.01 * gradients[1].norm()
+
+
+@each("aggr", ["max", "sum"])
+def test_the_operator_takes_a_graph_with_no_edges(aggr):
+    out, *gradients = results(ws.nn.EdgeConv(mlp(), aggr), torch.randn(5, 6), uniform(5, 0))
+    assert out.shape == (5, 9)
+    assert not any(tensor.any() for tensor in (out, *gradients))

@@ -211,6 +211,8 @@ class _Runner:
                     for form in case.plain_forms()
                 )
         for rival in case.rivals():
+            if rival.compiles and not (self.compile_peer and workload.headline):
+                continue
             if rival.library in self.rivals and not self.device_lost:
                 result.measurements[rival.library] = measure(
                     rival, tuple(x.clone() for x in inputs)

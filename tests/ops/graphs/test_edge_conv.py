@@ -180,3 +180,36 @@ def test_a_program_that_takes_a_graph_survives_saving(device):
     torch.export.save(torch.export.export(layer, (x, graphs[0])), file)
     loaded = torch.export.load(io.BytesIO(file.getvalue())).module()
     assert_alike(loaded(x, graphs[1]), layer(x, graphs[1]))
+
+
+@each_aggr
+def test_a_compiled_layer_takes_edges_that_the_data_selects(device, aggr):
+    layer, x = ws.nn.EdgeConv(mlp(), aggr).to(device), torch.randn(NODES, DIM, device=device)
+
+    def without_loops(x, edges):
+        return layer(x, edges[:, edges[0] != edges[1]])
+
+    compiled = torch.compile(without_loops, fullgraph=True, backend="aot_eager")
+    for edges in (uniform(NODES, 60).to(device), torch.ones(2, 60, device=device).long()):
+        assert_alike(compiled(x, edges), without_loops(x, edges))
+
+
+def test_a_subclass_runs_once_on_a_pair_and_cannot_define_a_message(device):
+    class Halved(ws.nn.EdgeConv):
+        def forward(self, x, edge_index):
+            return super().forward(x, edge_index) / 2
+
+    layer, x = Halved(mlp()).to(device), torch.randn(NODES, DIM, device=device)
+    edges = uniform(NODES, 60).to(device)
+    assert_alike(layer((x, x), edges), layer(x, edges))
+    with pytest.raises(TypeError, match="message would never be called"):
+        type("Other", (ws.nn.EdgeConv,), {"message": None})
+
+
+def test_a_plain_network_sees_a_graphs_edges_in_their_given_order(device):
+    x, edges = torch.randn(NODES, DIM, device=device), uniform(NODES, 60).to(device)
+    scales, graph = torch.randn(60, 1, device=device), ws.Graph.from_edge_index(edges, NODES)
+    layer = ws.nn.EdgeConv(lambda rows: rows * scales, "sum")
+    assert_alike(layer(x, graph), layer(x, edges))
+    with pytest.raises(TypeError):
+        graph.to(torch.float16)

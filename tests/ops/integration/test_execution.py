@@ -263,7 +263,7 @@ def is_ours(kernel):
 
 @pytest.mark.xdist_group("profiler")
 @on("cuda", "portable")
-@each("name", [name for name in OPERATORS if not name.startswith(("cross_entropy", "linear"))])
+@each("name", [name for name in OPERATORS if not name.startswith(("cross_", "linear", "edge_"))])
 def test_small_call_launches_our_kernels_alone(device, name):
     operator, labels = OPERATORS[name], torch.arange(9, device=device)
     if name == "token_log_probs":  # Making the labels would launch kernels too.

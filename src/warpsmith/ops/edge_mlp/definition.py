@@ -34,7 +34,7 @@ def edge_mlp(
     """The result is float32 for 16-bit inputs. `winners` names the edge to take each maximum
     from, by its place in `edges`."""
     layers = _Layers(inputs, edges, form)
-    if aggr != "max" or edges.targets.shape[0] == 0:
+    if aggr != "max":
         pooled = _linear(layers.total(layers.sums), layers.w2)
     elif winners is not None:
         pooled = layers.total(layers.along, winners.long())
@@ -61,6 +61,8 @@ def pass_messages(
     """For any `message(targets' rows, sources' rows)`. It is called once, on all edges."""
     count = nodes.shape[0]
     sources, targets, stray = _into_range(edges, count)
+    if edges.order is not None:  # `message` may hold something for each edge, in the given order.
+        sources, targets = (ends.scatter(0, edges.order, ends) for ends in (sources, targets))
     messages = message(nodes.index_select(0, targets), nodes.index_select(0, sources))
     shape = (count, messages.shape[1])
     if aggr == "max":
@@ -144,8 +146,9 @@ class _Layers:
     ) -> Tensor:
         """The messages of the winners that lie in this slice, without b2, and zeros for others."""
         messages = _linear(self.activations(sources, targets, features), self.w2)
-        rows = (winners - first).clamp(0, messages.shape[0] - 1)
-        return messages.gather(0, rows).where(rows == winners - first, 0)
+        rows, count = winners - first, messages.shape[0]
+        padded = functional.pad(messages, (0, 0, 0, 1))
+        return padded.gather(0, rows.where((rows >= 0) & (rows < count), count))
 
     def search(self) -> tuple[Tensor, Tensor]:
         """The largest messages, without b2, and their edges."""

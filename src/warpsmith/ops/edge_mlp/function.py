@@ -56,7 +56,7 @@ def apply_layers(inputs: Inputs, edges: Tensor | Graph, form: Form, aggr: str) -
     check_choice("aggr", aggr, AGGREGATIONS)
     aggr, nodes = "sum" if aggr == "add" else aggr, inputs.nodes
     listed, autocast = _checked(inputs, edges)
-    if not _suits_kernels(inputs, listed):
+    if not _suits_kernels(inputs):
         return definition.edge_mlp(inputs, listed, form, aggr).to(autocast or nodes.dtype)
     if aggr != "max" and isinstance(edges, Tensor):  # A sum needs a fixed order. A maximum doesn't.
         listed = Edges(*sort_edges(edges, nodes.shape[0]))
@@ -81,7 +81,7 @@ def winning_edges(
     inputs = Inputs(nodes, edge_feats, w1, b1, w2, None)
     form = _form(activation, negative_slope)._replace(differences=differences)
     listed, autocast = _checked(inputs, edges)
-    if _suits_kernels(inputs, listed):
+    if _suits_kernels(inputs):
         padded = passes.edge_mlp(*inputs, *listed, *form, "max", autocast)[2]
         winners: Tensor = padded[:, : w2.shape[0]].long()
     else:
@@ -138,6 +138,6 @@ def _checked(inputs: Inputs, edges: Tensor | Graph) -> tuple[Edges, torch.dtype 
     return listed, autocast
 
 
-def _suits_kernels(inputs: Inputs, edges: Edges) -> bool:
-    filled = (inputs.nodes, inputs.w2, edges.targets)
-    return has_kernels(inputs.nodes) and all(tensor.numel() > 0 for tensor in filled)
+def _suits_kernels(inputs: Inputs) -> bool:
+    """The number of edges has no say, since a trace may not know it."""
+    return has_kernels(inputs.nodes) and inputs.nodes.numel() > 0 and inputs.w2.numel() > 0

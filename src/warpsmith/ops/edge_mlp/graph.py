@@ -46,7 +46,8 @@ class Graph:
 
     def to(self, device: torch.device | str | int, non_blocking: bool = False) -> Self:
         tensors = (self.sources, self.targets, self.order, self.offsets)
-        return type(self)(*(tensor.to(device, non_blocking=non_blocking) for tensor in tensors))
+        moved = (tensor.to(device=device, non_blocking=non_blocking) for tensor in tensors)
+        return type(self)(*moved)
 
     def __repr__(self) -> str:
         return f"Graph(num_nodes={self.num_nodes}, num_edges={self.num_edges})"

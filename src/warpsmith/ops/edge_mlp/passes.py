@@ -22,6 +22,9 @@ def _parse(arguments: Any) -> tuple[Inputs, Edges, Form, str, torch.dtype]:
 
 def _forward(*arguments: Any) -> tuple[Any, ...]:
     inputs, edges, form, aggr, dtype = _parse(arguments)
+    if not len(edges.targets):
+        out, projected, pooled, degrees = _allocate(*arguments)
+        return out.zero_(), projected.zero_(), pooled.fill_(-(aggr == "max")), degrees.zero_()
     with without_autocast(inputs.nodes):
         problem = Problem(inputs, edges, form, dtype)
         if aggr == "max":
@@ -46,6 +49,8 @@ def _backward(
     grad: Tensor, projected: Tensor, pooled: Tensor, degrees: Tensor, *arguments: Any
 ) -> tuple[Tensor, ...]:
     inputs, edges, form, aggr, dtype = _parse(arguments)
+    if not len(edges.targets):
+        return tuple(gradient.zero_() for gradient in gradients_like(inputs, arguments[-1]))
     with without_autocast(grad):
         backward = Backward(Problem(inputs, edges, form, dtype, grad), arguments[-1], projected)
         if aggr == "max":

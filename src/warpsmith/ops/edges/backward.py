@@ -40,11 +40,19 @@ class Backward:
         self.out_sums = problem.empty(MOST_STRIPES, out, dtype=torch.float32) if needs[5] else None
 
     def of_sums(self, means: Tensor, degrees: Tensor, mean: bool) -> Gradients:
+        """A sum is a mean times the degree. That product would overflow float16 at a hub, so
+        there only w2 and b2 get it, in float32."""
         degrees = degrees.contiguous()
-        upstream = self._prepare(None, degrees, mean, fuses_out=False)
+        scales_late = not mean and self.problem.dtype == torch.float16
+        upstream = self._prepare(None, degrees, mean or scales_late, fuses_out=False)
         grad_means = upstream.mm(self.problem.out_weight)
+        divisors = torch.ones_like(degrees) if scales_late else degrees
         for chunk in self._chunks():
-            self._add_edges(chunk, grad_means, None, degrees)
+            self._add_edges(chunk, grad_means, None, divisors)
+        if scales_late:
+            upstream, means = upstream * degrees, means.float()
+            if self.out_sums is not None:
+                torch.sum(upstream, 0, out=self.out_sums.zero_()[0])
         if self.grad_w2 is not None:
             self.grad_w2 = wide_product(upstream.T, means)
         return self._finish()

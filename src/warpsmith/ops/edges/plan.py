@@ -103,9 +103,9 @@ class Planner:
         nodes, features, w1, _, w2, _, sources, targets, grad = layouts
         dim, self.pair_dim = nodes.shape[1], features.shape[1] if features else 0
         self.widths = hidden, pair, out = Widths.of(w1.shape[0], self.pair_dim, w2.shape[0])
-        # Few features may be coordinates, of which the layer takes differences. They keep their
-        # bits under autocast, at little cost.
-        precise = dim <= MOST_COORDINATES and nodes.dtype == torch.float32
+        # Differences of nearby nodes cancel, so their two products must keep their bits. Few
+        # features may be coordinates, of which w1 learns to take differences.
+        precise = form.differences or (dim <= MOST_COORDINATES and nodes.dtype == torch.float32)
         self.node_dtype = torch.float32 if precise else dtype
         # `Weights` of tiles.cuh.
         elements = hidden * (2 * pair + out * self.widths.fuses_out)

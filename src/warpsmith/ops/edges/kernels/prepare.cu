@@ -84,7 +84,7 @@ __global__ void __launch_bounds__(kRowThreads) prepare(const Tensors tensors, co
   fill(static_cast<Node*>(tensors.node_rows), in.nodes, dim, [&](int node, int d) {
     const float x = shape.node.load(in.node_feats, node, d);
     // A node on no edge may be NaN padding, which must not reach the gradient of w1. On an edge,
-    // its gradient is NaN already.
+    // it has shown in the output.
     return kBackward && !(fabsf(x) < kInfinity) ? 0.0f : x;
   });
   if constexpr (kBackward) {
