@@ -12,9 +12,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
-from warpsmith.ops.core.checks import accumulator
+from warpsmith.ops.core.checks import widened
+from warpsmith.ops.core.modes import has_values, without_autocast
 from warpsmith.ops.core.routes import is_differentiated
-from warpsmith.ops.edges.modes import has_values, without_autocast
 from warpsmith.ops.edges.plan import Form
 from warpsmith.ops.edges.problem import Edges, Inputs
 
@@ -46,7 +46,7 @@ def edge_mlp(
     if aggr == "mean":
         pooled = pooled / degrees.clamp_min(1)
     if inputs.b2 is not None:
-        pooled = pooled + _wide(inputs.b2) * (degrees if aggr == "sum" else 1)
+        pooled = pooled + widened(inputs.b2) * (degrees if aggr == "sum" else 1)
     return pooled.masked_fill(degrees == 0, 0).masked_fill(layers.stray, math.nan)
 
 
@@ -71,7 +71,7 @@ def pass_messages(
             0, index, messages, "amax", include_self=False
         )
     else:
-        wide = _wide(messages)
+        wide = widened(messages)
         out = wide.new_zeros(shape).index_add(0, targets, wide)
         out = out / _count_edges(targets, count).clamp_min(1) if aggr == "mean" else out
     return out.to(messages.dtype).masked_fill(stray, math.nan)
@@ -91,7 +91,7 @@ def _count_edges(targets: Tensor, count: int) -> Tensor:
 
 class _Layers:
     def __init__(self, inputs: Inputs, edges: Edges, form: Form) -> None:
-        nodes, self.features, w1, b1, w2, _ = (t if t is None else _wide(t) for t in inputs)
+        nodes, self.features, w1, b1, w2, _ = (t if t is None else widened(t) for t in inputs)
         assert nodes is not None and w1 is not None and w2 is not None
         self.count, dim = nodes.shape
         self.sources, self.targets, self.stray = _into_range(edges, self.count)
@@ -169,8 +169,4 @@ class _Layers:
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
     """Autocast may narrow the product, but not the sums that follow."""
-    return _wide(functional.linear(x, weight))
-
-
-def _wide(tensor: Tensor) -> Tensor:
-    return tensor.to(accumulator(tensor.dtype))
+    return widened(functional.linear(x, weight))

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.core.checks import as_number, check_shape
+from warpsmith.ops.core.modes import autocast_dtype
 from warpsmith.ops.core.routes import can_read_values, has_kernels
 from warpsmith.ops.edge_mlp import definition, passes
 from warpsmith.ops.edge_mlp.checks import (
@@ -16,7 +17,6 @@ from warpsmith.ops.edge_mlp.checks import (
     check_range,
 )
 from warpsmith.ops.edge_mlp.graph import Graph, sort_edges
-from warpsmith.ops.edges.modes import autocast_dtype
 from warpsmith.ops.edges.plan import Form
 from warpsmith.ops.edges.problem import Edges, Inputs
 

@@ -6,8 +6,8 @@ from typing import Self
 import torch
 from torch import Tensor
 
+from warpsmith.ops.core.modes import has_values
 from warpsmith.ops.edge_mlp.checks import as_node_count, check_edge_index, check_range
-from warpsmith.ops.edges.modes import has_values
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -5,11 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.ops.core.modes import without_autocast
 from warpsmith.ops.core.registration import Pass, gradients_like, register
 from warpsmith.ops.edge_mlp import definition
 from warpsmith.ops.edges import forward
 from warpsmith.ops.edges.backward import Backward
-from warpsmith.ops.edges.modes import without_autocast
 from warpsmith.ops.edges.plan import Form, Widths
 from warpsmith.ops.edges.problem import Edges, Inputs, Problem
 

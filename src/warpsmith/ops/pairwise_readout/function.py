@@ -4,8 +4,8 @@ import torch
 from torch import Tensor
 
 from warpsmith.ops.core.checks import KERNEL_DTYPES, check_rank, check_tensors
+from warpsmith.ops.core.modes import autocast_dtype
 from warpsmith.ops.core.routes import has_kernels, is_plain, records_gradient
-from warpsmith.ops.edges.modes import autocast_dtype
 from warpsmith.ops.pairwise_readout import definition, passes
 from warpsmith.ops.pairwise_readout.checks import check_readout
 from warpsmith.runtime.fast_path import FastPaths

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from warpsmith.ops.core.modes import without_autocast
 from warpsmith.ops.edges.backward import Backward
 from warpsmith.ops.edges.forward import maxima
-from warpsmith.ops.edges.modes import without_autocast
 from warpsmith.ops.edges.plan import Form
 from warpsmith.ops.edges.problem import Edges, Inputs, Problem
 from warpsmith.ops.pairwise_readout.checks import check_readout

@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from warpsmith.ops.core.modes import without_autocast
 from warpsmith.ops.core.registration import Pass, gradients_like, register
-from warpsmith.ops.edges.modes import without_autocast
 from warpsmith.ops.pairwise_readout import definition, listed
 from warpsmith.ops.pairwise_readout.plan import (
     Inputs,

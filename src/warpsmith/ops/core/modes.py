@@ -1,4 +1,4 @@
-"""What the graph operators ask about PyTorch's modes."""
+"""What operators ask about PyTorch's modes."""
 
 import contextlib
 
