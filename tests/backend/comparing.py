@@ -20,15 +20,17 @@ def count_launches(call):
         return call(), prepare.call_count
 
 
-def values_and_gradients(function, inputs, trains=True):
+def values_and_gradients(function, inputs, trains=True, dtype=None):
+    """The outputs get random gradients that `dtype` holds, by default the first input's."""
     leaves = [t.detach().requires_grad_(trains and t.is_floating_point()) for t in inputs]
     outputs = function(*leaves)
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
     if not trains:
         return outputs
     generator = torch.Generator().manual_seed(0)
-    # Every dtype holds these exactly.
-    weights = [torch.randn(o.shape, generator=generator).bfloat16().half().to(o) for o in outputs]
+    # With fewer bits than they could have, all additions of a long sum would round the same way.
+    dtype = dtype or inputs[0].dtype
+    weights = [torch.randn(o.shape, generator=generator).to(dtype).to(o) for o in outputs]
     wanted = [leaf for leaf in leaves if leaf.requires_grad]
     gradients = torch.autograd.grad(outputs, wanted, weights, allow_unused=True)
     return [*(o.detach() for o in outputs), *gradients]
@@ -39,7 +41,7 @@ def assert_as_accurate_as_eager(compiled, function, inputs, trains=True):
     __tracebackhide__ = True
     wide = [t.double() if t.is_floating_point() else t for t in inputs]
     runs = ((compiled, inputs), (function, inputs), (function, wide))
-    results = [values_and_gradients(*run, trains) for run in runs]
+    results = [values_and_gradients(*run, trains, inputs[0].dtype) for run in runs]
     for number, (ours, eager, exact) in enumerate(zip(*results, strict=True)):
         if eager is None:
             assert ours is None or not ours.any()
