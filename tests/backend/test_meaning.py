@@ -55,6 +55,13 @@ def test_a_variance_by_hand_is_welfords_and_survives_a_large_mean(device):
     assert check(function, x).count("mean") == 2
 
 
+def test_the_variance_of_a_constant_row_is_zero(device):
+    x = torch.tensor([[1000.1], [1e30], [1 / 3]], device=device).repeat(1, 1001)
+    compiled, regions = compile_all_regions(lambda x: x.var(1))
+    assert not compiled(x).any()
+    assert regions[0].taken
+
+
 def test_a_temperature_behind_the_subtraction_of_the_maximum_stays_there(device):
     def function(x):
         powers = ((x - x.amax(1, keepdim=True)) / 0.07).exp()

@@ -61,8 +61,10 @@ struct Welford {
 
   __device__ void add(auto each) {
     Welford batch;
-    each([&](float x) { batch.count += 1.0f, batch.mean += x; });
-    batch.mean /= fmaxf(batch.count, 1.0f);
+    float last = 0.0f;  // Summed as offsets from it, equal terms have an exact mean.
+    each([&](float x) { last = x; });
+    each([&](float x) { batch.count += 1.0f, batch.mean += x - last; });
+    batch.mean = last + batch.mean / fmaxf(batch.count, 1.0f);
     each([&](float x) { batch.deviations += (x - batch.mean) * (x - batch.mean); });
     *this = *this + batch;
   }
