@@ -188,7 +188,7 @@ def test_each_block_sums_a_quota_of_the_lines(shape, dim, dtype, view, monkeypat
     plans, plan = [], cooperative._plan
     monkeypatch.setattr(cooperative, "_plan", lambda *cut: plans.append(plan(*cut)) or plans[-1])
     check_cooperative(shape, dim, dtype, view)
-    *_, (*_, lines, _), quota, _, _ = plans[-1].launches[-1].shape
+    _, _, (*_, lines, _), quota, *_ = plans[-1].launches[-1].shape
     assert quota < lines
 
 
