@@ -5,6 +5,8 @@ import torch
 
 from warpsmith.judge import Options
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize("scale", ["1e-20", "1.0", "1e20"])
 @pytest.mark.parametrize(("error", "status"), [("3e-5", "pass"), ("3e-4", "wrong")])
