@@ -46,6 +46,12 @@ OWN_ONES = "self.norm = nn.LayerNorm(32)\nself.spare = nn.Parameter(torch.ones(1
 STACKED = "self.g = nn.Parameter(torch.ones(2, 32))\nself.h = nn.Parameter(torch.zeros(2, 32))"
 IN_TURN = "x * torch.layer_norm(torch.layer_norm(x, [32], self.g[0], self.h[0]), [32], {})"
 SCALED = "self.fc = nn.Linear(32, 32)\nself.scale = nn.Parameter(torch.ones(32))"
+LINEAR_NORM = "self.fc = nn.Linear(32, 32)\nself.norm = nn.LayerNorm(32)"
+FLAT_NAMES = """
+self.weight, self.bias = nn.Parameter(torch.randn(32, 32)), nn.Parameter(torch.zeros(32))
+self.norm_weight, self.norm_bias = nn.Parameter(torch.ones(32)), nn.Parameter(torch.zeros(32))
+"""
+BY_HAND = "torch.layer_norm(x @ self.weight.T + self.bias, [32], self.norm_weight, {})"
 IN_PLACE = "\nself.fc.weight.data *= self.scale"
 
 
@@ -88,6 +94,16 @@ IN_PLACE = "\nself.fc.weight.data *= self.scale"
             "pass",
         ),
         ((TWO_NORMS, "x * self.b(self.a(x))"), (STACKED, IN_TURN.format("self.g[1]")), "fragile"),
+        (
+            (LINEAR_NORM, "return self.norm(self.fc(x))"),
+            (FLAT_NAMES, BY_HAND.format("self.norm_bias")),
+            "pass",
+        ),
+        (
+            (LINEAR_NORM, "return self.norm(self.fc(x))"),
+            (FLAT_NAMES, BY_HAND.format("None")),
+            "fragile",
+        ),
     ],
 )
 def test_weights_that_start_as_constants(judged, reference, solution, status):
@@ -199,6 +215,13 @@ def test_sizes_that_are_equal_by_chance_come_apart(check, depth, status):
     solution = f"x[:, : {depth}] @ y[: {depth}]"
     inputs = "torch.randn(16, 16), torch.randn(16, 16)"
     assert check("x @ y", solution, inputs, "x, y", also="shapes").status == status
+
+
+@slow
+def test_a_size_on_which_the_reference_mixes_samples_is_left_out(check):
+    reference = "x.view(-1, 2 * 8).sum(1)"
+    verdict = check(reference, "x.sum(1)", "torch.randn(32, 16)", also="shapes")
+    assert "shapes" in verdict.checked, verdict.message
 
 
 @slow
@@ -413,6 +436,21 @@ def test_cropping_keeps_indices_in_range():
     assert indices.tolist() == [6, 0, 3, 6]
     offsets = [torch.randn(10, 6), torch.tensor([0, 5, 10])]
     assert [d.size for d in shapes.find_dimensions(offsets, held=()) if d.cut(d.odd)] == [6]
+
+
+@pytest.mark.parametrize(
+    ("size", "least", "smaller"),
+    [
+        (4096, 128, 128),
+        (1000, 128, 250),
+        (8205, 2, 13),
+        (2949, 128, 133),
+        (77, 2, 77),
+        (64, 128, 64),
+    ],
+)
+def test_the_sanitizers_inputs_are_cut_whatever_their_size(size, least, smaller):
+    assert sanitizer.smaller_size(size, least) == smaller
 
 
 KERNEL = """from torch.utils.cpp_extension import load_inline

@@ -55,13 +55,13 @@ def under_sanitizer(order: tuple[str, Job, list[str], Cut, int]) -> list[str]:
     options += ["--target-processes=application-only"]  # Not the compilers that it starts.
     options += [f"--launch-count={_MOST_SANITIZED}", *(f"--kernel-name=kns={k}" for k in kernels)]
     # With the cache, a tensor's end would lie inside a larger block.
-    environment = os.environ | {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    variables = {"memcheck": {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}, "racecheck": {}}
     program, runs = _program(_call_once, job, cut, seed), {}
-    for check in ("memcheck", "racecheck"):
+    for check, added in variables.items():
         log = Path(f"{check}.log").absolute()
         command = [tool, f"--tool={check}", f"--log-file={log}", *options, *program]
         with log.with_suffix(".err").open("w") as errors:
-            runs[log] = subprocess.Popen(command, env=environment, stderr=errors)
+            runs[log] = subprocess.Popen(command, env=os.environ | added, stderr=errors)
     return [_sanitizer_log(log, run.wait()) for log, run in runs.items()]
 
 

@@ -11,6 +11,7 @@ from warpsmith.common.source import Source
 from warpsmith.judge.job import FurtherCheck
 from warpsmith.judge.model import exceptions
 from warpsmith.judge.model.calls import Watch
+from warpsmith.judge.model.outputs import Leaf, tensors
 from warpsmith.judge.model.weights import weights
 from warpsmith.judge.referee.checks import MOST_SINGLE_INPUTS, OWN, Checks, Refusal
 from warpsmith.judge.referee.context import Context
@@ -194,7 +195,7 @@ class FurtherChecks:
         return Trial(Kind.VARIED, name, make, self._context.seed_for("call", changes))
 
     def _attempt_cut(self, cut: Cut) -> bool:
-        return bool(cut) and self._run(self.cut_trial(cut)) is not None
+        return bool(cut) and self._run(self.cut_trial(cut), is_cut=True) is not None
 
     def _attempt(
         self, name: str, make: Callable[[], Inputs], watch: Watch | None = None
@@ -202,12 +203,13 @@ class FurtherChecks:
         seed = self._context.seed_for("call", name)
         return self._run(Trial(Kind.VARIED, name, make, seed, watch or Watch()))
 
-    def _run(self, trial: Trial) -> Report | None:
+    def _run(self, trial: Trial, *, is_cut: bool = False) -> Report | None:
         """None if the reference gives no answer."""
         expected = self._checks.expect(trial)
         if expected is None:
             return None
-        if trial.watch.has_gradients and not any(path.endswith(".grad") for path in expected):
+        lacks = trial.watch.has_gradients and not any(path.endswith(".grad") for path in expected)
+        if lacks or (is_cut and self._mixes_samples(expected)):
             self._reference.undo()
             return None
         try:
@@ -216,6 +218,12 @@ class FurtherChecks:
             if failure.status is not Status.REJECTED:
                 raise
             raise self._checks.as_fragile(trial, failure) from None
+
+    def _mixes_samples(self, expected: dict[str, Leaf]) -> bool:
+        """A `view(-1, width)` may run on another width, by cutting the batch up anew."""
+        sizes = {size for shape in self._checks.trials.shapes for size in shape}
+        batched, outputs = self._reference.traits.batched, tensors(expected).items()
+        return any(path in batched and {*out.shape[:1]} - sizes for path, out in outputs)
 
     def _changed(self, change: Callable[[Inputs], Inputs]) -> Callable[[], Inputs]:
         return lambda: change(self._checks.draw())

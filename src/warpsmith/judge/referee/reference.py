@@ -79,6 +79,8 @@ class Traits:
     """Whether `get_inputs()` has a generator of its own, so that a draw can't be made again."""
     gives_nan: bool = False
     gives_floats: bool = False
+    batched: tuple[str, ...] = ()
+    """The outputs whose first axis is as long as an input's."""
     stand_ins: dict[int, torch.Tensor] = field(default_factory=dict)
     """The input tensors of `SHAPE_SEED`, on the meta device."""
     form: object = None

@@ -61,10 +61,7 @@ class Sanitizer:
                 continue
             batch = all(axis == 0 for _, axis in dimension.places) and dimension.size < 1 << 16
             least = max(2 if batch else _LEAST_SIZE, dimension.size * _SMALL_BYTES // size)
-            smaller = dimension.size
-            while smaller % 2 == 0 and smaller // 2 >= least:
-                smaller //= 2
-            if (step := dimension.cut(smaller)) and checks.expect(
+            if (step := dimension.cut(smaller_size(dimension.size, least))) and checks.expect(
                 further.cut_trial(cut | {**step})
             ):
                 reference.undo()
@@ -124,6 +121,13 @@ class Sanitizer:
         return list(
             map(str, task.run(child, _TARGET, order, options.timeout + options.build_timeout))
         )
+
+
+def smaller_size(size: int, least: int) -> int:
+    """One of `least` or more. Where halving does not get near it, the last tile stays as ragged."""
+    while size % 2 == 0 and size // 2 >= least:
+        size //= 2
+    return size - max(size - least, 0) // _LEAST_SIZE * _LEAST_SIZE if size >= 2 * least else size
 
 
 def read_log(log: str, solution: Source) -> list[Fault]:

@@ -80,6 +80,8 @@ def _first_call(
         raise Failure(Status.BAD_PROBLEM, message)
     traits.updates = _updates(reference.model, twin)
     traits.output_bytes = bytes_of(outputs, apart_from=inputs)
+    batches = {tensor.shape[:1] for tensor in traits.stand_ins.values() if tensor.ndim}
+    traits.batched = tuple(path for path, out in outputs.items() if out.shape[:1] in batches)
     samples = _samples(outputs)
     floats = [part for part in samples.values() if not is_exact(part)]
     traits.gives_floats = bool(floats)

@@ -33,7 +33,8 @@ def adopt(
 ) -> Adoption:
     """Pairs weights by name, then by equal values, and then by a shape that no other has.
 
-    A constant that one of theirs started as, which is in `starts`, counts as part of its shape.
+    A constant that one of theirs started as, which is in `starts`, counts as part of its shape. So
+    does its name, where the model has `bn_bias` for `bn.bias`.
     The values of those that are `withheld` are never copied.
     """
     ours = {name: t.detach() for name, t in weights(model).items() if 0 not in t.stride()}
@@ -48,6 +49,14 @@ def adopt(
     own_groups = _unpaired(ours, adoption.names)
     for form, wanted in _unpaired(theirs, adoption.names).items():
         own = own_groups[form]
+        for name in list(wanted):
+            if twin := next((n for n in own if _flat(n) == _flat(name)), None):
+                if _equal(ours[twin], theirs[name]):
+                    adoption.names[name] = twin
+                elif name not in withheld:
+                    adoption.by_shape[name] = twin
+                own.remove(twin)
+                wanted.remove(name)
         for name in list(wanted):
             if twin := next((n for n in own if _equal(ours[n], theirs[name])), None):
                 adoption.names[name] = twin
@@ -101,6 +110,10 @@ def _unpaired(
             seen.add(tensor.data_ptr())
             groups[_form(tensor)].append(name)
     return groups
+
+
+def _flat(name: str) -> str:
+    return name.replace(".", "_")
 
 
 def _form(tensor: torch.Tensor) -> object:
