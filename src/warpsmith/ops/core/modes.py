@@ -11,7 +11,7 @@ from warpsmith.ops.core.checks import KERNEL_DTYPES
 def autocast_dtype(lead: Tensor) -> torch.dtype | None:
     """The dtype in which autocast would now multiply this tensor."""
     kind = lead.device.type
-    if kind in ("cuda", "cpu") and torch.is_autocast_enabled(kind) and lead.dtype in KERNEL_DTYPES:
+    if kind != "meta" and torch.is_autocast_enabled(kind) and lead.dtype in KERNEL_DTYPES:
         return torch.get_autocast_dtype(kind)
     return None
 

@@ -3,12 +3,8 @@
 import torch
 from torch import Tensor
 
-from warpsmith.ops.core.checks import (
-    KERNEL_DTYPES,
-    accumulator,
-    check_device,
-    check_tensors,
-)
+from warpsmith.ops.core.checks import accumulator, check_device, check_tensors
+from warpsmith.ops.core.modes import autocast_dtype
 from warpsmith.ops.core.routes import can_read_values, has_kernels, takes_operators
 from warpsmith.ops.token_log_probs import annealed, checks, definition, linear, passes
 from warpsmith.ops.token_log_probs.definition import TokenLogProbs as TokenLogProbs
@@ -88,9 +84,13 @@ def cross_entropy(
         loss, count, *_ = passes.cross_entropy(logits, labels, weight, *options[:2], *options[4:])
     else:
         loss, count = definition.cross_entropy(logits, labels, weight, options)
-    if reduction == "none":
-        return loss
-    return loss.sum() if reduction == "sum" else loss.sum() / count.sum()
+    if reduction != "mean":
+        return loss.sum() if reduction == "sum" else loss
+    if not kernels or torch.compiler.is_compiling():
+        mean: Tensor = loss.sum() / count.sum()
+    else:
+        mean = passes.mean_loss(loss.flatten(), count.flatten())[0]
+    return mean
 
 
 def linear_token_log_probs(
@@ -138,6 +138,4 @@ def _classes_last(tensor: Tensor) -> Tensor:
 
 def _autocast(tensor: Tensor) -> Tensor:
     """As `F.linear` casts its arguments."""
-    kind = tensor.device.type
-    casts = kind != "meta" and torch.is_autocast_enabled(kind) and tensor.dtype in KERNEL_DTYPES
-    return tensor.to(torch.get_autocast_dtype(kind)) if casts else tensor
+    return tensor.to(dtype) if (dtype := autocast_dtype(tensor)) else tensor

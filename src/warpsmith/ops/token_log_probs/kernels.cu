@@ -207,3 +207,30 @@ struct CrossEntropyBackward : OfLogits<T, kCapped> {
     return Base::gradient(factor, logit, kSmoothed ? factor.on_weight * weight : -0.0f, line);
   }
 };
+
+// Σ loss / Σ count in one launch, where PyTorch takes three.
+struct MeanLoss : Policy {
+  using Inputs = List<float, float>;
+  using Results = List<float, float>;
+  enum { kLoss, kCount, kMean, kTotal };
+  static constexpr float kPadding = 0.0f;
+
+  struct State {
+    float loss = 0.0f, count = 0.0f;
+
+    __device__ State operator+(State other) const {
+      return {loss + other.loss, count + other.count};
+    }
+  };
+  using Factor = Floats<2>;
+
+  __device__ static void add(State& sums, auto each, const auto&) {
+    State batch;
+    each([&](auto in) { batch = batch + State{in[kLoss], in[kCount]}; });
+    sums = sums + batch;
+  }
+
+  __device__ static Factor finish(State sums, const auto&) {
+    return {sums.loss / sums.count, sums.count};
+  }
+};

@@ -10,7 +10,11 @@ from warpsmith.ops.core.checks import accumulator
 from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.token_log_probs import definition
 from warpsmith.ops.token_log_probs.definition import Options
-from warpsmith.ops.token_log_probs.plan import plan_cross_entropy, plan_token_log_probs
+from warpsmith.ops.token_log_probs.plan import (
+    plan_cross_entropy,
+    plan_mean_loss,
+    plan_token_log_probs,
+)
 from warpsmith.runtime.loaded_plan import planned
 
 STATISTICS: dict[str, Any] = {
@@ -57,6 +61,23 @@ def _loss_options(ignore_index: int, softcap: float | None, smoothing: float, z:
     return Options(ignore_index, softcap, label_smoothing=smoothing, z_loss=z)
 
 
+_prepare_mean = planned(plan_mean_loss)
+
+
+def _allocate_mean(loss: Tensor, _count: Tensor) -> tuple[Tensor, Tensor]:
+    return loss.new_empty(loss.shape[:-1]), loss.new_empty(loss.shape[:-1])
+
+
+def _mean(loss: Tensor, count: Tensor) -> tuple[Tensor, Tensor]:
+    results = _allocate_mean(loss, count)
+    _prepare_mean((loss, count, *results))(loss, count, *results)
+    return results
+
+
+def _mean_backward(grad: Tensor, total: Tensor, loss: Tensor, *_: object) -> Tensor:
+    return (grad / total).unsqueeze(-1).expand_as(loss)
+
+
 token_log_probs = register(
     "token_log_probs",
     inputs="Tensor logits",
@@ -76,4 +97,15 @@ cross_entropy = register(
     kept=["count", "mass", "top", "log_sum"],
     **_passes(plan_cross_entropy, 5, 2, _loss_options),
     definition=lambda *a: definition.cross_entropy(a[4], a[5], a[6], _loss_options(*a[7:]))[0],
+)
+mean_loss = register(
+    "mean_loss",
+    inputs="Tensor loss",
+    constants="Tensor count",
+    outputs=["mean"],
+    side_outputs=["total"],
+    kept=["total"],
+    forward=Pass(_mean, _allocate_mean, batched=2),
+    backward=Pass(_mean_backward, _mean_backward, batched=4),
+    definition=lambda total, loss, _count: loss.sum(-1) / total,
 )

@@ -30,6 +30,15 @@ def plan_cross_entropy(gpu: Gpu, logits: View, *rest: Any) -> Plan:
     return _plan(gpu, policy, logits, [*others, labels], [weight], backward)
 
 
+def plan_mean_loss(gpu: Gpu, loss: View, count: View, *results: View) -> Plan:
+    if 0 in loss.shape[:-1]:
+        return Plan(())
+    strides = (per_line(view, -1, len(loss.shape)) for view in results)
+    *across, along = axes_of(loss.shape, loss.strides, count.strides, *strides)
+    policy = Policy(_SOURCE, "MeanLoss", padded=True)
+    return plan_reduce(gpu, Lines.cut(policy, along, across, [loss, count]))
+
+
 def _policy(name: str, options: Options, state_bytes: int) -> Policy:
     softcap, start = options.softcap or 1.0, options.vocab_start
     labels = (options.ignore_index, int(start is not None), start or 0)
