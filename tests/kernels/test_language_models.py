@@ -8,7 +8,10 @@ from ops import test_softmax as softmax
 from ops import test_token_log_probs as losses
 from ops.cases import randn
 
+from warpsmith.ops.softmax.plan import plan_forward
 from warpsmith.ops.token_log_probs import checks
+from warpsmith.runtime import gpu
+from warpsmith.runtime.plan import View
 
 pytestmark = pytest.mark.slow
 
@@ -33,6 +36,16 @@ def test_softmax(name, shape, dim, dtype, result, kernel, emulated):
     # So far below zero that a single zero taken for padding would outweigh its line.
     softmax.check_softmax(name, (3 * torch.randn(shape) - 20).to(dtype), dim, result)
     assert kernel in emulated
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+def test_softmax_of_sliced_odd_rows_is_read_once_in_vectors(name, dtype, emulated):
+    logits = (3 * torch.randn(9, 3, 40009) - 20).to(dtype)[:, :-1]
+    softmax.check_softmax(name, logits, -1, None)
+    views = (View(x.shape, x.stride(), dtype, x.device) for x in (logits, logits.contiguous()))
+    (launch,) = plan_forward(gpu.describe_gpu(0), *views, -1, False).launches
+    assert "kRowShifted" in launch.kernel.name
 
 
 @pytest.mark.parametrize(

@@ -128,6 +128,7 @@ def reductions(function):
             yield partial(function, dim=dim), [randn(*shape, dtype=dtype, offset=offset)]
         yield partial(function, dim=1), [randn(99, 32, dtype=BF16)[:, 1:]]
         yield partial(function, dim=1), [randn(3, 140002, dtype=BF16)[:, 1:]]
+        yield partial(function, dim=1), [randn(2, 300002, dtype=F32)[:, 1:]]
         yield partial(function, dim=0), [randn(1, 1001, dtype=F32).expand(2003, 1001)]
 
 

@@ -132,8 +132,8 @@ def test_a_warp_takes_few_lines_where_they_would_clash(shape, dim, layout, as_if
 
 
 def test_a_short_round_has_no_empty_batches():
-    """45,001 elements are three batches: two are held, and the queue takes the next row whole."""
-    _, launch, *_ = launches_on_an_h100((4001, 45001), 1, sliced, torch.bfloat16)
+    """45,005 elements are three batches: two are held, and the queue takes the next slab whole."""
+    _, launch, *_ = launches_on_an_h100((1009, 9001, 5), 1, misaligned, torch.bfloat16)
     assert launch.kernel.name.startswith("cooperative<L1<BFloat, false>, 2, 3,")
 
 
@@ -149,6 +149,13 @@ def test_per_thread(device, check, shape, dim, layout, dtype):
 @each_with_a_dtype("shape, dim, layout", STAGED)
 def test_staged_lines(device, check, shape, dim, layout, dtype, as_if_large):
     check(layout(randn(shape, dtype, device)), dim)
+
+
+@on("cuda", "portable")
+@each_with_a_dtype("shape", [(601, 30011), (1009, 45001), (97, 200003)])
+def test_rows_that_are_shifted_into_vectors(device, shape, dtype):
+    assert "kRowShifted" in launches_on_an_h100(shape, 1, sliced, torch.float32)[0].kernel.name
+    check_l1(sliced(randn(shape, dtype, device)), 1)
 
 
 @on("cuda")
@@ -174,7 +181,7 @@ def test_lines_that_block_groups_share(device, shape, dim, layout, dtype):
 @on("cuda")
 @each(
     "shape, layout",
-    [((1009, 20001), sliced), ((1009, 45001), sliced), ((1009, 9001, 7), contiguous)],
+    [((1009, 20001), sliced), ((1009, 9001, 5), misaligned), ((1009, 9001, 7), contiguous)],
 )
 def test_block_groups_with_short_epochs(device, shape, layout):
     check_l1(layout(randn(shape, torch.bfloat16, device)), 1)

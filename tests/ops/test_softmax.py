@@ -61,6 +61,13 @@ def test_layouts(device, layout, gradient_layout, dtype):
     assert ws.softmax(x).is_contiguous()
 
 
+@on("cuda")
+@both
+@each_with_a_dtype("shape", [(9, 33, 50257), (5, 17, 250002)])
+def test_all_tokens_but_the_last(device, name, shape, dtype):
+    check_softmax(name, (randn(shape, torch.float32, device, 3) - 20).to(dtype)[:, :-1], -1)
+
+
 @on("cpu", "cuda")
 @each("name, shape, dim", [("softmax", (9, 5001), 1), ("log_softmax", (40, 264), 0)])
 def test_float32_from_16_bits(device, name, shape, dim):

@@ -100,13 +100,12 @@ struct alignas(N * sizeof(T)) Vec {
     }
   }
 
-  // From any element on. It reads the two aligned vectors around those, and L1 serves one of them.
-  __device__ static Vec load_unaligned(const T* first) {
+  // What starts `shift` elements into this vector and goes on in the next.
+  __device__ Vec joined(const Vec& next, int shift) const {
     static_assert(kWords == 4);
-    const int shift = elements_to(first) % N, bytes = shift * sizeof(T);
-    const Vec low = load(first - shift), high = load(first - shift + N);
+    const int bytes = shift * sizeof(T);
     u32 both[8];
-    UNROLL for (int w = 0; w < 4; ++w) both[w] = low.words[w], both[w + 4] = high.words[w];
+    UNROLL for (int w = 0; w < 4; ++w) both[w] = words[w], both[w + 4] = next.words[w];
     UNROLL for (int w = 0; w < 6; ++w) both[w] = bytes & 8 ? both[w + 2] : both[w];
     return shifted(both, bytes);
   }

@@ -45,6 +45,8 @@ def plan_reduce_and_apply(gpu: Gpu, lines: Lines) -> Plan:
     tiling = registers.resident_tiling(gpu, lines)
     in_registers = tiling and (_suits_registers(gpu, lines) or _clashes_in_staging(lines))
     in_a_block = None if in_registers else staged.plan_in_a_block(gpu, lines)
+    if not (in_registers or in_a_block) and (plan := registers.plan_shifted(gpu, lines)):
+        return plan
     if in_a_block:
         other = in_a_block
     elif tiling:

@@ -41,16 +41,12 @@ def plan_reduce(gpu: Gpu, lines: Lines) -> Plan:
 
 
 def plan_apply(lines: Lines) -> Plan:
-    if lines.policy.segmented and not lines.vectorized:  # A shifted vector could span a gap.
-        return Plan((_launch(lines, "apply", streaming_tiling(lines)),))
-    long = lines.rows and lines.along.size >= LARGEST_BLOCK * lines.vec_size
-    dense = long and set(lines.along.strides[: len(lines.views)]) == {1}
-    if not (dense and (lines.vectorized or lines.uniform)):
+    if not (_are_long_and_dense(lines) and (lines.vectorized or _can_shift(lines))):
         return Plan((_launch(lines, "apply", streaming_tiling(lines)),))
     steps = "Vectors" if lines.vectorized else "Shifted"
     lines = replace(lines, vectorized=True)
     if steps == "Shifted":
-        tiling = _tiling(lines, STREAMING_VECS, BLOCK // 2)
+        tiling = _tiling(lines, STREAMING_VECS, BLOCK)
     elif lines.policy.heavy:
         tiling = _tiling(lines, STREAMING_VECS if lines.itemsize == 2 else 2, BLOCK)
     else:  # Light threads keep the stores close behind the loads.
@@ -58,8 +54,18 @@ def plan_apply(lines: Lines) -> Plan:
     return Plan((_launch(lines, "apply", tiling, steps=steps),))
 
 
-def plan_resident(lines: Lines, tiling: Tiling) -> Plan:
-    return Plan((_launch(lines, "resident", tiling, tiling.splits > 1, cluster=tiling.splits),))
+def plan_resident(lines: Lines, tiling: Tiling, steps: str = "") -> Plan:
+    splits = tiling.splits
+    return Plan((_launch(lines, "resident", tiling, splits > 1, cluster=splits, steps=steps),))
+
+
+def plan_shifted(gpu: Gpu, lines: Lines) -> Plan | None:
+    """The resident kernel, for rows whose inputs and output differ in their misalignment."""
+    if lines.vectorized or not (_are_long_and_dense(lines) and _can_shift(lines)):
+        return None
+    lines = replace(lines, vectorized=True)
+    tiling = resident_tiling(gpu, lines)
+    return tiling and plan_resident(lines, tiling, "Shifted")
 
 
 def streaming_tiling(lines: Lines) -> Tiling:
@@ -95,6 +101,15 @@ def resident_tiling(gpu: Gpu, lines: Lines) -> Tiling | None:
             if lines.vecs <= vecs * block // width:
                 return _tiling(lines, vecs, block // width, block)
     return None
+
+
+def _are_long_and_dense(lines: Lines) -> bool:
+    long = lines.rows and lines.along.size >= LARGEST_BLOCK * lines.vec_size
+    return long and set(lines.along.strides[: len(lines.views)]) == {1}
+
+
+def _can_shift(lines: Lines) -> bool:
+    return lines.uniform and not lines.policy.segmented  # A shifted vector could span a gap.
 
 
 def _is_long_and_heavy(lines: Lines) -> bool:

@@ -79,6 +79,9 @@ class LineTile {
     left_ = max(min(units_ - first_, i64(kUnits) * line_threads), i64(0));
     has_edge_ = kPeeled && live && tile == 0 && edge_ < line_.along.size;
     for_each<kInputs<Op>>([&]<int K>(Int<K>) { read<K>(get<K>(inputs_)); });
+    if constexpr (kWalk == kRowShifted) {
+      for_each<kInputs<Op>>([&]<int K>(Int<K>) { realign<K>(get<K>(inputs_)); });
+    }
   }
 
   template <class State>
@@ -166,21 +169,23 @@ class LineTile {
 
   __device__ i64 unit_stride(int k) const { return kPeeled ? kVecSize : line_.along.stride[k]; }
 
+  // How far an input's units start after a 16-byte boundary, in elements.
+  template <int K>
+  __device__ int shift() const {
+    return kWalk == kRowShifted ? (elements_to(start_of<K>(line_)) + head_) % kVecSize : 0;
+  }
+
   template <int K, class T>
   __device__ void read(Values<T>& values) const {
     using Held = typename Values<T>::Held;
     constexpr float kPadding = padding<Op>(K);
     const T* const start = start_of<K>(line_);
-    const T* unit = start + head_ + first_ * unit_stride(K);
+    const T* unit = start + head_ - shift<K>() + first_ * unit_stride(K);
     UNROLL for (int u = 0; u < kUnits; ++u, unit += line_threads * unit_stride(K)) {
       const T* const from = unit + skipped<Op, K>(line_.scalars, index(u));
       if constexpr (kVectorized) {
         values.vecs[u] = Held::filled(kPadding);
-        if constexpr (kWalk == kRowShifted) {
-          if (inside(u)) values.vecs[u] = Held::load_unaligned(from);
-        } else {
-          if (inside(u)) values.vecs[u] = Held::load(from);
-        }
+        if (inside(u)) values.vecs[u] = Held::load(from);
       } else {
         T element = from_float<T>(kPadding);
         if (inside(u)) element = *from;
@@ -190,6 +195,19 @@ class LineTile {
     T edge = from_float<T>(kPadding);
     if (has_edge_) edge = start[edge_];
     values.edge = to_float(edge);
+  }
+
+  // Each unit ends in the vector that the next thread has read, so L1 serves these loads. Mixed in
+  // with the first ones, they would leave a thread only one trip to memory at a time.
+  template <int K, class T>
+  __device__ void realign(Values<T>& values) const {
+    const int by = shift<K>();
+    if (by == 0) return;
+    const T* next = start_of<K>(line_) + head_ - by + (first_ + 1) * kVecSize;
+    UNROLL for (int u = 0; u < kUnits; ++u, next += line_threads * kVecSize) {
+      auto& vec = values.vecs[u];
+      vec = vec.joined(inside(u) ? Values<T>::Held::load(next) : vec, by);
+    }
   }
 
   template <int K, bool kStreaming>
