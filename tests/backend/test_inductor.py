@@ -75,6 +75,28 @@ def test_logsumexp_is_traced_as_plain_pytorch_but_exported_as_an_operator(device
     assert "torch.ops.warpsmith" in torch.export.export(module, (x,), strict=True).graph_module.code
 
 
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor", ws.backend])
+def test_a_compiled_logsumexp_keeps_its_corners(device, backend):
+    x = torch.randn(4, 5, device=device)
+    x[0], x[1], x[2, 0] = -torch.inf, 3e8, -torch.inf
+    compiled = torch.compile(lambda x: ws.logsumexp(x, 1).mul_(2), backend=backend, fullgraph=True)
+    out = compiled(x.requires_grad_())
+    out.backward(torch.ones_like(out))
+    torch.testing.assert_close(out, 2 * x.logsumexp(1))
+    torch.testing.assert_close(x.grad, 2 * x.softmax(1).nan_to_num())
+
+
+def test_a_traced_logsumexp_has_second_derivatives(device):
+    x = torch.randn(3, 4, device=device, requires_grad=True)
+
+    def second(logsumexp):
+        (first,) = torch.autograd.grad(logsumexp(x, 1).square().sum(), x, create_graph=True)
+        return torch.autograd.grad(first.square().sum(), x)
+
+    traced = torch.compile(ws.logsumexp, backend="eager", fullgraph=True)
+    torch.testing.assert_close(second(traced), second(torch.logsumexp))
+
+
 def test_a_cpu_has_no_regions():
     (region,) = ws.explain(normalize, torch.randn(15, 64)).regions
     assert region.reason == "no kernels serve torch.float32 on cpu"
