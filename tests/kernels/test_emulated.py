@@ -1,6 +1,7 @@
 """Each kind of launch plan, forward and backward, against float64."""
 
 import ctypes
+import dataclasses
 import math
 import mmap
 
@@ -353,8 +354,10 @@ READOUTS = [
     ((1, 19, 110, 19, 290), BF16, 0.9, "pool_wgmma"),
     ((1, 5, 101, 35, 33), F32, None, "pool_per_block"),
     ((1, 3, 520, 3, 20), BF16, 0.7, "pool_per_block"),
-    ((1, 2, 7, 19, 30), BF16, None, "pool_per_block"),
-    ((1, 2, 36, 8, 100), F32, None, "pool_per_block"),
+    ((1, 2, 7, 19, 30), BF16, None, "pool_unprojected"),
+    ((2, 24, 96, 16, 192), F32, 0.7, "pool_unprojected"),
+    ((1, 32, 36, 0, 100), F16, 0.3, "pool_unprojected"),
+    ((3, 9, 61, 70, 161), F32, 0.5, "pool_unprojected"),
     ((2, 6, 7, 19, 290), F16, 0.5, "pool_small_graphs"),
     ((1, 7, 520, 3, 20), BF16, 0.7, "pool_small_graphs"),
     ((2, 11, 110, 35, 200), F32, 0.5, "pool_small_graphs"),
@@ -364,6 +367,9 @@ READOUTS = [
 
 @pytest.mark.parametrize(("sizes", "dtype", "density", "kernel"), READOUTS)
 def test_pairwise_readout(sizes, dtype, density, kernel, emulated, monkeypatch):
+    if kernel == "pool_unprojected":  # It wants an SM for each node.
+        larger = dataclasses.replace(gpu.describe_gpu(0), sms=64)
+        monkeypatch.setattr(gpu, "describe_gpu", lambda _: larger)
     if kernel == "maximize_runs":
         monkeypatch.setattr(readout_plan, "LEAST_LISTED_WEIGHTS", 0)
     else:

@@ -34,6 +34,8 @@ SIZES = [
     (81, 5, 530, 51, 70),
     (3, 150, 100, 60, 64),
     (7, 70, 90, 7, 97),
+    (4, 32, 96, 32, 192),
+    (3, 9, 61, 70, 161),
 ]
 SMALL = (2, 21, 24, 5, 40)
 # One tile of edges and several, at odd widths and at those of a real model. Hundreds of nodes get a

@@ -11,13 +11,15 @@ struct alignas(16) Quad {
   float at[4] = {};
 };
 
-// Four neighbours of a row of `size` elements, from `first` on, and zeros past its end.
-template <bool kPacked, class T>
+// Four neighbours of a row of `size` elements, from `first` on, and zeros past its end. The
+// compiler may put off a read-only load until after a barrier, so kEarly makes it a plain one.
+template <bool kPacked, bool kEarly = false, class T>
 __device__ Quad load_quad(const T* row, int first, int size, i64 stride) {
   Quad quad;
   if constexpr (kPacked) {
     auto vec = Vec<T, 4>::filled(0.0f);
-    if (first < size) vec = Vec<T, 4>::load(row + first);
+    const auto* const plain = reinterpret_cast<const Vec<T, 4>*>(row + first);
+    if (first < size) vec = kEarly ? *plain : Vec<T, 4>::load(row + first);
     UNROLL for (int i = 0; i < 4; ++i) quad.at[i] = vec[i];
   } else {
     UNROLL for (int i = 0; i < 4; ++i) {

@@ -36,6 +36,8 @@ WGMMA_WINNER_WARPS = 12
 MOST_UNROLLED_STEPS = 8
 BLOCK_WARPS = 6
 UNPROJECTED_WARPS = 12
+MOST_HELD_BLOCKS = 14  # Of the columns of w1, at eight registers each.
+LEAST_UNPROJECTED_TILES = 3  # The weights set the pace, so fewer are not worth another kernel.
 BLOCK_NODES = 8
 BLOCKS_PER_SM = 3  # With more nodes than this, a warp for each keeps an SM busier.
 SHARED_ROW = 512
@@ -122,11 +124,13 @@ class _Problem:
         pairs = self.inputs.pair_feats
         return self.dtype, pairs.dtype, self.pair_dim % 4 == 0 and pairs.is_aligned(4)
 
+    @property
+    def mask_dtype(self) -> torch.dtype:
+        return mask.dtype if (mask := self.inputs.edge_mask) else torch.bool
+
     def pooling(self, winners: bool) -> tuple[torch.dtype | int, ...]:
         """The template arguments that the pooling kernels share."""
-        mask = self.inputs.edge_mask
-        mask_dtype = mask.dtype if mask else torch.bool
-        return *self.node_types, mask_dtype, self.chunk_blocks, self.held_pair_blocks, winners
+        return *self.node_types, self.mask_dtype, self.chunk_blocks, self.held_pair_blocks, winners
 
     @property
     def held_pair_blocks(self) -> int:
@@ -222,34 +226,40 @@ def _plan_small_graphs(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -
 
 
 def _plan_per_block(problem: _Problem, eps: float, winners: bool) -> Plan:
-    pool = _per_block_launch(problem, eps, winners, "void", BLOCK_WARPS)
+    name = instance("pool_per_block", *problem.pooling(winners))
+    kernel = problem.kernel("pool_per_block.cu", name)
+    shared_bytes = BLOCK_WARPS * (problem.share_bytes + WARP_BYTES)
+    threads = (BLOCK_WARPS * WARP, 1)
+    pool = Launch(kernel, problem.all_nodes, threads, problem.shape(eps), shared_bytes)
     return problem.after_projection(pool, rows=pool.blocks)
 
 
 def _plan_unprojected(gpu: Gpu, problem: _Problem, eps: float, winners: bool) -> Plan | None:
-    """For one wave of blocks, each with one pass over the edges, hidden units and dimensions."""
+    """For one wave of blocks, each of which holds all the weights in its registers."""
     nodes, _, _, w1, _, w2, *_ = problem.inputs
-    packed = all(view.shape[-1] % 4 == 0 and view.is_aligned(4) for view in (nodes, w1, w2))
-    source = instance("Unprojected", nodes.dtype, w1.dtype, packed)
-    pool = _per_block_launch(problem, eps, winners, source, UNPROJECTED_WARPS)
-    fits = (
-        problem.all_nodes <= gpu.sms
-        and nodes.shape[1] <= 2 * BLOCK
-        and w1.shape[0] <= BLOCK * UNPROJECTED_WARPS
-        and problem.chunks == 1
-        and w1.dtype == w2.dtype
-        and pool.shared_bytes < gpu.shared_bytes
+    tiles = max(ceil_div(nodes.shape[1], 8), LEAST_UNPROJECTED_TILES)
+    half_blocks = ceil_div(problem.hidden_blocks, 2)
+    input_blocks = problem.chunk_blocks + problem.pair_blocks
+    operands = (input_blocks + UNPROJECTED_WARPS) * problem.block_bytes // 2  # See `Shared` there.
+    shared_bytes = (
+        tiles * (operands + UNPROJECTED_WARPS * WARP * 16) + 8 * BLOCK * MOST_CHUNK_BLOCKS
     )
-    return Plan((pool,)) if fits else None
-
-
-def _per_block_launch(
-    problem: _Problem, eps: float, winners: bool, source: str, warps: int
-) -> Launch:
-    name = instance("pool_per_block", *problem.pooling(winners), source)
-    kernel = problem.kernel("pool_per_block.cu", name)
-    shared_bytes = warps * (problem.share_bytes + WARP_BYTES)
-    return Launch(kernel, problem.all_nodes, (warps * WARP, 1), problem.shape(eps), shared_bytes)
+    if not (
+        problem.all_nodes <= gpu.sms
+        and nodes.shape[1] <= WARP
+        and 0 < w1.shape[0] <= BLOCK * UNPROJECTED_WARPS
+        and problem.chunks == 1
+        and problem.chunk_blocks + input_blocks <= MOST_HELD_BLOCKS
+        and w1.dtype == w2.dtype
+        and shared_bytes < gpu.shared_bytes
+    ):
+        return None
+    packed = all(view.shape[-1] % 4 == 0 and view.is_aligned(4) for view in (nodes, w1, w2))
+    types = *problem.node_types, problem.mask_dtype, winners, nodes.dtype, w1.dtype, packed
+    sizes = tiles, problem.chunk_blocks, problem.pair_blocks, half_blocks
+    kernel = problem.kernel("pool_unprojected.cu", instance("pool_unprojected", *types, *sizes))
+    threads = (UNPROJECTED_WARPS * WARP, 1)
+    return Plan((Launch(kernel, problem.all_nodes, threads, problem.shape(eps), shared_bytes),))
 
 
 def lists_forward(nodes: Sequence[int], w2: Sequence[int], dtype: torch.dtype) -> bool:

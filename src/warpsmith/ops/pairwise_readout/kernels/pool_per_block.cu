@@ -3,26 +3,16 @@
 //
 //   pool_per_block     a block for each node, where nodes are few
 //   pool_small_graphs  a block for eight nodes, where each has few edges
-#include "messages_unprojected.cuh"
 #include "messages_mma.cuh"
 #include "pooling.cuh"
 
-template <class Source = void>
-constexpr int kBlockWarps = kSame<Source, void> ? 6 : 12;
+constexpr int kWarps = 6;
 
-template <class T, int kBlocks, int kPairBlocks, int kWarps>
+template <class T, int kBlocks, int kPairBlocks>
 struct BlockTile {
   static_assert(kBlocks <= kWarps);
 
-  // Leaves this warp's share of a block of the messages in shared memory, for two times 16 edges.
-  __device__ static void leave(int block, const float (&upper)[2][4], const float (&lower)[2][4]) {
-    UNROLL for (int at = 0; at < 4; ++at) {
-      const float (&four)[4] = (at / 2 ? lower : upper)[at % 2];
-      share(threadIdx.x / kWarp, block, at) = {four[0], four[1], four[2], four[3]};
-    }
-  }
-
-  // Finds and leaves what this warp's hidden blocks give to a tile.
+  // Leaves in shared memory what this warp's hidden blocks give to a tile.
   template <class Node, class Queue>
   __device__ static void find_share(const Inputs& in, const Node& node, const Queue& queue,
                                     int chunk) {
@@ -32,8 +22,9 @@ struct BlockTile {
     float messages[2][kBlocks][2][4] = {};
     add_messages<T, kPairBlocks>(node, queue, reinterpret_cast<const uint4*>(in.workspace), chunk,
                                  begin * kStep, end * kStep, messages);
-    UNROLL for (int block = 0; block < kBlocks; ++block) {
-      leave(block, messages[0][block], messages[1][block]);
+    UNROLL for (int at = 0; at < 4 * kBlocks; ++at) {
+      const float (&four)[4] = messages[at / 2 % 2][at / 4][at % 2];
+      share(warp, at / 4, at % 4) = {four[0], four[1], four[2], four[3]};
     }
   }
 
@@ -64,12 +55,11 @@ struct BlockTile {
   }
 };
 
-// Source is a `Unprojected`, or void where `project` has run.
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
-          bool kWinners, class Source>
-__global__ void __launch_bounds__(kBlockWarps<Source>* kWarp)
+          bool kWinners>
+__global__ void __launch_bounds__(kWarps* kWarp)
     pool_per_block(const Tensors tensors, const Shape shape) {
-  using Work = BlockTile<T, kBlocks, kPairBlocks, kBlockWarps<Source>>;
+  using Work = BlockTile<T, kBlocks, kPairBlocks>;
   const int warp = threadIdx.x / kWarp;
   WarpScratch* const scratch = Work::template scratch<WarpScratch>();
   float* const row = pooled_row(tensors.in, shape, scratch[0], blockIdx.x);
@@ -81,11 +71,7 @@ __global__ void __launch_bounds__(kBlockWarps<Source>* kWarp)
     EdgeQueue<Mask> queue(scratch[warp].ring, mask, shape.mask_strides[2], shape.nodes);
     Maxima<1, kWinners> maxima;
     while (queue.next_tile([&](int j) { node.prefetch_pair(j); })) {
-      if constexpr (kSame<Source, void>) {
-        Work::find_share(tensors.in, node, queue, chunk);
-      } else {
-        Source::template find<T, kBlocks>(tensors.in, node, queue, Work::leave);
-      }
+      Work::find_share(tensors.in, node, queue, chunk);
       Work::pool(queue, maxima);
     }
     if (warp >= kBlocks) continue;
@@ -132,9 +118,9 @@ class SmallQueue {
 
 template <class T, class Pair, bool kPacked, class Mask, int kBlocks, int kPairBlocks,
           bool kWinners>
-__global__ void __launch_bounds__(kBlockWarps<>* kWarp)
+__global__ void __launch_bounds__(kWarps* kWarp)
     pool_small_graphs(const Tensors tensors, const Shape shape) {
-  using Work = BlockTile<T, kBlocks, kPairBlocks, kBlockWarps<>>;
+  using Work = BlockTile<T, kBlocks, kPairBlocks>;
   const int warp = threadIdx.x / kWarp, g = threadIdx.x % kWarp / 4, dim = shape.dim;
   float* const rows = Work::template scratch<float>();
   const u32 first = blockIdx.x * kBlockNodes, nodes = shape.nodes;
@@ -157,7 +143,7 @@ __global__ void __launch_bounds__(kBlockWarps<>* kWarp)
                               rows + g * dim);
   }
   __syncthreads();
-  NO_UNROLL for (u32 at = first + warp; at < first + count; at += kBlockWarps<>) {
+  NO_UNROLL for (u32 at = first + warp; at < first + count; at += kWarps) {
     normalize<3>(tensors, shape, rows + (at - first) * dim, at / nodes, at % nodes,
                  threadIdx.x % kWarp, kWarp);
   }

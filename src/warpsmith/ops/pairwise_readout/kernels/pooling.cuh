@@ -19,6 +19,17 @@ struct WarpScratch {
   float row[kRowFloats];
 };
 
+// Leaves a node's maximum in dimension d in `row`, and what the backward pass needs in memory.
+template <bool kWinners>
+__device__ void leave(const Tensors& tensors, const Shape& shape, i64 node, int d,
+                      Best<kWinners> best, float bias, bool any_edge, float* row) {
+  const float pooled = row[d] = any_edge ? best.value + bias : 0.0f;
+  if constexpr (kWinners) {
+    tensors.pooled[node * int(shape.dim) + d] = pooled;
+    tensors.winners[node * int(shape.dim) + d] = any_edge ? best.edge : -1;
+  }
+}
+
 // The running maxima of 16 · kBlocks dimensions, over the edges that a lane sees.
 template <int kBlocks, bool kWinners>
 struct Maxima {
@@ -51,13 +62,8 @@ struct Maxima {
     Rows::reduce(best, lane, Best<kWinners>{});
     UNROLL for (int k = 0; k < Rows::kKept; ++k) {
       if (!Rows::leads(lane) || d[k] >= dim) continue;
-      const float pooled =
-          any_edge ? to_float(from_float<RoundedTo>(best[k].value)) + bias[k] : 0.0f;
-      row[d[k]] = pooled;
-      if constexpr (kWinners) {
-        tensors.pooled[node * dim + d[k]] = pooled;
-        tensors.winners[node * dim + d[k]] = any_edge ? best[k].edge : -1;
-      }
+      best[k].value = to_float(from_float<RoundedTo>(best[k].value));
+      leave(tensors, shape, node, d[k], best[k], bias[k], any_edge, row);
     }
   }
 };

@@ -2,7 +2,7 @@
 //
 // Split by input, the hidden layer is own[i] + other[j] + pair[i, j] · Wp. project.cu computes
 // `own` and `other` once for each node and lays out the weights. After it, a pooling kernel or
-// backward.cu does the work of the edges. messages_unprojected.cuh does without it.
+// backward.cu does the work of the edges. pool_unprojected.cu does without it.
 #pragma once
 
 #include "../../device/mma.cuh"
