@@ -18,8 +18,11 @@ from warpsmith.cli.commands.profile import profile
 from warpsmith.cli.commands.report import report
 from warpsmith.cli.commands.solve import solve
 from warpsmith.cli.printing import usage_errors
+from warpsmith.cli.usage import Command, Group
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app = typer.Typer(
+    cls=Group, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False
+)
 
 
 def _show_version(asked: bool) -> None:
@@ -39,7 +42,7 @@ def _root(
 
 _WORKBENCH = (compile_, lint, disassemble, check, eval_, profile, solve, mcp, batch, report)
 for _command in (bench, gpu, *_WORKBENCH):
-    app.command(_command.__name__.rstrip("_"))(usage_errors()(_command))
+    app.command(_command.__name__.rstrip("_"), cls=Command)(usage_errors()(_command))
 
 
 def main() -> None:
