@@ -5,6 +5,7 @@ import torch
 from typer.testing import CliRunner
 
 from warpsmith.cli import app, environment
+from warpsmith.common.diagnostics import ToolchainError
 from warpsmith.measure.device import GpuProperties
 from warpsmith.measure.roofline import Roofline
 
@@ -26,6 +27,15 @@ def test_a_missing_tool_comes_with_a_hint(monkeypatch):
     (line,) = (line for line in invoke().stdout.splitlines() if line.startswith("C++"))
     assert "MISSING, needed for load_inline solutions" in line
     assert "Install g++" in line
+
+
+@pytest.mark.parametrize("program", ["ncu", "compute-sanitizer"])
+def test_the_profiler_and_the_sanitizer_need_the_toolkit(program, monkeypatch):
+    def missing(name):
+        raise ToolchainError("pip install")
+
+    monkeypatch.setattr(environment, "find_tool", missing)
+    assert f": {program} comes with the CUDA toolkit\n" in invoke().stdout
 
 
 def test_roofline_needs_a_gpu():

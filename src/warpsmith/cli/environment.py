@@ -68,6 +68,14 @@ def _find_nvrtc() -> str:
         raise ToolchainError(str(error).rpartition(": ")[2]) from None
 
 
+def _find_in_toolkit(name: str) -> str:
+    """For the programs that the `nvcc` extra does not bring."""
+    try:
+        return find_tool(name)
+    except ToolchainError:
+        raise ToolchainError(f"{name} comes with the CUDA toolkit") from None
+
+
 def _find_triton() -> str:
     spec = util.find_spec("triton")
     if spec is None:
@@ -81,5 +89,7 @@ _TOOLS: tuple[tuple[str, str, Callable[[], str]], ...] = (
     ("C++", "load_inline solutions", lambda: find_cxx()[1].partition("\n")[0]),
     ("cuobjdump", "disassembly", partial(find_tool, "cuobjdump")),
     ("nvdisasm", "disassembly", partial(find_tool, "nvdisasm")),
+    ("ncu", "the counters of a profile", partial(_find_in_toolkit, "ncu")),
+    ("sanitizer", "--also sanitizer", partial(_find_in_toolkit, "compute-sanitizer")),
     ("Triton", "Triton solutions, and torch.compile on a GPU", _find_triton),
 )
