@@ -38,10 +38,10 @@ def edge_mlp(
         pooled = _linear(layers.total(layers.sums), layers.w2)
     elif winners is not None:
         pooled = layers.total(layers.along, winners.long())
+    elif any(is_differentiated(tensor) for tensor in inputs if tensor is not None):
+        pooled = layers.total(layers.along, layers.winners())
     else:
-        pooled, winners = layers.search()
-        if any(is_differentiated(tensor) for tensor in inputs if tensor is not None):
-            pooled = layers.total(layers.along, winners)
+        pooled = layers.maxima()
     degrees = _count_edges(layers.targets, inputs.nodes.shape[0]).to(pooled.dtype)
     if aggr == "mean":
         pooled = pooled / degrees.clamp_min(1)
@@ -52,7 +52,7 @@ def edge_mlp(
 
 def winning_edges(inputs: Inputs, edges: Edges, form: Form) -> Tensor:
     """For each node and dimension, the first place in `edges` with the largest message, or -1."""
-    return _Layers(inputs, edges, form).search()[1]
+    return _Layers(inputs, edges, form).winners()
 
 
 def pass_messages(
@@ -150,8 +150,16 @@ class _Layers:
         padded = functional.pad(messages, (0, 0, 0, 1))
         return padded.gather(0, rows.where((rows >= 0) & (rows < count), count))
 
-    def search(self) -> tuple[Tensor, Tensor]:
-        """The largest messages, without b2, and their edges."""
+    def maxima(self) -> Tensor:
+        """The largest messages, without b2. They carry no gradient."""
+        maxima = self.own.new_full((self.count, self.w2.shape[0]), -math.inf)
+        for _, sources, targets, features in self.slices():
+            messages = _linear(self.activations(sources, targets, features), self.w2)
+            maxima.scatter_reduce_(0, targets[:, None].expand_as(messages), messages, "amax")
+        return maxima
+
+    def winners(self) -> Tensor:
+        """The edges of the largest messages."""
         shape, none = (self.count, self.w2.shape[0]), self.targets.shape[0]
         maxima, winners = self.own.new_full(shape, -math.inf), self.targets.new_full(shape, -1)
         for first, sources, targets, features in self.slices():
@@ -164,7 +172,7 @@ class _Layers:
             found = places.new_full(shape, none).scatter_reduce(0, index, places, "amin")
             better = (found < none) & ((largest != maxima) | (winners < 0))
             maxima, winners = largest, found.where(better, winners)
-        return maxima, winners
+        return winners
 
 
 def _linear(x: Tensor, weight: Tensor) -> Tensor:
