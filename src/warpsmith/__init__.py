@@ -26,7 +26,7 @@ if TYPE_CHECKING:
         token_log_probs,
     )
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Estimate",
     "Graph",
