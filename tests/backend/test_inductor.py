@@ -86,6 +86,16 @@ def test_a_compiled_logsumexp_keeps_its_corners(device, backend):
     torch.testing.assert_close(x.grad, 2 * x.softmax(1).nan_to_num())
 
 
+def test_a_compiled_logsumexp_takes_a_slice_as_its_gradient(device):
+    def both(logsumexp, a, b):
+        return torch.stack([logsumexp(a, 1), logsumexp(b, 1)])
+
+    inputs = [torch.randn(4, 5, 6, device=device, requires_grad=True) for _ in range(2)]
+    outputs = torch.compile(both)(ws.logsumexp, *inputs), both(torch.logsumexp, *inputs)
+    gradient = torch.randn_like(outputs[0])
+    torch.testing.assert_close(*(torch.autograd.grad(out, inputs, gradient) for out in outputs))
+
+
 def test_a_traced_logsumexp_has_second_derivatives(device):
     x = torch.randn(3, 4, device=device, requires_grad=True)
 

@@ -90,6 +90,7 @@ def cases_of(test):
         losses.test_options,
         losses.test_each_output_alone_carries_its_gradient,
         losses.test_cross_entropy_options,
+        losses.test_the_gradient_of_a_mapped_mean,
         losses.test_a_confident_token_keeps_its_digits,
         losses.test_a_masked_vocabulary,
         losses.test_a_shift_changes_nothing,

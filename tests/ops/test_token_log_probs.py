@@ -136,6 +136,16 @@ def test_the_module_takes_pytorchs_checkpoint(device):
 
 
 @everywhere
+def test_the_gradient_of_a_mapped_mean(device):
+    logits, labels = randn((3, 4, 5), F32, device), torch.randint(5, (3, 4), device=device)
+
+    def gradient(loss):
+        return torch.func.grad(lambda x: torch.vmap(loss)(x, labels).square().sum())(logits)
+
+    torch.testing.assert_close(gradient(ws.cross_entropy), gradient(F.cross_entropy))
+
+
+@everywhere
 def test_a_confident_token_keeps_its_digits(device):
     pair = torch.tensor([[20.0, 17.0]], dtype=BF16, device=device)
     zero = torch.zeros(1, dtype=torch.int64, device=device)

@@ -223,7 +223,8 @@ FAMILIES = {
     "given weights": lambda gpu: sampling_plans(gpu, 2, 99, 3, 1, F16, "given"),
     "readout": lambda gpu: readout_plans(gpu, 8, 256, 96, 16, 192, BF16),
     "readout with a block for each node": lambda gpu: readout_plans(gpu, 1, 39, 21, 35, 40),
-    "direct readout": lambda gpu: readout_plans(gpu, 1, 9, 21, 3, 40, F16),
+    "unprojected readout": lambda gpu: readout_plans(gpu, 1, 9, 21, 3, 40, F16),
+    "unprojected readout in float32": lambda gpu: readout_plans(gpu, 1, 9, 40, 4, 40),
     "small graphs": lambda gpu: readout_plans(gpu, 999, 5, 21, 3, 40, F16),
 }
 

@@ -123,7 +123,9 @@ def register(
             found: Any = by_definition((*tensors, *ctx.options), wanted).gradients()
         else:
             found = gradients(tensors, (*ctx.options, wanted))
-        return tuple([found[i] if needed else None for i, needed in enumerate(needs)])
+        # Under vmap, a constant that another operator made may seem to need a gradient.
+        unused = [None] * (len(needs) - input_count)
+        return (*[found[i] if needed else None for i, needed in enumerate(wanted)], *unused)
 
     operator = _define(name, arguments, len(results), forward, key)
     dispatched = _differentiable(operator, setup_context, first_derivatives)

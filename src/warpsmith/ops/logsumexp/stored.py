@@ -12,7 +12,7 @@ from torch import Tensor
 class _Stored(torch.autograd.Function):
     @staticmethod
     def forward(_ctx: object, tensor: Tensor) -> Tensor:
-        return _restrided(tensor).clone()  # The caller may write to it, so it must be no view.
+        return _restrided(tensor)
 
     @staticmethod
     def backward(_ctx: object, grad: Tensor) -> Tensor:
@@ -20,8 +20,9 @@ class _Stored(torch.autograd.Function):
 
 
 def _restrided(tensor: Tensor) -> Tensor:
-    dense = tensor.clone(memory_format=torch.contiguous_format)
-    return dense.as_strided(dense.shape, dense.stride())
+    # Inductor would drop a mere clone, and in torch 2.11 `as_strided` then loses a slice's offset.
+    negated = (-tensor).contiguous()
+    return -negated.as_strided(negated.shape, negated.stride())
 
 
 # An operator, since a function that Dynamo has traced loses its second derivatives.

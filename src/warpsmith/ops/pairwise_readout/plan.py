@@ -255,9 +255,14 @@ def _plan_unprojected(gpu: Gpu, problem: _Problem, eps: float, winners: bool) ->
     ):
         return None
     packed = all(view.shape[-1] % 4 == 0 and view.is_aligned(4) for view in (nodes, w1, w2))
-    types = *problem.node_types, problem.mask_dtype, winners, nodes.dtype, w1.dtype, packed
-    sizes = tiles, problem.chunk_blocks, problem.pair_blocks, half_blocks
-    kernel = problem.kernel("pool_unprojected.cu", instance("pool_unprojected", *types, *sizes))
+    name = instance(
+        "pool_unprojected",
+        *(*problem.node_types, problem.mask_dtype),
+        *(nodes.dtype, w1.dtype, packed),
+        *(tiles, problem.chunk_blocks, problem.pair_blocks, half_blocks),
+        winners,
+    )
+    kernel = problem.kernel("pool_unprojected.cu", name)
     threads = (UNPROJECTED_WARPS * WARP, 1)
     return Plan((Launch(kernel, problem.all_nodes, threads, problem.shape(eps), shared_bytes),))
 

@@ -87,8 +87,8 @@ struct Shared {
 };
 
 // Four neighbours of the nodes and the weights load at once if kPacked.
-template <class T, class Pair, bool kPackedPairs, class Mask, bool kWinners, class Input,
-          class Weight, bool kPacked, int kTiles, int kBlocks, int kPairBlocks, int kHalfBlocks>
+template <class T, class Pair, bool kPackedPairs, class Mask, class Input, class Weight,
+          bool kPacked, int kTiles, int kBlocks, int kPairBlocks, int kHalfBlocks, bool kWinners>
 __global__ void __launch_bounds__(kWarps* kWarp)
     pool_unprojected(const Tensors tensors, const Shape shape) {
   auto& shared = *ptx::shared_memory<Shared<T, kTiles, kBlocks + kPairBlocks>>();
