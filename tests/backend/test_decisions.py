@@ -36,6 +36,14 @@ def test_log_probabilities_and_entropy_take_one_pass_each_way(on_an_h100):
         assert text in str(explanation)
 
 
+def test_a_region_goes_on_past_our_logsumexp_in_training(on_an_h100, monkeypatch):
+    monkeypatch.setattr("warpsmith.ops.logsumexp.function.has_kernels", lambda _: True)
+    x = on_an_h100((4096, 65536), trains=True)
+    forward, *_ = ws.explain(lambda x: x - ws.logsumexp(x, 1, keepdim=True), x).regions
+    assert (forward.taken, forward.kernels) == (True, ("resident",))
+    assert forward.bytes_moved == pytest.approx(2 * x.nbytes, rel=0.01)
+
+
 @pytest.mark.parametrize(
     ("function", "inputs", "kernel"),
     [

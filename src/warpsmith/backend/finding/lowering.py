@@ -168,6 +168,8 @@ class Lowering:
             return apply("add", apply("mul", COLUMN, step), start)
         if name in ("gather", "scatter", "scatter_add"):
             return self._typed(self._indexed(node, indexing), dtype)
+        if name == "prims.inductor_force_stride_order":
+            return self.value(arguments["input"], indexing)
         if name in (*RESHAPES, "expand", "permute", "as_strided") or only_squeezes(node):
             return self.value(arguments["self"], self._viewed(node, indexing))
 

@@ -7,15 +7,12 @@ from torch import Tensor
 
 from warpsmith.ops.core.checks import widened
 from warpsmith.ops.core.routes import are_within, can_read_values, is_differentiated
-from warpsmith.ops.logsumexp.stored import stored
 
 _FEW = 2**14  # With more elements, the longer formula is the faster.
 _LARGE = 32  # `kLargeY` of kernels.cu.
 
 
-def logsumexp(
-    x: Tensor, dim: int | tuple[int, ...], keepdim: bool = False, *, for_inductor: bool = False
-) -> Tensor:
+def logsumexp(x: Tensor, dim: int | tuple[int, ...], keepdim: bool = False) -> Tensor:
     """The result is float32 for 16-bit inputs."""
     wide = widened(x)
     if not (x.numel() and x.is_floating_point() and (x.itemsize < 4 or is_differentiated(x))):
@@ -30,5 +27,4 @@ def logsumexp(
     shifted = wide.sub_(shift) if x.itemsize < 4 else wide - shift  # Our copy may be overwritten.
     top = top if keepdim else top.sum(dim)  # A DTensor has no squeeze of several dimensions.
     # A line of -inf alone gets a sum of 1, so that its gradient is 0 and not NaN.
-    total = shifted.exp_().sum(dim, keepdim) + (top == -math.inf)
-    return stored(stored(total).log() + top) if for_inductor else total.log() + top
+    return (shifted.exp_().sum(dim, keepdim) + (top == -math.inf)).log() + top

@@ -16,7 +16,7 @@ from warpsmith.ops.core.routes import (
     records_gradient,
     widens_under_autocast,
 )
-from warpsmith.ops.logsumexp import definition
+from warpsmith.ops.logsumexp import definition, fusible
 from warpsmith.ops.logsumexp.plan import plan_backward, plan_forward, reduced_shape
 from warpsmith.runtime.fast_path import FastPaths
 from warpsmith.runtime.loaded_plan import planned
@@ -87,7 +87,10 @@ def unrounded_logsumexp(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tens
     if not (x.ndim and has_kernels(x)):
         return definition.logsumexp(x, dims, keepdim)
     if can_be_fused():
-        return definition.logsumexp(x, dims, keepdim, for_inductor=records_gradient(x))
+        if not (records_gradient(x) and x.numel()):
+            return definition.logsumexp(x, dims, keepdim)
+        kept = fusible.logsumexp(x.float(), dims)
+        return kept if keepdim else kept.squeeze(dims)
     # Under vmap, x does not show that a gradient will be taken.
     trains = records_gradient(x) or torch._C._are_functorch_transforms_active()
     out: Tensor = (_with_gradient if trains else _inference)(x, dims, keepdim)
