@@ -61,10 +61,10 @@ struct Welford {
 
   __device__ void add(auto each) {
     Welford batch;
-    float last = 0.0f;  // Summed as offsets from it, equal terms have an exact mean.
-    each([&](float x) { last = x; });
-    each([&](float x) { batch.count += 1.0f, batch.mean += x - last; });
-    batch.mean = last + batch.mean / fmaxf(batch.count, 1.0f);
+    float top = -kLargest;  // Summed as offsets from it, equal terms have an exact mean.
+    each([&](float x) { top = fmaxf(top, x); });
+    each([&](float x) { batch.count += 1.0f, batch.mean += x - top; });
+    batch.mean = batch.count ? top + batch.mean / batch.count : 0.0f;
     each([&](float x) { batch.deviations += (x - batch.mean) * (x - batch.mean); });
     *this = *this + batch;
   }
