@@ -14,7 +14,7 @@ from torch import Tensor
 
 class _LogSumExp(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, dims: Sequence[int]) -> Tensor:
+    def forward(ctx: Any, x: Tensor, dims: list[int]) -> Tensor:
         top, limits = x.amax(dims, keepdim=True), torch.finfo(x.dtype)
         shift = top.clamp(limits.min, limits.max)
         total = (x - shift).exp().sum(dims, keepdim=True) + (top == -math.inf)
