@@ -121,6 +121,8 @@ def test_a_cached_graph(device):
 
 
 def test_a_cached_graph_loads_in_a_new_process(device, tmp_path):
+    # Back to the default: it is part of the cache's key, and an earlier test may have set it.
+    torch.backends.cuda.matmul.fp32_precision = "none"
     test_a_cached_graph(device)
     command = [sys.executable, "-m", "pytest", "-q", f"{__file__}::test_a_cached_graph[{device}]"]
     subprocess.run(command, env=os.environ | {KEPT_CACHE: str(tmp_path)}, cwd=ROOT, check=True)
