@@ -38,7 +38,8 @@ def plan_rms_norm(gpu, x, y, scale, mean_index, weight, shift, source=SOURCE, st
         ((301, 61, 7), F32, F32, 0, "staged"),
         ((3, 20011, 3), F32, F32, 0, "merge"),
         ((2, 300001, 1), F32, F32, 0, "apply"),
-        ((3, 300000, 1), BF16, BF16, 1, "staged"),
+        ((3, 300000, 1), BF16, BF16, 1, "resident"),  # Shifted into vectors.
+        ((2, 600000, 1), BF16, BF16, 1, "staged"),
     ],
 )
 def test_rms_norm(shape, dtype, out_dtype, skipped, kernel, emulated):
