@@ -151,13 +151,14 @@ def test_set_reaches_the_inputs(judge):
 
 @slow
 def test_a_models_profile_goes_by_module_and_line(judge, files, device):
-    forward = "y = self.fc(x)\nreturn (y * y).softmax(1)"
-    problem = files.problem(forward, "torch.randn(64, 48)", init="self.fc = nn.Linear(48, 32)")
+    # The second line has so much work that a busy machine can't make it seem negligible.
+    forward = "y = self.fc(x)\nreturn (y[:, None] * y).softmax(1)"
+    problem = files.problem(forward, "torch.randn(512, 48)", init="self.fc = nn.Linear(48, 32)")
     report = profile_model(judge, problem, Options(device=device))
     parts = {part.text: part for part in report.parts}
     assert parts.keys() == set(forward.split("\n"))
     assert parts["y = self.fc(x)"].module == "fc (Linear)"
-    assert (64, 48) in parts["y = self.fc(x)"].shapes
+    assert (512, 48) in parts["y = self.fc(x)"].shapes
     assert sum(part.share for part in report.parts) == pytest.approx(1)
     assert report.best.operators == ("mul", "_softmax")
     assert "Most worth a kernel: line" in report.summary()
