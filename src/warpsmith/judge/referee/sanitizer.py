@@ -127,7 +127,7 @@ def smaller_size(size: int, least: int) -> int:
     """One of `least` or more. Where halving does not get near it, the last tile stays as ragged."""
     while size % 2 == 0 and size // 2 >= least:
         size //= 2
-    return size - max(size - least, 0) // _LEAST_SIZE * _LEAST_SIZE if size >= 2 * least else size
+    return size if size < 2 * least else least + (size - least) % _LEAST_SIZE
 
 
 def read_log(log: str, solution: Source) -> list[Fault]:

@@ -84,17 +84,16 @@ def unrounded_logsumexp(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tens
         check_floating("x", x)
     elif not x.is_complex():
         x = x.to(torch.promote_types(torch.get_default_dtype(), torch.float32))
-    if not (x.ndim and has_kernels(x)):
-        return definition.logsumexp(x, dims, keepdim)
-    if can_be_fused():
-        if not (records_gradient(x) and x.numel()):
-            return definition.logsumexp(x, dims, keepdim)
+    kernels = x.ndim and has_kernels(x)
+    if kernels and not can_be_fused():
+        # Under vmap, x does not show that a gradient will be taken.
+        trains = records_gradient(x) or torch._C._are_functorch_transforms_active()
+        out: Tensor = (_with_gradient if trains else _inference)(x, dims, keepdim)
+        return out
+    if kernels and records_gradient(x) and x.numel():
         kept = fusible.logsumexp(x.float(), dims)
         return kept if keepdim else kept.squeeze(dims)
-    # Under vmap, x does not show that a gradient will be taken.
-    trains = records_gradient(x) or torch._C._are_functorch_transforms_active()
-    out: Tensor = (_with_gradient if trains else _inference)(x, dims, keepdim)
-    return out
+    return definition.logsumexp(x, dims, keepdim)
 
 
 def _with_gradient(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:
