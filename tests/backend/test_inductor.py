@@ -96,6 +96,17 @@ def test_a_compiled_logsumexp_takes_a_slice_as_its_gradient(device):
     torch.testing.assert_close(*(torch.autograd.grad(out, inputs, gradient) for out in outputs))
 
 
+@pytest.mark.parametrize("backend", ["inductor", ws.backend])
+def test_a_compiled_logsumexp_trains_on_every_size(device, backend):
+    compiled = torch.compile(lambda x: ws.logsumexp(x, 0), backend=backend, dynamic=True)
+    for shape, stance in ((3, 4, 5), "default"), ((6, 2, 7), "fail_on_recompile"):
+        x = torch.randn(shape, device=device, requires_grad=True)
+        with torch.compiler.set_stance(stance):
+            out = compiled(x)
+        out.backward(torch.ones_like(out))
+        torch.testing.assert_close((out, x.grad), (x.logsumexp(0), x.softmax(0)))
+
+
 def test_a_traced_logsumexp_has_second_derivatives(device):
     x = torch.randn(3, 4, device=device, requires_grad=True)
 

@@ -35,8 +35,10 @@ class _LogSumExp(torch.autograd.Function):
 def _stored(tensor: Tensor) -> Tensor:
     from torch._inductor.inductor_prims import force_stride_order  # It takes a second to import.
 
-    stored: Tensor = force_stride_order(tensor, tensor.stride())
-    return stored
+    static = all(isinstance(stride, int) for stride in tensor.stride())
+    given = tensor if static else tensor.reshape(-1)  # Inductor can't sort symbolic strides.
+    stored: Tensor = force_stride_order(given, given.stride())
+    return stored if static else stored.view(tensor.shape)
 
 
 # An operator, since a function that Dynamo has traced loses its second derivatives.
