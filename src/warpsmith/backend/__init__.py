@@ -7,6 +7,7 @@
     printing.py    prints those as a C++ policy, on the parts in states.cuh
     cost.py        says whether the policy's kernel beats Inductor
     rewriting.py   puts one call in the region's place
+    strides.py     tells Inductor how that call's operands must lie in memory
     program.py     is the operator that this call runs
 
 This module is `ws.backend`, so it can be called as a backend. It imports Dynamo only then.

@@ -46,6 +46,15 @@ class Program(NamedTuple):
         policy, *rest = ast.literal_eval(zlib.decompress(base64.b64decode(code)).decode())
         return Program(Policy(*policy), *rest)
 
+    @property
+    def line_dims(self) -> list[list[int]]:
+        """For each operand that the operator takes, the dimensions that its lines run through."""
+        taken = (*self.indexings[: self.inputs], *self.indexings[self.inputs + len(self.stored) :])
+        return [
+            [dim for dim, axes in enumerate(indexing) if any(self.reduced[a] for a in axes)]
+            for indexing in taken
+        ]
+
     def domain(self, sizes: Sequence[Size]) -> Domain:
         return Domain(tuple(sizes[: len(self.reduced)]), self.reduced)
 
@@ -111,7 +120,7 @@ def _run(operands: list[Tensor], sizes: Sequence[int], code: str) -> list[Tensor
 _LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
 _LIBRARY.define(
     "fused_region(Tensor[] operands, SymInt[] sizes, str program) -> Tensor[]",
-    tags=(torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides),
+    tags=(torch.Tag.pt2_compliant_tag,),  # strides.py says which strides it needs.
 )
 _LIBRARY.impl("fused_region", _run, "CUDA")
 FUSED_REGION = torch.ops.warpsmith.fused_region.default

@@ -12,6 +12,7 @@ from warpsmith.backend.ir.domain import Size, hint, same
 from warpsmith.backend.ir.values import UnsupportedError
 from warpsmith.backend.printing import print_policy
 from warpsmith.backend.program import FUSED_REGION, Program
+from warpsmith.backend.strides import note_strides
 from warpsmith.runtime.plan import MOST_POINTERS
 
 MOST_INPUTS = 4
@@ -58,12 +59,12 @@ def replace(region: Region, program: Program, order: dict[Node, int]) -> None:
         examples: Any = map_arg(arguments, example)
         with example(operands[0]).fake_mode:
             node.meta["val"] = target(*examples)
-        node.meta["eager_input_vals"] = (examples, {})  # The strides that Inductor must supply.
         earlier.add(node)
         return node
 
     sizes = [call(torch.ops.aten.sym_size.int, *s) if isinstance(s, tuple) else s for s in sources]
     fused = call(FUSED_REGION, operands, sizes, program.encode())
+    note_strides(fused, region, program)
     for place, (old, _) in enumerate(region.stored):
         new = call(operator.getitem, fused, place)
         if example(old).dtype == torch.bool:

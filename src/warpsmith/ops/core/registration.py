@@ -16,7 +16,8 @@ from warpsmith.ops.core.routes import inside_func_grad, is_direct, is_plain, rec
 from warpsmith.runtime.fast_path import FastPaths, attached
 
 _LIBRARY = torch.library.Library("warpsmith", "FRAGMENT")
-_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_exact_strides)
+# For exact strides, Inductor would copy every tensor whose rows it has padded, such as logits.
+_TAGS = (torch.Tag.pt2_compliant_tag, torch.Tag.needs_fixed_stride_order)
 
 Function = Callable[..., Any]
 
