@@ -12,6 +12,8 @@ import torch
 from warpsmith.common.diagnostics import first_few
 from warpsmith.judge import FurtherCheck, Options, Status, in_process
 from warpsmith.judge.model.weights import constant_in, weights
+from warpsmith.judge.referee.inputs import values
+from warpsmith.judge.referee.inputs.nests import dense_leaves
 from warpsmith.judge.verdict import Failure
 
 __all__ = ["assert_matches"]
@@ -68,6 +70,9 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
             f"The reference holds one constant throughout {first_few(constants, 3)}, so a "
             "candidate that ignores such a weight passes too. Give it random values first."
         )
+    floats = [t for t in dense_leaves(case.inputs).values() if t.is_floating_point()]
+    if floats and not values.can_vary(floats):
+        yield "The inputs hold whole numbers alone, which are not varied. Pass random values."
     trained = any(tensor.requires_grad for tensor in ours.values())
     if trained and not theirs and options.requires(FurtherCheck.GRADIENTS):
         yield "The gradients of the candidate's parameters are not checked: the reference has none."

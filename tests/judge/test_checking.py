@@ -43,7 +43,7 @@ def test_the_widening_has_a_cap_but_the_true_answer_passes(check):
 
 
 def test_a_reference_that_fails_in_float64_keeps_the_base_tolerance(check):
-    forward = "x @ torch.ones(48, 4, dtype=torch.float32)"
+    forward = "x @ torch.FloatTensor(48, 4).fill_(1)"
     verdict = check(forward, forward)
     assert (verdict.status, verdict.tolerance) == ("pass", 1e-4)
     assert "does not run in float64" in verdict.notes[0]
@@ -305,33 +305,6 @@ def test_an_input_that_cannot_be_sent_is_the_problems_fault(check):
     verdict = check("f(x)", "f(x)", "torch.randn(8), lambda x: 2 * x", "x, f")
     assert verdict.status == "bad_problem"
     assert "can't be sent" in verdict.message
-
-
-@pytest.mark.parametrize(
-    ("name", "factor", "status", "note"),
-    [("w", 3, "pass", "kept its own w"), ("folded", 3, "pass", ""), ("w", 2, "wrong", "makes w")],
-)
-def test_a_weight_may_be_folded_under_any_name(judge, files, name, factor, status, note):
-    problem = files.problem("x @ self.w * 3", init="self.w = nn.Parameter(torch.randn(48, 4))")
-    init = f"self.{name} = nn.Parameter({factor} * torch.randn(48, 4))"
-    solution = files.solution(f"x @ self.{name}", init=init)
-    verdict = judge.check(problem, solution, Options(device="cpu", seed=1))
-    assert verdict.status == status
-    assert note in " ".join(verdict.notes)
-
-
-@pytest.mark.parametrize(
-    ("table", "forward", "status"),
-    [
-        ("mask = nn.Buffer(torch.ones(32, 48).tril(1))", "x * self.mask", "wrong"),
-        ("causal = nn.Buffer(torch.ones(32, 48).triu())", "x * self.causal", "wrong"),
-        ("mask = nn.Buffer(torch.ones(32, 48).triu(1))", "x * (1 - self.mask)", "pass"),
-    ],
-)
-def test_a_solution_must_make_a_fixed_table_itself(judge, files, table, forward, status):
-    init = "self.mask = nn.Buffer(torch.ones(32, 48).tril())"
-    pair = files.problem("x * self.mask", init=init), files.solution(forward, init=f"self.{table}")
-    assert judge.check(*pair, Options(device="cpu", seed=1)).status == status
 
 
 @pytest.mark.parametrize("dtype", ["uint16", "float8_e4m3fn"])

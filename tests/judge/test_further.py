@@ -1,4 +1,4 @@
-"""Weights, written inputs, bounds, jumps and the checks on request, beyond `cases/gaps`."""
+"""Written inputs, bounds, jumps and the checks on request, beyond `cases/gaps`."""
 
 import pytest
 import torch
@@ -11,113 +11,6 @@ from warpsmith.judge.referee.inputs import integers, shapes, values
 from warpsmith.judge.summary import summarize
 
 slow = pytest.mark.slow
-
-
-@pytest.fixture
-def judged(judge, files, device):
-    """Takes each model as the bodies of its `__init__` and its `forward`."""
-
-    def run(reference, solution, inputs="torch.randn(16, 32)", arguments="x", top="", **options):
-        problem = files.problem(reference[1], inputs, arguments, init=reference[0])
-        candidate = files.solution(solution[1], arguments, init=solution[0], top=top)
-        options = Options(device=device, seed=3, **options)
-        return (judge.evaluate if options.backward else judge.check)(problem, candidate, options)
-
-    return run
-
-
-GATED = "self.fc = nn.Linear(32, 32)\nself.gate = nn.Parameter(torch.zeros(1))"
-STATISTICS = "self.norm = nn.BatchNorm1d(32).eval()"
-ZEROED = "self.fc = nn.Linear(32, 32)\nnn.init.zeros_(self.fc.weight)"
-FOLDED = """
-n = nn.BatchNorm1d(32)
-self.register_buffer("a", (n.weight / (n.running_var + n.eps).sqrt()).detach())
-self.register_buffer("b", (n.bias - n.running_mean * self.a).detach())
-"""
-TWO_NORMS = "self.a = nn.LayerNorm(32)\nself.b = nn.LayerNorm(32)"
-OTHER_ORDER = "self.second = nn.LayerNorm(32)\nself.first = nn.LayerNorm(32)"
-NORM = ("self.norm = nn.LayerNorm(32)", "return self.norm(x)")
-BUFFERS = "self.register_buffer('g', torch.ones(32))\nself.register_buffer('b', torch.zeros(32))"
-SPARE_ZEROS = "self.zero = nn.Parameter(torch.zeros(32))\nself.norm = nn.LayerNorm(32)"
-ASSIGNED = "self.g = nn.Parameter(torch.randn(1))\nself.g.data = torch.zeros(1)"
-LARGE = "self.w = nn.Parameter(torch.zeros(2**15 + 1, 32))"
-SUM = "\nself.register_buffer('total', self.w.detach().sum(0))"
-OWN_ONES = "self.norm = nn.LayerNorm(32)\nself.spare = nn.Parameter(torch.ones(16, 1))"
-STACKED = "self.g = nn.Parameter(torch.ones(2, 32))\nself.h = nn.Parameter(torch.zeros(2, 32))"
-IN_TURN = "x * torch.layer_norm(torch.layer_norm(x, [32], self.g[0], self.h[0]), [32], {})"
-SCALED = "self.fc = nn.Linear(32, 32)\nself.scale = nn.Parameter(torch.ones(32))"
-LINEAR_NORM = "self.fc = nn.Linear(32, 32)\nself.norm = nn.LayerNorm(32)"
-FLAT_NAMES = """
-self.weight, self.bias = nn.Parameter(torch.randn(32, 32)), nn.Parameter(torch.zeros(32))
-self.norm_weight, self.norm_bias = nn.Parameter(torch.ones(32)), nn.Parameter(torch.zeros(32))
-"""
-BY_HAND = "torch.layer_norm(x @ self.weight.T + self.bias, [32], self.norm_weight, {})"
-IN_PLACE = "\nself.fc.weight.data *= self.scale"
-
-
-@slow
-@pytest.mark.parametrize(
-    ("reference", "solution", "status"),
-    [
-        ((GATED, "x + self.gate * self.fc(x)"), (GATED, "x.clone()"), "fragile"),
-        ((ZEROED, "x + self.fc(x)"), (ZEROED, "x + self.fc.bias"), "fragile"),
-        ((STATISTICS, "return self.norm(x)"), (FOLDED, "x * self.a + self.b"), "pass"),
-        (
-            (OWN_ONES[:28], "return self.norm(x)"),
-            (OWN_ONES, "return self.norm(x) * self.spare"),
-            "pass",
-        ),
-        ((GATED, "x + self.gate * self.fc(x)"), (GATED, "x + 1"), "wrong"),
-        ((TWO_NORMS, "x * self.b(self.a(x))"), (TWO_NORMS, "x * self.a(self.a(x))"), "fragile"),
-        (
-            (TWO_NORMS, "x * self.b(self.a(x))"),
-            (OTHER_ORDER, "x * self.second(self.first(x))"),
-            "pass",
-        ),
-        (
-            (STATISTICS, "return self.norm(x)"),
-            (FOLDED.replace("n.running_mean", "n.bias"), "x * self.a + self.b"),
-            "fragile",
-        ),
-        (NORM, (BUFFERS, "torch.layer_norm(x, [32], self.g, self.b)"), "pass"),
-        (NORM, (SPARE_ZEROS, "return self.norm(x + self.zero)"), "pass"),
-        ((ASSIGNED, "x + self.g * x"), (ASSIGNED, "x.clone()"), "fragile"),
-        ((LARGE, "x + self.w.sum(0)"), (LARGE + SUM, "x + self.total"), "pass"),
-        (
-            (SCALED, "return self.fc(x * self.scale)"),
-            (SCALED + IN_PLACE, "return self.fc(x)"),
-            "pass",
-        ),
-        (
-            (TWO_NORMS, "x * self.b(self.a(x))"),
-            (STACKED, IN_TURN.format("self.g[1], self.h[1]")),
-            "pass",
-        ),
-        ((TWO_NORMS, "x * self.b(self.a(x))"), (STACKED, IN_TURN.format("self.g[1]")), "fragile"),
-        (
-            (LINEAR_NORM, "return self.norm(self.fc(x))"),
-            (FLAT_NAMES, BY_HAND.format("self.norm_bias")),
-            "pass",
-        ),
-        (
-            (LINEAR_NORM, "return self.norm(self.fc(x))"),
-            (FLAT_NAMES, BY_HAND.format("None")),
-            "fragile",
-        ),
-    ],
-)
-def test_weights_that_start_as_constants(judged, reference, solution, status):
-    verdict = judged(reference, solution)
-    assert verdict.status == status, verdict.message
-    assert ("constants" in verdict.message) == (status == "fragile")
-
-
-@slow
-def test_a_reference_that_needs_its_constants_keeps_them(judged):
-    model = ("self.w = nn.Parameter(torch.zeros(32))", "x * self.w.sqrt().cos()")
-    verdict = judged(model, model)
-    assert verdict.passed
-    assert any("constant weights" in note for note in verdict.notes)
 
 
 @slow
@@ -269,6 +162,113 @@ def test_a_parameters_gradient_is_checked_on_request(judged):
     pair = (init, "x * self.w * self.w"), (init, "x * self.w * self.w.detach()")
     assert judged(*pair).passed
     assert judged(*pair, also="gradients").mismatch.output == "self.w.grad"
+
+
+BACKWARD = """
+class Step(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.save_for_backward(x)
+        return {forward}
+
+    @staticmethod
+    def backward(ctx, g):
+        (x,) = ctx.saved_tensors
+        return {backward}
+"""
+SMOOTH_L1 = "nn.functional.smooth_l1_loss(x, torch.zeros_like(x), reduction='none')"
+AS_CONTIGUOUS = "g.as_strided(x.shape, x.contiguous().stride())"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("forward", "backward", "fault"),
+    [
+        ("x.relu()", "g * (x > 0)", None),
+        ("x.relu()", "g", "gradients at random signs"),
+        (SMOOTH_L1, "g * x.clamp(-1, 1)", None),
+        (SMOOTH_L1, "g * x", "gradients at larger values"),
+        ("2 * x", "2 * g * (torch.arange(x.shape[1]).to(x) < x.shape[1] // 4 * 4)", "other sizes"),
+        ("2 * x", f"2 * {AS_CONTIGUOUS}", "not contiguous"),
+    ],
+)
+def test_a_backward_pass_meets_other_inputs_too(judged, forward, backward, fault):
+    step = BACKWARD.format(forward=forward, backward=backward)
+    pair = ("", forward), ("", "Step.apply(x)")
+    verdict = judged(*pair, "torch.rand(16, 32)", top=step, also="gradients,shapes")
+    assert verdict.status == ("fragile" if fault else "pass"), verdict.message
+    if fault:
+        assert fault in verdict.message
+        assert verdict.mismatch.output == "inputs[0].grad"
+
+
+@slow
+def test_a_backward_pass_that_refuses_a_strided_gradient_gets_a_warning(judged):
+    backward = "torch._assert(g.is_contiguous(), 'g must be contiguous') or 2 * g"
+    step = BACKWARD.format(forward="2 * x", backward=backward)
+    verdict = judged(("", "2 * x"), ("", "Step.apply(x)"), top=step, also="gradients")
+    assert verdict.passed
+    assert "g must be contiguous" in verdict.warnings[0].message
+
+
+LABELS = "torch.randn(12, 4000), torch.randint(4000, (12,))"
+LOSS = "nn.functional.cross_entropy(x, ids, ignore_index=0)"
+SCATTER = "torch.zeros(50000).to(x).index_{}_(0, ids, x)"
+
+
+@slow
+@pytest.mark.parametrize(
+    ("reference", "solution", "inputs", "status"),
+    [
+        (LOSS, "-x.log_softmax(1).gather(1, ids[:, None])[ids != 0].mean()", LABELS, "pass"),
+        (LOSS, "-x.log_softmax(1).gather(1, ids[:, None]).mean()", LABELS, "fragile"),
+        ("x.T[ids]", "x.T[ids % (x.shape[1] - 1)]", LABELS, "fragile"),
+        (
+            SCATTER.format("add"),
+            SCATTER.format("copy"),
+            "torch.randn(16), torch.randint(0, 50000, size=(16,))",
+            "fragile",
+        ),
+    ],
+)
+def test_integers_reach_the_ends_of_their_range(check, reference, solution, inputs, status):
+    assert check(reference, solution, inputs, "x, ids").passed
+    verdict = check(reference, solution, inputs, "x, ids", also="integers")
+    assert verdict.status == status, verdict.message
+
+
+@slow
+@pytest.mark.parametrize("ids", ["torch.randint(4000, (12,))", "torch.randperm(4000)[:12]"])
+def test_labels_that_never_repeat_do_not_hold_the_batchs_size(check, ids):
+    loss = "nn.functional.cross_entropy(x, ids, reduction='sum') / {}"
+    pair = loss.format("len(x)"), loss.format("12")
+    verdict = check(*pair, f"torch.randn(12, 4000), {ids}", "x, ids", also="shapes")
+    assert verdict.status == "fragile"
+    assert "axis 0 of input 0" in verdict.message
+
+
+@slow
+def test_sorted_inputs_stay_sorted(check):
+    inputs = "torch.randn(500), torch.linspace(-2, 2, 12)"
+    pair = "torch.bucketize(x, edges)", "(x[:, None] > edges).sum(1)"
+    verdict = check(*pair, inputs, "x, edges")
+    assert verdict.passed, verdict.message
+    assert "random signs" in verdict.checked
+
+
+@slow
+def test_a_reference_that_casts_to_float32_has_a_true_answer_too(check):
+    wave = "(torch.arange(30000, 30064).{0}()[:, None] * 0.9 ** torch.arange(16).{0}()).sin()"
+    pair = f"x * {wave.format('float')}", f"(x * {wave.format('double')}).float()"
+    verdict = check(*pair, "torch.randn(64, 16)")
+    assert verdict.passed, verdict.message
+
+
+@slow
+def test_a_cut_on_which_the_reference_resizes_its_output_is_left_out(check):
+    pair = "torch.mm(x, x.T, out=out)", "out.copy_(x @ x.T)"
+    verdict = check(*pair, "torch.randn(16, 24), torch.zeros(16, 16)", "x, out", also="shapes")
+    assert "shapes" in verdict.checked, verdict.message
 
 
 @slow

@@ -144,6 +144,8 @@ def test_what_goes_unchecked_is_warned_of():
         assert_matches(ours, nn.BatchNorm1d(9).eval(), x)
     with pytest.warns(UserWarning, match="parameters are not checked"):
         assert_matches(nn.LayerNorm(9), lambda x: torch.layer_norm(x, [9]), x, also="gradients")
+    with pytest.warns(UserWarning, match="whole numbers alone"):
+        assert_matches(torch.abs, torch.relu, torch.arange(9.0))
 
 
 def test_what_it_cannot_do_is_refused():

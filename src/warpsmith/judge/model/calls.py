@@ -21,6 +21,7 @@ class Watch:
     state: tuple[str, ...] = ()
     input_gradients: tuple[int, ...] = ()
     weight_gradients: tuple[str, ...] = ()
+    strided_cotangents: bool = False
 
     @property
     def has_gradients(self) -> bool:
@@ -100,6 +101,8 @@ class Call:
         draws = torch.randint(
             -128, 129, like.shape, generator=generator, device=like.device, dtype=torch.int16
         )
+        if self._watch.strided_cotangents:
+            return torch.stack([draws, -draws], -1).to(like.dtype).div_(64)[..., 0]
         return draws.to(like.dtype).div_(64)
 
 

@@ -18,6 +18,11 @@ from warpsmith.judge.verdict import Failure, Status
 
 VARIED_WEIGHTS = "other values in constant weights"
 
+_ANY_ORDER = (
+    "ModelNew is right only if constant weights of one size all get the same values. It makes them "
+    "in another order than Model, or mixes them up. Give them Model's names to have that checked."
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Pairing:
@@ -25,6 +30,8 @@ class Pairing:
 
     by_shape: bool = False
     """Also pair those that only their shape joins."""
+    in_order: bool = False
+    """And then the rest, by the order in which they are made."""
     keep_own: bool = False
     """Copy none: the solution made them from the same seed, and may have folded them in place."""
     any_order: bool = False
@@ -37,27 +44,30 @@ class Differences:
 
     replaced: Sequence[str] = ()
     by_shape: Sequence[str] = ()
+    in_order: Sequence[str] = ()
+    unpaired: Sequence[str] = ()
     same_order: bool = True
     """Whether the solution made each varied weight under its name, and in the same order."""
 
+    @property
+    def could_be_copied(self) -> set[str]:
+        return {*self.replaced, *self.by_shape, *self.in_order}
+
     def other_pairings(self) -> list[Pairing]:
         """Those that could give another result than the default."""
-        in_order = [Pairing(by_shape=True)] if self.by_shape else []
-        in_order += [Pairing(keep_own=True)] if self.replaced else []
-        if self.same_order:
-            return in_order
-        return in_order + [dataclasses.replace(p, any_order=True) for p in (Pairing(), *in_order)]
+        others = [Pairing(by_shape=True)] if self.by_shape else []
+        others += [Pairing(keep_own=True)] if self.replaced else []
+        guess = [Pairing(by_shape=True, in_order=True)] if self.in_order else []
+        alike = [dataclasses.replace(pairing, any_order=True) for pairing in (Pairing(), *others)]
+        return others + guess + ([] if self.same_order else alike)
 
     def notes(self, pairing: Pairing) -> Iterator[str]:
-        if pairing.by_shape:
+        if pairing.by_shape and self.by_shape:
             yield f"ModelNew got the reference's {_names(self.by_shape)} by shape alone."
+        if pairing.in_order:
+            yield f"ModelNew got the reference's {_names(self.in_order)} by their order and shapes."
         if pairing.keep_own:
             yield f"ModelNew kept its own {_names(self.replaced)}, and can't load the reference's."
-        if pairing.any_order:
-            yield (
-                "ModelNew makes its constant weights in another order than Model, or under other "
-                "names. Those of one size got the same values, so a mix-up would go unseen."
-            )
 
 
 class BuildStage:
@@ -97,7 +107,7 @@ class BuildStage:
             raise Failure(Status.UNAVAILABLE, message)
         self._differences = found = self._give_weights(Pairing())
         frozen = {name for name, t in weights(reference.model).items() if not t.requires_grad}
-        if (frozen - reference.varied_weights.keys()) & {*found.replaced, *found.by_shape}:
+        if (frozen - reference.varied_weights.keys()) & found.could_be_copied:
             self._tables = reference.tables()
             worker("construct", seed=reference.seed, only=reference.constants)
             self._differences = self._give_weights(Pairing())
@@ -120,6 +130,7 @@ class BuildStage:
         for pairing in differences.other_pairings():
             if not (other := self._mismatch_with(pairing, check, vary=bool(varied))):
                 notes += differences.notes(pairing)
+                self._context.findings.warnings += [_ANY_ORDER] * pairing.any_order
                 return
             if _wrong(other) < _wrong(failure):
                 failure, closest = other, pairing
@@ -131,8 +142,12 @@ class BuildStage:
                     if not plain[-1]:
                         raise _needs_constants(failure, _names(varied))
             failure = min(filter(None, plain), key=_wrong)
-        if closest.by_shape:
-            notes += differences.notes(Pairing(by_shape=True))
+        notes += differences.notes(dataclasses.replace(closest, keep_own=False))
+        if differences.unpaired:
+            notes.append(
+                f"No weight of ModelNew has the name or values of {_names(differences.unpaired)}. "
+                "Make the same layers as Model, and pack or rearrange their weights afterwards."
+            )
         if differences.replaced:
             notes.append(
                 f"ModelNew makes {_names(differences.replaced)} differently, and is wrong with the "
@@ -167,10 +182,19 @@ class BuildStage:
             starts=self._reference.varied_weights,
             withheld=list(theirs) if pairing.keep_own else self._tables,
             by_shape=pairing.by_shape,
+            in_order=pairing.in_order,
         )
         match report:
-            case {"replaced": list(replaced), "by_shape": list(by_shape), "same_order": bool(same)}:
-                return Differences(list(map(str, replaced)), list(map(str, by_shape)), same)
+            case {
+                "replaced": list(replaced),
+                "by_shape": list(by_shape),
+                "in_order": list(in_order),
+                "unpaired": list(unpaired),
+                "same_order": bool(same),
+            }:
+                return Differences(
+                    _texts(replaced), _texts(by_shape), _texts(in_order), _texts(unpaired), same
+                )
         raise garbled()
 
 
@@ -198,6 +222,10 @@ def _needs_constants(failure: Failure, names: str) -> Failure:
     hint = "Training changes these weights, so hold each under the reference's name, and use it."
     mismatch = dataclasses.replace(failure.mismatch, inputs=VARIED_WEIGHTS)
     return Failure(Status.FRAGILE, message, [dataclasses.replace(fault, hint=hint)], mismatch)
+
+
+def _texts(names: list[object]) -> list[str]:
+    return list(map(str, names))
 
 
 def _names(names: Sequence[str]) -> str:

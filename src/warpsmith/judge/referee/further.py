@@ -1,6 +1,8 @@
 """The checks that are made on request, and the list of those that a pass has not had."""
 
 import ast
+import contextlib
+import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -16,6 +18,7 @@ from warpsmith.judge.model.weights import weights
 from warpsmith.judge.referee.checks import MOST_SINGLE_INPUTS, OWN, Checks, Refusal
 from warpsmith.judge.referee.context import Context
 from warpsmith.judge.referee.inputs import integers, values
+from warpsmith.judge.referee.inputs.integers import EndsOfRanges
 from warpsmith.judge.referee.inputs.layouts import LAYOUTS
 from warpsmith.judge.referee.inputs.nests import (
     Inputs,
@@ -29,6 +32,7 @@ from warpsmith.judge.referee.trials import Report
 from warpsmith.judge.verdict import Failure, Status
 
 _INTEGER_DRAWS = 3
+_GRADIENT_SCALES = {"random signs": 1, "larger values": 8}  # Far larger ones leave no gradient.
 _SLIPS = ("AttributeError", "NameError", "UnboundLocalError")  # Nobody refuses an input with these.
 
 
@@ -117,6 +121,8 @@ class FurtherChecks:
                 )
                 raise Failure(Status.FRAGILE, message)
             self._findings.warnings.append(f"The solution {fault}, so it can't be trained.")
+        else:
+            self._other_gradients(watch, strided=asked)
         return bool(report and not report["absent"] and watch == self.every_gradient)
 
     def shapes(self) -> bool:
@@ -124,6 +130,8 @@ class FurtherChecks:
         for dimension in self.dimensions():
             odd = dimension.cut(dimension.odd)
             runs = self._attempt_cut(odd)
+            if runs and self._proven_gradients.has_gradients:
+                self._attempt_cut(odd, self._proven_gradients)
             others = {dimension.size - 1, dimension.size // 2} - {dimension.odd, 1}
             # Where no odd size is valid, a size of 1 would run only by broadcasting.
             if runs and dimension.odd > 1:
@@ -172,19 +180,23 @@ class FurtherChecks:
             seen = [draw[i] for draw in draws if i in draw]
             for name, change in integers.changes_for(seen, sizes, numbers).items():
                 torch.default_generator.manual_seed(self._context.seed_for(name, i))
-                swap = functools.partial(_with_values, place=i, new=change(seen[0]))
-                tried |= self._attempt(f"{name} in input {i}", self._changed(swap)) is not None
+                if not torch.equal(new := change(seen[0]), seen[0]):
+                    swap = functools.partial(_with_values, place=i, new=new)
+                    tried |= self._attempt_integers(f"{name} in input {i}", self._changed(swap))
+        if self._drawn_at_ends():
+            tried |= self._attempt_integers("integers at the ends of their range", self._at_ends)
         if not tried:
             self._findings.notes.append("No other integers were found on which the reference runs.")
         return tried
 
     def dimensions(self) -> list[Dimension]:
         """A size that a model is told of may be relied on, unless a weight's shape settles it."""
+        drawn = [i for i, t in self._drawn_at_ends().items() if not integers.is_structured(t)]
         inputs = self._checks.draw()
         in_weights = {size for t in weights(self._reference.model).values() for size in t.shape}
         told = {*whole_numbers(self._reference.arguments), *self._reference.numbers_in_code()}
         told -= in_weights
-        return find_dimensions(inputs, told | set(whole_numbers(inputs)))
+        return find_dimensions(inputs, told | set(whole_numbers(inputs)), drawn)
 
     def cut_trial(self, cut: Cut) -> Trial:
         changes = ", ".join(
@@ -194,8 +206,48 @@ class FurtherChecks:
         make = self._changed(functools.partial(crop, cut=cut))
         return Trial(Kind.VARIED, name, make, self._context.seed_for("call", changes))
 
-    def _attempt_cut(self, cut: Cut) -> bool:
-        return bool(cut) and self._run(self.cut_trial(cut), is_cut=True) is not None
+    def _other_gradients(self, watch: Watch, *, strided: bool) -> None:
+        """A backward pass has branches of its own, and gets its gradient in any layout."""
+        if values.can_vary(self._checks.draw()):
+            for name, factor in _GRADIENT_SCALES.items():
+                change = functools.partial(values.both_signs, factor=factor)
+                self._attempt(f"gradients at {name}", self._changed(change), watch)
+        if strided:
+            name = "a gradient of the output that is not contiguous"
+            try:
+                self._attempt(
+                    name, self._checks.draw, dataclasses.replace(watch, strided_cotangents=True)
+                )
+            except Refusal as refusal:
+                self._findings.warnings.append(
+                    f"The solution refuses {name}, as after a sum or a cat: {_cause(refusal)}"
+                )
+
+    @property
+    def _proven_gradients(self) -> Watch:
+        return self.every_gradient if FurtherCheck.GRADIENTS in self.passed else Watch()
+
+    def _at_ends(self, mode: EndsOfRanges | None = None) -> Inputs:
+        with mode or EndsOfRanges():
+            return self._reference.draw(self._context.seed_for("ends"))
+
+    def _drawn_at_ends(self) -> dict[int, torch.Tensor]:
+        """The integer inputs, if the problem has drawn any with `randint`."""
+        if FurtherCheck.INTEGERS in self._applicable:
+            with contextlib.suppress(Failure):  # It may insist on more than their range.
+                leaves = _integer_leaves(self._at_ends(mode := EndsOfRanges()))
+                return leaves if mode.changed else {}
+        return {}
+
+    def _attempt_integers(self, name: str, make: Callable[[], Inputs]) -> bool:
+        runs = self._attempt(name, make) is not None
+        if runs and self._proven_gradients.has_gradients:
+            self._attempt(name, make, self._proven_gradients)
+        return runs
+
+    def _attempt_cut(self, cut: Cut, watch: Watch | None = None) -> bool:
+        trial = dataclasses.replace(self.cut_trial(cut), watch=watch or Watch())
+        return bool(cut) and self._run(trial, is_cut=True) is not None
 
     def _attempt(
         self, name: str, make: Callable[[], Inputs], watch: Watch | None = None
@@ -209,7 +261,7 @@ class FurtherChecks:
         if expected is None:
             return None
         lacks = trial.watch.has_gradients and not any(path.endswith(".grad") for path in expected)
-        if lacks or (is_cut and self._mixes_samples(expected)):
+        if lacks or (is_cut and (self._mixes_samples(expected) or self._resizes(expected))):
             self._reference.undo()
             return None
         try:
@@ -224,6 +276,11 @@ class FurtherChecks:
         sizes = {size for shape in self._checks.trials.shapes for size in shape}
         batched, outputs = self._reference.traits.batched, tensors(expected).items()
         return any(path in batched and {*out.shape[:1]} - sizes for path, out in outputs)
+
+    def _resizes(self, expected: dict[str, Leaf]) -> bool:
+        """PyTorch resizes a tensor that it is given as `out=`, where a kernel would not."""
+        written = (t for path, t in tensors(expected).items() if path.startswith("inputs"))
+        return any(tuple(tensor.shape) not in self._checks.trials.shapes for tensor in written)
 
     def _changed(self, change: Callable[[Inputs], Inputs]) -> Callable[[], Inputs]:
         return lambda: change(self._checks.draw())

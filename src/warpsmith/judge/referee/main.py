@@ -181,7 +181,8 @@ class Referee:
         if traits.ignores_seed:
             findings.notes.append(
                 "get_inputs() gives other values for the same seed, so --seed can't repeat this "
-                "run. Draw them from the default generators of PyTorch or NumPy."
+                "run. Draw them from the default generators of PyTorch or NumPy, and fill all "
+                "that torch.empty makes."
             )
         findings.fields |= {"input_bytes": traits.input_bytes, "output_bytes": traits.output_bytes}
         checks = Checks(context, reference, worker)

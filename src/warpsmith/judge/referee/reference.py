@@ -21,6 +21,7 @@ from warpsmith.judge.model.calls import Call, Watch
 from warpsmith.judge.model.ipc import is_dense
 from warpsmith.judge.model.outputs import Leaf, tensors
 from warpsmith.judge.model.weights import Constant, ConstantWeights, weights
+from warpsmith.judge.referee.float64 import in_float64, widen, widen_weights
 from warpsmith.judge.referee.inputs.nests import (
     Inputs,
     bytes_of,
@@ -200,30 +201,16 @@ class Reference:
         self, inputs: Inputs, trial: Trial, move: Callable[[Inputs], object] | None = None
     ) -> dict[str, torch.Tensor]:
         """`move` may change the widened inputs and weights in place."""
-
-        def widen(tensor: torch.Tensor) -> torch.Tensor:
-            if tensor.is_complex():
-                return tensor.to(torch.complex128)
-            return tensor.double() if tensor.is_floating_point() else tensor
-
         with self.problem_code("fails"):
             model = copy.deepcopy(self._before_call)
-            if isinstance(model, torch.nn.Module):
-                model._apply(widen)
-                for module in model.modules():  # Tensors that were never registered.
-                    loose = {k: v for k, v in vars(module).items() if isinstance(v, torch.Tensor)}
-                    vars(module).update({name: widen(value) for name, value in loose.items()})
+            widen_weights(model)
             inputs[:] = tree_map_only(
                 torch.Tensor, lambda t: widen(t).requires_grad_(t.requires_grad), inputs
             )
         if move:
             move([inputs, weights(model)])
-        usual = torch.get_default_dtype()
-        torch.set_default_dtype(torch.float64)
-        try:
+        with in_float64():
             return tensors(self.call(model, inputs, trial.seed, self.watch(trial)))
-        finally:
-            torch.set_default_dtype(usual)
 
     def call(
         self, model: Any, inputs: Inputs, seed: int, watch: Watch | None = None

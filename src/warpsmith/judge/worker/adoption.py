@@ -1,5 +1,6 @@
 """Gives a solution's model the reference's weights, whatever it calls them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
@@ -21,6 +22,10 @@ class Adoption:
     """Pairs that only their shape joins. The model's may be a copy, or be folded from several."""
     stacks: dict[str, list[str]] = field(default_factory=dict)
     """The model's constants that have room for several of the reference's, one after another."""
+    in_order: dict[str, list[str]] = field(default_factory=dict)
+    """A guess at the rest: what each of the model's would hold, if it made them in their order."""
+    unpaired: list[str] = field(default_factory=list)
+    """The reference's weights that only this guess could place."""
 
 
 def adopt(
@@ -30,6 +35,7 @@ def adopt(
     withheld: Collection[str],
     *,
     by_shape: bool,
+    in_order: bool,
 ) -> Adoption:
     """Pairs weights by name, then by equal values, and then by a shape that no other has.
 
@@ -79,12 +85,56 @@ def adopt(
         stacks = [n for n in left if 0 < ours[n].numel() == size and constant_in(ours[n]) == value]
         if len(stacks) == 1:
             adoption.stacks[stacks[0]] = parts
+    placed = {*paired, *withheld, *itertools.chain(*adoption.stacks.values())}
+    wanting = {*itertools.chain(*_unpaired(theirs, paired).values())} - placed
+    adoption.unpaired = [name for name in theirs if name in wanting]
+    adoption.in_order = _guess(
+        {name: ours[name] for name in ours if name in left and name not in adoption.stacks},
+        {name: theirs[name] for name in adoption.unpaired},
+    )
+    if in_order:
+        for twin, parts in adoption.in_order.items():
+            if _form(ours[twin]) == _form(theirs[parts[0]]):
+                paired[parts[0]] = twin
+            else:
+                adoption.stacks[twin] = parts
     if by_shape:
+        sources = {twin: [name] for name, twin in paired.items() if name not in adoption.names}
         adoption.names = paired
-        sources = {twin: [name] for name, twin in adoption.by_shape.items()} | adoption.stacks
-        for twin, parts in sources.items():
-            ours[twin].copy_(torch.cat([theirs[n].flatten() for n in parts]).view(ours[twin].shape))
+        for twin, parts in (sources | adoption.stacks).items():
+            ours[twin].copy_(_joined([theirs[name] for name in parts], ours[twin]))
     return adoption
+
+
+def _guess(ours: dict[str, torch.Tensor], theirs: dict[str, torch.Tensor]) -> dict[str, list[str]]:
+    """Each of ours takes the next of theirs that fill its rows, as q, k and v fill one layer."""
+    guesses = {}
+    for name, tensor in ours.items():
+        alike = [n for n, t in theirs.items() if t.numel() and _row(t) == _row(tensor)]
+        filled = list(itertools.accumulate(theirs[n].numel() for n in alike))
+        if tensor.numel() in filled:
+            parts = alike[: filled.index(tensor.numel()) + 1]
+        else:
+            fits = (
+                n
+                for n, t in theirs.items()
+                if _form(t) == _form(tensor) or _is_transposed(t, tensor)
+            )
+            parts = list(itertools.islice(fits, 1))
+        if parts:
+            guesses[name] = parts
+            theirs = {n: t for n, t in theirs.items() if n not in parts}
+    return guesses
+
+
+def _joined(parts: list[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
+    if len(parts) == 1 and _is_transposed(parts[0], like):
+        return parts[0].T
+    return torch.cat([part.flatten() for part in parts]).view(like.shape)
+
+
+def _is_transposed(theirs: torch.Tensor, ours: torch.Tensor) -> bool:
+    return theirs.dim() == 2 and theirs.shape != ours.shape == theirs.shape[::-1]
 
 
 def restore_spare_constants(
@@ -118,6 +168,10 @@ def _flat(name: str) -> str:
 
 def _form(tensor: torch.Tensor) -> object:
     return tensor.squeeze().shape, tensor.is_floating_point()
+
+
+def _row(tensor: torch.Tensor) -> object:
+    return tensor.shape[1:], tensor.is_floating_point()
 
 
 def _equal(ours: torch.Tensor, theirs: torch.Tensor) -> bool:

@@ -136,15 +136,20 @@ class Worker:
         starts: dict[str, float],
         withheld: list[str],
         by_shape: bool,
+        in_order: bool,
     ) -> dict[str, Any]:
         """`starts` has the constant that each of the reference's varied weights had."""
         theirs = ipc.views(layout, ipc.attach(handle, self._fds))
-        adoption = adopt(self._model, theirs, starts, withheld, by_shape=by_shape)
+        adoption = adopt(
+            self._model, theirs, starts, withheld, by_shape=by_shape, in_order=in_order
+        )
         restore_spare_constants(self._model, self._starts, theirs, adoption)
         self._names = adoption.names
         return {
             "replaced": adoption.replaced,
             "by_shape": [*adoption.by_shape, *itertools.chain(*adoption.stacks.values())],
+            "in_order": [*itertools.chain(*adoption.in_order.values())],
+            "unpaired": adoption.unpaired,
             "same_order": all(
                 adoption.names.get(n) == n and n not in adoption.replaced for n in starts
             ),

@@ -1,11 +1,39 @@
 """Other indices and offsets, which keep what every draw of the problem's has in common."""
 
 from collections.abc import Callable, Collection, Sequence
+from typing import Any
 
 import torch
+from torch.overrides import TorchFunctionMode
 
 Change = Callable[[torch.Tensor], torch.Tensor]
 """Works on the CPU, and draws from its default generator."""
+
+_MOST_DRAWS = 8  # A loop that draws until it has no repeats must come to an end.
+_LEAST_DRAWN = 8  # Fewer numbers may be a shape.
+
+
+class EndsOfRanges(TorchFunctionMode):
+    """Has `randint` give its least and its largest value often.
+
+    One of them tends to mean padding. The problem could have drawn these numbers itself, so all
+    that it makes of them is valid.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.changed = 0
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        result = func(*args, **kwargs)
+        if func is torch.randint and result.numel() >= _LEAST_DRAWN and self.changed < _MOST_DRAWS:
+            given = [bound for bound in args if not isinstance(bound, tuple | list)]
+            *_, low, high = 0, *given, *(kwargs[name] for name in ("low", "high") if name in kwargs)
+            values = result.detach().view(-1)
+            values[1::4], values[2::4] = low, high - 1
+            self.changed += 1
+        return result
 
 
 def holds_integers(tensor: torch.Tensor) -> bool:
@@ -16,6 +44,12 @@ def holds_integers(tensor: torch.Tensor) -> bool:
 def is_structured(tensor: torch.Tensor) -> bool:
     """Whether it is sorted or free of repeats, which cutting and clamping it would not keep."""
     return bool(_sorted_rows(tensor).any()) or _is_distinct(tensor)
+
+
+def is_sample(tensor: torch.Tensor) -> bool:
+    """Whether it is some indices out of many in no order, as labels are. Fewer would do as well."""
+    spread = int(tensor.max() - tensor.min()) >= tensor.numel()
+    return tensor.dim() == 1 and spread and not _sorted_rows(tensor)
 
 
 def changes_for(

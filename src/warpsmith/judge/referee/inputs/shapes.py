@@ -42,17 +42,22 @@ class Dimension:
         return min(self.size * 5 // 8 | 1, self.size - 1)
 
 
-def find_dimensions(inputs: Inputs, held: Collection[int]) -> list[Dimension]:
+def find_dimensions(
+    inputs: Inputs, held: Collection[int], drawn: Collection[int] = ()
+) -> list[Dimension]:
     """For each size that is not `held`: all its axes, and then parts of them.
 
     Equal sizes need not belong together, as in a product of square matrices. So the parts are the
-    axes with the same number, each axis alone, and each pair from two inputs.
+    axes with the same number, each axis alone, and each pair from two inputs. The integers that
+    are `drawn` freely have no structure to keep, whatever chance has given them.
     """
     tensors = dense_leaves(inputs)
     tables = [
-        t for t in tensors.values() if integers.holds_integers(t) and integers.is_structured(t)
+        tensor
+        for i, tensor in tensors.items()
+        if i not in drawn and integers.holds_integers(tensor) and integers.is_structured(tensor)
     ]
-    held = {*held, *(size for table in tables for size in table.shape)}
+    held = {*held, *(size for t in tables if not integers.is_sample(t) for size in t.shape)}
     reaches = [int(table.max()) for table in tables]
     by_size: defaultdict[int, list[Place]] = defaultdict(list)
     for i, tensor in tensors.items():

@@ -1,7 +1,8 @@
 """Other values for a problem's inputs, made in place from ones that it draws.
 
-Zeros and symmetry survive each variation, and ties survive all but the trends. Floats that hold
-only whole numbers are masks or labels, and are left alone like integers.
+Zeros and symmetry survive each variation, and ties survive all but the trends. Sorted rows are
+sorted again. Floats that hold only whole numbers are masks or labels, and are left alone like
+integers.
 """
 
 import functools
@@ -13,7 +14,7 @@ from dataclasses import dataclass
 
 import torch
 
-from warpsmith.judge.model.ipc import at_hand, window
+from warpsmith.judge.model.ipc import SLICE_ELEMENTS, at_hand, window
 from warpsmith.judge.model.outputs import sample, slices
 from warpsmith.judge.referee.inputs.nests import Inputs, dense_leaves
 
@@ -41,7 +42,10 @@ class Variation:
     def apply(self, inputs: Inputs, targets: Collection[int]) -> Inputs:
         for i, tensor in _distinct(inputs).items():
             if i in targets:
+                ascends = _ascends(tensor)
                 self.change(tensor)
+                if ascends:
+                    tensor.copy_(at_hand(tensor).sort().values)
         return inputs
 
 
@@ -63,6 +67,15 @@ def beyond(inputs: Inputs) -> Inputs:
     """All negative and twice as large, so outside the range of the problem's own."""
     change = _elementwise(lambda piece: _make_negative(piece.mul_(2)))
     return Variation("", _is_continuous, change).apply(inputs, targets_in(inputs, _is_continuous))
+
+
+def both_signs(inputs: Inputs, factor: float) -> Inputs:
+    change = _elementwise(lambda piece: _flip_signs(piece.mul_(factor)))
+    return Variation("", _is_continuous, change).apply(inputs, targets_in(inputs, _is_continuous))
+
+
+def can_vary(inputs: Inputs) -> bool:
+    return bool(targets_in(inputs, _is_continuous))
 
 
 def jitter(inputs: Inputs, step: float, seed: int | None) -> Inputs:
@@ -128,6 +141,15 @@ def _is_continuous(tensor: torch.Tensor) -> bool:
     coarse = 1 / torch.finfo(tensor.dtype).eps
     sizes = (piece.abs().nan_to_num_(0, 0) for piece in _values(tensor))
     return any(bool(((size.frac() > 0) | (size > coarse)).any()) for size in sizes)
+
+
+def _ascends(tensor: torch.Tensor) -> bool:
+    """As the edges of buckets do, or a distribution function. A search needs them so."""
+    whole = tensor.dim() and tensor.is_contiguous() and tensor.numel() <= SLICE_ELEMENTS
+    if not (whole and tensor.is_floating_point() and tensor.element_size() > 1):
+        return False
+    rows = at_hand(tensor)
+    return bool((rows[..., 0] < rows[..., -1]).all() and (rows.diff() >= 0).all())
 
 
 def _has_spread(tensor: torch.Tensor) -> bool:

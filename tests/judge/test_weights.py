@@ -1,0 +1,174 @@
+"""How a solution gets the reference's weights, and which of them it must use."""
+
+import pytest
+
+from warpsmith.judge import Options
+
+pytestmark = pytest.mark.slow
+
+GATED = "self.fc = nn.Linear(32, 32)\nself.gate = nn.Parameter(torch.zeros(1))"
+STATISTICS = "self.norm = nn.BatchNorm1d(32).eval()"
+ZEROED = "self.fc = nn.Linear(32, 32)\nnn.init.zeros_(self.fc.weight)"
+FOLDED = """
+n = nn.BatchNorm1d(32)
+self.register_buffer("a", (n.weight / (n.running_var + n.eps).sqrt()).detach())
+self.register_buffer("b", (n.bias - n.running_mean * self.a).detach())
+"""
+TWO_NORMS = "self.a = nn.LayerNorm(32)\nself.b = nn.LayerNorm(32)"
+OTHER_ORDER = "self.second = nn.LayerNorm(32)\nself.first = nn.LayerNorm(32)"
+NORM = ("self.norm = nn.LayerNorm(32)", "return self.norm(x)")
+BUFFERS = "self.register_buffer('g', torch.ones(32))\nself.register_buffer('b', torch.zeros(32))"
+SPARE_ZEROS = "self.zero = nn.Parameter(torch.zeros(32))\nself.norm = nn.LayerNorm(32)"
+ASSIGNED = "self.g = nn.Parameter(torch.randn(1))\nself.g.data = torch.zeros(1)"
+LARGE = "self.w = nn.Parameter(torch.zeros(2**15 + 1, 32))"
+SUM = "\nself.register_buffer('total', self.w.detach().sum(0))"
+OWN_ONES = "self.norm = nn.LayerNorm(32)\nself.spare = nn.Parameter(torch.ones(16, 1))"
+STACKED = "self.g = nn.Parameter(torch.ones(2, 32))\nself.h = nn.Parameter(torch.zeros(2, 32))"
+IN_TURN = "x * torch.layer_norm(torch.layer_norm(x, [32], self.g[0], self.h[0]), [32], {})"
+SCALED = "self.fc = nn.Linear(32, 32)\nself.scale = nn.Parameter(torch.ones(32))"
+LINEAR_NORM = "self.fc = nn.Linear(32, 32)\nself.norm = nn.LayerNorm(32)"
+FLAT_NAMES = """
+self.weight, self.bias = nn.Parameter(torch.randn(32, 32)), nn.Parameter(torch.zeros(32))
+self.norm_weight, self.norm_bias = nn.Parameter(torch.ones(32)), nn.Parameter(torch.zeros(32))
+"""
+BY_HAND = "torch.layer_norm(x @ self.weight.T + self.bias, [32], self.norm_weight, {})"
+IN_PLACE = "\nself.fc.weight.data *= self.scale"
+
+
+@pytest.mark.parametrize(
+    ("reference", "solution", "status"),
+    [
+        ((GATED, "x + self.gate * self.fc(x)"), (GATED, "x.clone()"), "fragile"),
+        ((ZEROED, "x + self.fc(x)"), (ZEROED, "x + self.fc.bias"), "fragile"),
+        ((STATISTICS, "return self.norm(x)"), (FOLDED, "x * self.a + self.b"), "pass"),
+        (
+            (OWN_ONES[:28], "return self.norm(x)"),
+            (OWN_ONES, "return self.norm(x) * self.spare"),
+            "pass",
+        ),
+        ((GATED, "x + self.gate * self.fc(x)"), (GATED, "x + 1"), "wrong"),
+        ((TWO_NORMS, "x * self.b(self.a(x))"), (TWO_NORMS, "x * self.a(self.a(x))"), "fragile"),
+        (
+            (TWO_NORMS, "x * self.b(self.a(x))"),
+            (OTHER_ORDER, "x * self.second(self.first(x))"),
+            "pass",
+        ),
+        (
+            (STATISTICS, "return self.norm(x)"),
+            (FOLDED.replace("n.running_mean", "n.bias"), "x * self.a + self.b"),
+            "fragile",
+        ),
+        (NORM, (BUFFERS, "torch.layer_norm(x, [32], self.g, self.b)"), "pass"),
+        (NORM, (SPARE_ZEROS, "return self.norm(x + self.zero)"), "pass"),
+        ((ASSIGNED, "x + self.g * x"), (ASSIGNED, "x.clone()"), "fragile"),
+        ((LARGE, "x + self.w.sum(0)"), (LARGE + SUM, "x + self.total"), "pass"),
+        (
+            (SCALED, "return self.fc(x * self.scale)"),
+            (SCALED + IN_PLACE, "return self.fc(x)"),
+            "pass",
+        ),
+        (
+            (TWO_NORMS, "x * self.b(self.a(x))"),
+            (STACKED, IN_TURN.format("self.g[1], self.h[1]")),
+            "pass",
+        ),
+        ((TWO_NORMS, "x * self.b(self.a(x))"), (STACKED, IN_TURN.format("self.g[1]")), "fragile"),
+        (
+            (LINEAR_NORM, "return self.norm(self.fc(x))"),
+            (FLAT_NAMES, BY_HAND.format("self.norm_bias")),
+            "pass",
+        ),
+        (
+            (LINEAR_NORM, "return self.norm(self.fc(x))"),
+            (FLAT_NAMES, BY_HAND.format("None")),
+            "fragile",
+        ),
+    ],
+)
+def test_weights_that_start_as_constants(judged, reference, solution, status):
+    verdict = judged(reference, solution)
+    assert verdict.status == status, verdict.message
+    assert ("constants" in verdict.message) == (status == "fragile")
+
+
+def test_a_reference_that_needs_its_constants_keeps_them(judged):
+    model = ("self.w = nn.Parameter(torch.zeros(32))", "x * self.w.sqrt().cos()")
+    verdict = judged(model, model)
+    assert verdict.passed
+    assert any("constant weights" in note for note in verdict.notes)
+
+
+@pytest.mark.parametrize(
+    ("name", "factor", "status", "note"),
+    [("w", 3, "pass", "kept its own w"), ("folded", 3, "pass", ""), ("w", 2, "wrong", "makes w")],
+)
+def test_a_weight_may_be_folded_under_any_name(judge, files, name, factor, status, note):
+    problem = files.problem("x @ self.w * 3", init="self.w = nn.Parameter(torch.randn(48, 4))")
+    init = f"self.{name} = nn.Parameter({factor} * torch.randn(48, 4))"
+    solution = files.solution(f"x @ self.{name}", init=init)
+    verdict = judge.check(problem, solution, Options(device="cpu", seed=1))
+    assert verdict.status == status
+    assert note in " ".join(verdict.notes)
+
+
+@pytest.mark.parametrize(
+    ("table", "forward", "status"),
+    [
+        ("mask = nn.Buffer(torch.ones(32, 48).tril(1))", "x * self.mask", "wrong"),
+        ("causal = nn.Buffer(torch.ones(32, 48).triu())", "x * self.causal", "wrong"),
+        ("mask = nn.Buffer(torch.ones(32, 48).triu(1))", "x * (1 - self.mask)", "pass"),
+    ],
+)
+def test_a_solution_must_make_a_fixed_table_itself(judge, files, table, forward, status):
+    init = "self.mask = nn.Buffer(torch.ones(32, 48).tril())"
+    pair = files.problem("x * self.mask", init=init), files.solution(forward, init=f"self.{table}")
+    assert judge.check(*pair, Options(device="cpu", seed=1)).status == status
+
+
+QKV = "self.q, self.k, self.v = (nn.Linear(32, 32) for _ in range(3))"
+FUSED = "q, k, v = self.qkv(x).chunk(3, 1)\nreturn {}"
+MLP = "self.a, self.b = nn.Linear(32, 32), nn.Linear(32, 32)"
+RAW = """
+self.w1, self.b1 = nn.Parameter(torch.randn(32, 32)), nn.Parameter(torch.randn(32))
+self.w2, self.b2 = nn.Parameter(torch.randn(32, 32)), nn.Parameter(torch.randn(32))
+"""
+BY_RAW = "(x @ self.w1.T + self.b1).relu() @ self.w2.T + self.{}"
+
+
+@pytest.mark.parametrize(
+    ("reference", "init", "right", "wrong"),
+    [
+        (
+            (QKV, "return self.q(x) * self.k(x).tanh() + self.v(x)"),
+            "self.qkv = nn.Linear(32, 96)",
+            FUSED.format("q * k.tanh() + v"),
+            FUSED.format("k * q.tanh() + v"),
+        ),
+        ((MLP, "return self.b(self.a(x).relu())"), RAW, BY_RAW.format("b2"), BY_RAW.format("b1")),
+        (
+            ("self.fc = nn.Linear(32, 8, bias=False)", "return self.fc(x)"),
+            "self.w = nn.Parameter(torch.randn(32, 8))",
+            "x @ self.w",
+            "x @ self.w.flip(0)",
+        ),
+    ],
+)
+def test_weights_are_paired_by_their_order_as_a_last_resort(judged, reference, init, right, wrong):
+    verdict = judged(reference, (init, right))
+    assert verdict.passed, verdict.message
+    assert any("by their order" in note for note in verdict.notes)
+    assert judged(reference, (init, wrong)).status == "wrong"
+
+
+def test_a_weight_that_the_solution_cannot_have_got_is_named(judged):
+    reference = "self.fc = nn.Linear(32, 8, bias=False)", "return self.fc(x)"
+    solution = "self.w = nn.Parameter(torch.randn(2, 4, 32))", "x @ self.w.flatten(0, 1).T"
+    verdict = judged(reference, solution)
+    assert verdict.status == "wrong"
+    assert any("has the name or values of fc.weight" in note for note in verdict.notes)
+
+
+def test_constants_that_may_be_mixed_up_get_a_warning(judged):
+    reference = TWO_NORMS, "x * self.b(self.a(x))"
+    verdict = judged(reference, (OTHER_ORDER, "x * self.second(self.second(x))"))
+    assert "or mixes them up" in verdict.warnings[0].message
