@@ -118,6 +118,15 @@ def test_a_size_on_which_the_reference_mixes_samples_is_left_out(check):
 
 
 @slow
+def test_attention_keeps_one_value_for_each_key(check, device):
+    reference = "nn.functional.scaled_dot_product_attention(q, k, value=v)"
+    solution = "(q @ k.mT / q.shape[-1] ** 0.5).softmax(-1) @ v"
+    inputs = "*torch.randn(3, 2, 3, 24, 16)"
+    verdict = check(reference, solution, inputs, "q, k, v", device=device, also="shapes")
+    assert "shapes" in verdict.checked, verdict.message
+
+
+@slow
 def test_a_running_maximum_meets_values_of_both_signs(judged):
     init, update = "self.most = nn.Buffer(torch.zeros(()))", "self.most = self.most.maximum({})"
     pair = [(init, update.format(new) + "\nreturn 2 * x") for new in ("x.abs().max()", "x.max()")]

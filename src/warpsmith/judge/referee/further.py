@@ -26,7 +26,14 @@ from warpsmith.judge.referee.inputs.nests import (
     replace_tensors,
     whole_numbers,
 )
-from warpsmith.judge.referee.inputs.shapes import Cut, Dimension, Place, crop, find_dimensions
+from warpsmith.judge.referee.inputs.shapes import (
+    CheckedAttention,
+    Cut,
+    Dimension,
+    Place,
+    crop,
+    find_dimensions,
+)
 from warpsmith.judge.referee.reference import Kind, Reference, Trial
 from warpsmith.judge.referee.trials import Report
 from warpsmith.judge.verdict import Failure, Status
@@ -257,7 +264,8 @@ class FurtherChecks:
 
     def _run(self, trial: Trial, *, is_cut: bool = False) -> Report | None:
         """None if the reference gives no answer."""
-        expected = self._checks.expect(trial)
+        with CheckedAttention() if is_cut else contextlib.nullcontext():
+            expected = self._checks.expect(trial)
         if expected is None:
             return None
         lacks = trial.watch.has_gradients and not any(path.endswith(".grad") for path in expected)

@@ -116,3 +116,15 @@ class FreshValues(TorchFunctionMode):
             return func(*args, **(kwargs or {}))
         finally:
             generator.set_state(state)
+
+
+class CheckedAttention(TorchFunctionMode):
+    """Refuses keys and values of two lengths, where PyTorch's CPU kernel reads past the end."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
+            if given["key"].shape[-2] != given["value"].shape[-2]:
+                raise ValueError("Each key needs one value.")
+        return func(*args, **kwargs)
