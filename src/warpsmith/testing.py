@@ -70,8 +70,8 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
             f"The reference holds one constant throughout {first_few(constants, 3)}, so a "
             "candidate that ignores such a weight passes too. Give it random values first."
         )
-    floats = [t for t in dense_leaves(case.inputs).values() if t.is_floating_point()]
-    if floats and not values.can_vary(floats):
+    floats = [t for t in dense_leaves(case.inputs).values() if t.is_floating_point() and t.numel()]
+    if not values.continuous_in(floats) and any(constant_in(t) is None for t in floats):
         yield "The inputs hold whole numbers alone, which are not varied. Pass random values."
     trained = any(tensor.requires_grad for tensor in ours.values())
     if trained and not theirs and options.requires(FurtherCheck.GRADIENTS):

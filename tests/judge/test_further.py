@@ -194,9 +194,9 @@ AS_CONTIGUOUS = "g.as_strided(x.shape, x.contiguous().stride())"
     ("forward", "backward", "fault"),
     [
         ("x.relu()", "g * (x > 0)", None),
-        ("x.relu()", "g", "gradients at random signs"),
+        ("x.relu()", "g", "random signs in training"),
         (SMOOTH_L1, "g * x.clamp(-1, 1)", None),
-        (SMOOTH_L1, "g * x", "gradients at larger values"),
+        (SMOOTH_L1, "g * x", "larger values in training"),
         ("2 * x", "2 * g * (torch.arange(x.shape[1]).to(x) < x.shape[1] // 4 * 4)", "other sizes"),
         ("2 * x", f"2 * {AS_CONTIGUOUS}", "not contiguous"),
     ],
@@ -212,12 +212,48 @@ def test_a_backward_pass_meets_other_inputs_too(judged, forward, backward, fault
 
 
 @slow
-def test_a_backward_pass_that_refuses_a_strided_gradient_gets_a_warning(judged):
-    backward = "torch._assert(g.is_contiguous(), 'g must be contiguous') or 2 * g"
+def test_a_backward_pass_may_refuse_a_strided_gradient_but_not_by_a_slip(judged):
+    step = BACKWARD.format(forward="2 * x", backward="2 * g if g.is_contiguous() else grad")
+    verdict = judged(("", "2 * x"), ("", "Step.apply(x)"), top=step, also="gradients")
+    assert verdict.status == "fragile"
+    backward = "2 * g.view(-1).view_as(g)"
     step = BACKWARD.format(forward="2 * x", backward=backward)
     verdict = judged(("", "2 * x"), ("", "Step.apply(x)"), top=step, also="gradients")
     assert verdict.passed
-    assert "g must be contiguous" in verdict.warnings[0].message
+    assert "view size is not compatible" in verdict.warnings[0].message
+
+
+@slow
+@pytest.mark.parametrize(("size", "status"), [("y", "pass"), ("y.abs()", "fragile")])
+def test_gradients_are_checked_within_the_references_domain(check, device, size, status):
+    solution = f"2 * x.sqrt().log() + y.detach() ** 2 + 2 * {size}.detach() * (y - y.detach())"
+    inputs = "torch.rand(16, 32) + 0.1, torch.rand(16, 32)"
+    verdict = check("x.log() + y * y", solution, inputs, "x, y", device=device, also="gradients")
+    assert verdict.status == status, verdict.message
+
+
+@slow
+def test_labels_need_no_gradient(judged):
+    pair = ("", "(x - y).square()"), ("", "(x - y.detach()).square()")
+    inputs = "torch.randn(16, 32), torch.randn(16, 32)"
+    assert "backward_speedup" in judged(*pair, inputs + ".round()", "x, y", backward=True).to_json()
+    assert judged(*pair, inputs, "x, y", also="gradients").status == "fragile"
+
+
+@slow
+def test_an_absent_gradient_does_not_excuse_the_others(judged):
+    pair = ("", "x.relu() * y"), ("", "(x + (x.relu() - x).detach()) * y.detach()")
+    verdict = judged(*pair, "torch.rand(16, 32), torch.rand(16, 32)", "x, y", thorough=True)
+    assert verdict.mismatch.output == "inputs[0].grad"
+
+
+@slow
+@pytest.mark.parametrize("seed", range(6))
+def test_a_gradient_may_be_shared_at_a_tie_or_go_to_one_side(check, seed):
+    inputs = "torch.randn(4, 32, 8)"
+    options = {"precision": "bf16", "also": "gradients", "seed": seed + 1}
+    verdict = check("x.amax(1)", "x.max(1).values", inputs, **options)
+    assert verdict.passed, verdict.message
 
 
 LABELS = "torch.randn(12, 4000), torch.randint(4000, (12,))"
@@ -257,12 +293,67 @@ def test_labels_that_never_repeat_do_not_hold_the_batchs_size(check, ids):
 
 
 @slow
+def test_indices_that_are_written_to_never_come_to_repeat(check, device):
+    write = "x = x.clone()\nx[ids{0}] = new{0}\nreturn x"
+    inputs = "torch.randn(4096, 4), torch.randn(8, 4), torch.randint(4096, (8,))"
+    pair = write.format(""), write.format(".flip(0)")
+    verdict = check(*pair, inputs, "x, new, ids", device=device, also="shapes,integers")
+    assert verdict.checked[-2:] == ("shapes", "integers"), verdict.message
+
+
+@slow
+def test_no_length_is_cut_to_zero(check):
+    reference = "(x * (torch.arange(x.shape[1]) < n[:, None])).sum(1) / n.clamp(min=1)"
+    solution = "torch.stack([row[:length].mean() for row, length in zip(x, n)])"
+    inputs = "torch.randn(12, 20), torch.randint(1, 21, (12,))"
+    verdict = check(reference, solution, inputs, "x, n", also="shapes")
+    assert "shapes" in verdict.checked, verdict.message
+
+
+@slow
+@pytest.mark.parametrize("width", [2, 3])
+def test_no_size_is_cut_to_one_that_only_broadcasts(check, width):
+    inputs = f"torch.randn(48, {width}), torch.randint(8, (48, {width}))"
+    solution = "(x.flatten() * ids.flatten()).view(x.shape)"
+    verdict = check("x * ids", solution, inputs, "x, ids", also="shapes")
+    assert "shapes" in verdict.checked, verdict.message
+
+
+@slow
 def test_sorted_inputs_stay_sorted(check):
     inputs = "torch.randn(500), torch.linspace(-2, 2, 12)"
     pair = "torch.bucketize(x, edges)", "(x[:, None] > edges).sum(1)"
     verdict = check(*pair, inputs, "x, edges")
     assert verdict.passed, verdict.message
     assert "random signs" in verdict.checked
+
+
+@slow
+def test_a_sorted_input_that_is_the_only_data_is_varied_freely(check):
+    assert check("x.amax()", "x[-1].clone()", "torch.linspace(-1, 1, 64)").status == "fragile"
+
+
+RMS = "x * (x.square().mean(1, True) + {}).rsqrt()"
+
+
+@slow
+@pytest.mark.parametrize(
+    "reference",
+    [
+        "nn.functional.rms_norm(x.float(), [48])",
+        "torch.rms_norm(x, [48], None, None)",
+        RMS.format("torch.finfo(x.dtype).eps"),
+    ],
+)
+@pytest.mark.parametrize(("epsilon", "status"), [(2**-23, "pass"), (0, "fragile")])
+def test_the_epsilon_of_float32_holds_in_float64(check, device, reference, epsilon, status):
+    assert check(reference, RMS.format(epsilon), device=device).status == status
+
+
+@slow
+def test_a_write_to_a_floats_bits_is_not_lost_in_float64(check):
+    reference = "y = x.float().clone()\ny.view(torch.int32).bitwise_and_(-65536)\nreturn y"
+    assert check(reference, "x.clone()").status == "wrong"
 
 
 @slow

@@ -151,13 +151,43 @@ BY_RAW = "(x @ self.w1.T + self.b1).relu() @ self.w2.T + self.{}"
             "x @ self.w",
             "x @ self.w.flip(0)",
         ),
+        (
+            (
+                "self.a, self.b = nn.Linear(32, 8, False), nn.Linear(8, 32, False)",
+                "return self.b(self.a(x))",
+            ),
+            "self.u, self.v = nn.Parameter(torch.randn(32, 8)), nn.Parameter(torch.randn(8, 32))",
+            "x @ self.u @ self.v",
+            "x @ self.u @ self.u.T",
+        ),
     ],
 )
 def test_weights_are_paired_by_their_order_as_a_last_resort(judged, reference, init, right, wrong):
-    verdict = judged(reference, (init, right))
-    assert verdict.passed, verdict.message
+    verdict = judged(reference, (init, right), also="gradients")
+    assert "gradients" in verdict.checked, verdict.message
     assert any("by their order" in note for note in verdict.notes)
     assert judged(reference, (init, wrong)).status == "wrong"
+
+
+def test_the_gradient_of_each_part_of_a_stacked_weight_is_checked(judged):
+    stack = "q, k, v = (nn.Linear(32, 32, False) for _ in range(3))\n"
+    reference = (
+        stack + "self.q, self.k, self.v = q, k, v",
+        "return self.q(x) * self.k(x) + self.v(x)",
+    )
+    init = stack + "self.w = nn.Parameter(torch.cat([q.weight, k.weight, v.weight]).detach())"
+    forward = "q, k, v = self.w.chunk(3)\nreturn (x @ q.T) * (x @ k.T{}) + x @ v.T"
+    verdict = judged(reference, (init, forward.format("")), also="gradients")
+    assert (verdict.status, verdict.notes) == ("pass", ())
+    verdict = judged(reference, (init, forward.format(".detach()")), also="gradients")
+    assert verdict.mismatch.output == "self.k.weight.grad"
+
+
+def test_weights_that_cannot_be_told_apart_are_not_compared_crosswise(judged):
+    reference = TWO_NORMS, "x * self.b(self.a(x))"
+    verdict = judged(reference, (OTHER_ORDER, "x * self.second(self.first(x))"), thorough=True)
+    assert verdict.passed, verdict.message
+    assert "gradients" in verdict.untested
 
 
 def test_a_weight_that_the_solution_cannot_have_got_is_named(judged):

@@ -1,7 +1,7 @@
 """One call of a model, and all that it leaves behind: outputs, changed tensors and gradients."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,15 @@ class Watch:
         return bool(self.input_gradients or self.weight_gradients)
 
 
+@dataclass(frozen=True)
+class Holder:
+    """Where a model keeps one of the reference's weights."""
+
+    name: str
+    part: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole
+    """Takes it out of a tensor that stacks several, or turns it round."""
+
+
 class Call:
     """Making it prepares all that can be, so that a timer around `run` sees only the model."""
 
@@ -37,12 +46,11 @@ class Call:
         inputs: list[Any],
         watch: Watch,
         seed: int,
-        names: Mapping[str, str] = {},
+        holders: Mapping[str, Holder] = {},
         outputs_like: Mapping[str, torch.Tensor] = {},
     ) -> None:
-        """`names` has this model's name for each of the reference's weights, where they differ."""
         self._model, self._inputs, self._watch, self._seed = model, inputs, watch, seed
-        self._names = names
+        self._holders = {f"self.{name}": holder for name, holder in holders.items()}
         self._sources: dict[str, torch.Tensor] = {}
         self._gradients: dict[str, torch.Tensor | None] = {}
         self.cotangents = {path: self._cotangent(path, like) for path, like in outputs_like.items()}
@@ -69,17 +77,19 @@ class Call:
         leaves = flatten(output)
         others: dict[str, torch.Tensor | None] = dict(self._gradients)
         if self._watch.written:
-            inputs = _inputs_by_path(self._inputs)
+            inputs = inputs_by_path(self._inputs)
             others |= (inputs[i] for i in self._watch.written)
         others |= self._state(self._watch.state)
         for path, tensor in others.items():
             if tensor is not None:
+                if holder := self._holders.get(path.removesuffix(".grad")):
+                    tensor = holder.part(tensor)
                 # A solution may hold a weight with other axes of size 1.
                 leaves |= flatten(tensor.squeeze() if path.startswith("self.") else tensor, path)
         return leaves
 
     def _require_gradients(self) -> None:
-        paths = [path for path, _ in _inputs_by_path(self._inputs)]
+        paths = [path for path, _ in inputs_by_path(self._inputs)]
         leaves, structure = tree_flatten(self._inputs)
         for i in self._watch.input_gradients:
             leaves[i] = self._sources[f"{paths[i]}.grad"] = leaves[i].detach().requires_grad_()
@@ -92,8 +102,8 @@ class Call:
 
     def _state(self, names: tuple[str, ...]) -> dict[str, torch.Tensor]:
         held = weights.state(self._model) if names else {}
-        pairs = ((name, self._names.get(name, name)) for name in names)
-        return {f"self.{name}": held[own] for name, own in pairs if own in held}
+        own = {f"self.{name}": self._holders.get(f"self.{name}", Holder(name)) for name in names}
+        return {path: held[holder.name] for path, holder in own.items() if holder.name in held}
 
     def _cotangent(self, path: str, like: torch.Tensor) -> torch.Tensor:
         """Random values that every float dtype holds exactly."""
@@ -102,7 +112,9 @@ class Call:
             -128, 129, like.shape, generator=generator, device=like.device, dtype=torch.int16
         )
         if self._watch.strided_cotangents:
-            return torch.stack([draws, -draws], -1).to(like.dtype).div_(64)[..., 0]
+            reverse = list(reversed(range(like.dim())))
+            pairs = torch.stack([draws.permute(reverse), -draws.permute(reverse)], -1).contiguous()
+            return pairs.to(like.dtype).div_(64)[..., 0].permute(reverse)
         return draws.to(like.dtype).div_(64)
 
 
@@ -114,5 +126,5 @@ class Observer(TorchDispatchMode):
         return False
 
 
-def _inputs_by_path(inputs: list[Any]) -> list[tuple[str, Any]]:
+def inputs_by_path(inputs: list[Any]) -> list[tuple[str, Any]]:
     return [(f"inputs{keystr(path)}", leaf) for path, leaf in tree_leaves_with_path(inputs)]

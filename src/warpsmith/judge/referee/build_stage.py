@@ -31,7 +31,7 @@ class Pairing:
     by_shape: bool = False
     """Also pair those that only their shape joins."""
     in_order: bool = False
-    """And then the rest, by the order in which they are made."""
+    """Pair all that have other names by the order in which they are made."""
     keep_own: bool = False
     """Copy none: the solution made them from the same seed, and may have folded them in place."""
     any_order: bool = False
@@ -57,12 +57,12 @@ class Differences:
         """Those that could give another result than the default."""
         others = [Pairing(by_shape=True)] if self.by_shape else []
         others += [Pairing(keep_own=True)] if self.replaced else []
-        guess = [Pairing(by_shape=True, in_order=True)] if self.in_order else []
+        guess = [Pairing(in_order=True)] if self.in_order else []
         alike = [dataclasses.replace(pairing, any_order=True) for pairing in (Pairing(), *others)]
         return others + guess + ([] if self.same_order else alike)
 
     def notes(self, pairing: Pairing) -> Iterator[str]:
-        if pairing.by_shape and self.by_shape:
+        if pairing.by_shape:
             yield f"ModelNew got the reference's {_names(self.by_shape)} by shape alone."
         if pairing.in_order:
             yield f"ModelNew got the reference's {_names(self.in_order)} by their order and shapes."
@@ -145,8 +145,9 @@ class BuildStage:
         notes += differences.notes(dataclasses.replace(closest, keep_own=False))
         if differences.unpaired:
             notes.append(
-                f"No weight of ModelNew has the name or values of {_names(differences.unpaired)}. "
-                "Make the same layers as Model, and pack or rearrange their weights afterwards."
+                "The weights may be the cause: none of ModelNew's has the name or values of "
+                f"{_names(differences.unpaired)}. To rule that out, make the same layers as Model, "
+                "and pack or rearrange their weights afterwards."
             )
         if differences.replaced:
             notes.append(
@@ -183,6 +184,7 @@ class BuildStage:
             withheld=list(theirs) if pairing.keep_own else self._tables,
             by_shape=pairing.by_shape,
             in_order=pairing.in_order,
+            any_order=pairing.any_order,
         )
         match report:
             case {

@@ -3,9 +3,13 @@
 import contextlib
 from collections.abc import Iterator
 from typing import Any
+from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
+
+_FINFO = torch.finfo
+_RMS_NORMS = (torch.rms_norm, torch.nn.functional.rms_norm)
 
 
 def widen(tensor: torch.Tensor) -> torch.Tensor:
@@ -23,11 +27,16 @@ def widen_weights(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def in_float64() -> Iterator[None]:
+def in_float64(limits_of: torch.dtype) -> Iterator[None]:
+    """An epsilon is part of the function, so float64 goes by that of `limits_of` here."""
+
+    def finfo(dtype: torch.dtype = torch.float64) -> torch.finfo:
+        return _FINFO(limits_of if dtype is torch.float64 else dtype)
+
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with _WiderCasts():
+        with mock.patch.object(torch, "finfo", finfo), _WiderCasts():
             yield
     finally:
         torch.set_default_dtype(usual)
@@ -38,10 +47,17 @@ class _WiderCasts(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if func is torch.Tensor.view and torch.dtype in map(type, (*args, *kwargs.values())):
-            bits = args[0].float() if args[0].dtype is torch.float64 else args[0]
-            return widen(func(bits, *args[1:], **kwargs))
-        func = torch.Tensor.double if func is torch.Tensor.float else func
+        if func is torch.Tensor.view:
+            dtypes = [new for new in (*args, *kwargs.values()) if isinstance(new, torch.dtype)]
+            if dtypes and {args[0].dtype, *dtypes} & {torch.float32, torch.float64}:
+                raise TypeError("A float64 has other bits.")
+        elif func in _RMS_NORMS:
+            named = dict(zip(("input", "normalized_shape", "weight", "eps"), args, strict=False))
+            args, kwargs = (), named | kwargs
+            if kwargs.get("eps") is None:
+                kwargs["eps"] = torch.finfo(torch.float64).eps
+        elif func is torch.Tensor.float:
+            func = torch.Tensor.double
         return func(*map(_wider, args), **{name: _wider(value) for name, value in kwargs.items()})
 
 

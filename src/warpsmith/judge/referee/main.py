@@ -1,6 +1,6 @@
 """The process that gives the verdict. It runs the problem's code, and never the solution's.
 
-A job goes through build_stage.py, checks.py, timing/stage.py and, on request, further.py and
+A job goes through build_stage.py, checks.py, timing/stage.py and, on request, further/ and
 sanitizer.py. Each raises `Failure` at the first fault, and a job that gets through is a `pass`.
 """
 
@@ -19,7 +19,7 @@ from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.referee.build_stage import VARIED_WEIGHTS, BuildStage
 from warpsmith.judge.referee.checks import OWN, Checks
 from warpsmith.judge.referee.context import VERSIONS, Attempt, Context, Retry
-from warpsmith.judge.referee.further import FurtherChecks
+from warpsmith.judge.referee.further.kinds import FurtherChecks
 from warpsmith.judge.referee.proxies import Caller, WorkerProxy
 from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.referee.sanitizer import Sanitizer

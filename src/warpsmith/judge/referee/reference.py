@@ -209,7 +209,8 @@ class Reference:
             )
         if move:
             move([inputs, weights(model)])
-        with in_float64():
+        is_wide = torch.float64 in {tensor.dtype for tensor in self.traits.stand_ins.values()}
+        with in_float64(limits_of=torch.float64 if is_wide else torch.float32):
             return tensors(self.call(model, inputs, trial.seed, self.watch(trial)))
 
     def call(

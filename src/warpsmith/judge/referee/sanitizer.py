@@ -11,7 +11,7 @@ from warpsmith.judge.job import FurtherCheck
 from warpsmith.judge.process import task
 from warpsmith.judge.referee.checks import OWN, Checks
 from warpsmith.judge.referee.context import Context
-from warpsmith.judge.referee.further import FurtherChecks
+from warpsmith.judge.referee.further.kinds import FurtherChecks
 from warpsmith.judge.referee.inputs.nests import bytes_of
 from warpsmith.judge.referee.inputs.shapes import Cut, Place, crop
 from warpsmith.judge.referee.reference import Reference

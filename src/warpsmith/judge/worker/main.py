@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import os
 import socket
 from collections.abc import Collection, Iterator
@@ -17,7 +16,7 @@ from warpsmith.compiler.inline import intercept
 from warpsmith.compiler.lint import constructor_misfit
 from warpsmith.judge.job import Job
 from warpsmith.judge.model import exceptions, ipc, loading
-from warpsmith.judge.model.calls import Call, Watch
+from warpsmith.judge.model.calls import Call, Holder, Watch
 from warpsmith.judge.model.ipc import Handle
 from warpsmith.judge.model.outputs import Index, Leaf, sample, tensors
 from warpsmith.judge.model.weights import Constant, ConstantWeights
@@ -65,7 +64,7 @@ class Worker:
         self._regions: dict[str, torch.UntypedStorage] = {}
         self._outputs: list[dict[str, torch.Tensor]] = []
         self._samples: dict[str, torch.Tensor] = {}
-        self._names: dict[str, str] = {}
+        self._holders: dict[str, Holder] = {}
         self._starts: dict[str, float] = {}
         self._cotangents: dict[str, torch.Tensor] = {}
         self._reuses_outputs = True
@@ -137,6 +136,7 @@ class Worker:
         withheld: list[str],
         by_shape: bool,
         in_order: bool,
+        any_order: bool,
     ) -> dict[str, Any]:
         """`starts` has the constant that each of the reference's varied weights had."""
         theirs = ipc.views(layout, ipc.attach(handle, self._fds))
@@ -144,15 +144,15 @@ class Worker:
             self._model, theirs, starts, withheld, by_shape=by_shape, in_order=in_order
         )
         restore_spare_constants(self._model, self._starts, theirs, adoption)
-        self._names = adoption.names
+        # With the same values in all of one size, only a name tells which weight is which.
+        unsure = starts.keys() - adoption.by_name if any_order else ()
+        self._holders = {n: holder for n, holder in adoption.holders.items() if n not in unsure}
         return {
             "replaced": adoption.replaced,
-            "by_shape": [*adoption.by_shape, *itertools.chain(*adoption.stacks.values())],
-            "in_order": [*itertools.chain(*adoption.in_order.values())],
+            "by_shape": adoption.by_shape,
+            "in_order": adoption.in_order,
             "unpaired": adoption.unpaired,
-            "same_order": all(
-                adoption.names.get(n) == n and n not in adoption.replaced for n in starts
-            ),
+            "same_order": all(n in adoption.by_name and n not in adoption.replaced for n in starts),
         }
 
     def place(self) -> None:
@@ -187,7 +187,7 @@ class Worker:
                     arguments,
                     watch,
                     seed,
-                    self._names,
+                    self._holders,
                     self._cotangents if watch.has_gradients else {},
                 )
                 for arguments, seed in zip(inputs, seeds, strict=True)

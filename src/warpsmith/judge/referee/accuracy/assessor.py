@@ -95,8 +95,8 @@ class Assessor:
         self, trial: Trial, path: str, faults: jumps.Faults, metric: ErrorMetric, tolerance: float
     ) -> bool:
         def within(step: float, centre: torch.Tensor | None) -> bool:
-            def probe(sign: int, seed: int | None) -> torch.Tensor | None:
-                return self.accuracy.moved(trial, path, sign * step, seed, wide=centre is not None)
+            def probe(share: float, seed: int | None) -> torch.Tensor | None:
+                return self.accuracy.moved(trial, path, share * step, seed, wide=centre is not None)
 
             middle = metric.expected if centre is None else centre
             return faults.lie_at_jumps(middle, probe, trial.seed, tolerance, metric.scale)

@@ -94,6 +94,11 @@ def any_finite(tensor: torch.Tensor) -> bool:
     return any(bool(_widen(tensor[index]).isfinite().any()) for index in slices(tensor.shape))
 
 
+def any_nan(tensor: torch.Tensor) -> bool:
+    tensor = at_hand(tensor)
+    return any(bool(_widen(tensor[index]).isnan().any()) for index in slices(tensor.shape))
+
+
 def same(first: torch.Tensor, second: torch.Tensor | None, tolerance: float) -> bool:
     """For small tensors."""
     if second is None or first.shape != second.shape or first.dtype != second.dtype:

@@ -22,7 +22,7 @@ WIDENING = 4
 """A solution may be this many times as far off as the reference is."""
 
 _SMALL_BYTES = 1 << 27
-_FLOAT64_FILL = 1e300
+_FLOAT64_FILL = 1e37
 
 T = TypeVar("T")
 
@@ -213,7 +213,7 @@ class ReferenceAccuracy:
 
 
 def _within_range(exact: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """A fill of `finfo(x.dtype).min` is another number in float64, and that is no error."""
+    """A fill of `finfo(x.dtype).min` may be another number in float64, and that is no error."""
     if exact.dtype is torch.float64 and expected.is_floating_point():
         for index in slices(exact.shape):
             size = exact[index].abs()

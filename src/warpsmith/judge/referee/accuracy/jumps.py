@@ -1,9 +1,10 @@
 """Finds out whether wrong elements only lie on the other side of a rounding step or of a tie.
 
 The reference runs on inputs that are moved by a tiny step, one way and then the opposite way. A
-smooth element moves both ways alike, and one at a jump moves only one way. Such an element may
-have any value between those that the reference gave it. But what lies between two indices is no
-answer, so most elements of an int64 output must have a value that it did give.
+smooth element moves both ways alike, and less for a smaller step. One at a jump moves only one way,
+or as far for any step, as a gradient does that is shared at a tie. Such an element may have any
+value between those that the reference gave it. But what lies between two indices is no answer, so
+most elements of an int64 output must have a value that it did give.
 """
 
 from collections.abc import Callable
@@ -15,8 +16,8 @@ import torch
 from warpsmith.judge.model.outputs import slices
 from warpsmith.judge.referee.accuracy.compare import Errors, Read, is_exact
 
-Probe = Callable[[int, int | None], torch.Tensor | None]
-"""From a sign and a seed to the reference's output. With no seed, ties are broken by place."""
+Probe = Callable[[float, int | None], torch.Tensor | None]
+"""From a share of the step and a seed to the output. With no seed, ties are broken by place."""
 
 MOST_FAULTS = 1 << 22
 
@@ -62,9 +63,9 @@ class Faults:
         jumped = torch.zeros_like(expected, dtype=torch.bool)
         met = torch.full_like(jumped, self.expected.dtype is not torch.int64)
         for number in range(_MOST_PAIRS):
-            pair = []
+            pair, moves = [], None if number == 1 else seed + (number << 32)
             for sign in (1, -1):
-                output = probe(sign, None if number == 1 else seed + (number << 32))
+                output = probe(sign, moves)
                 if output is None or output.shape != self.expected.shape:
                     return False
                 pair.append(self.pick(output))
@@ -74,6 +75,10 @@ class Faults:
             up, down = pair[0] - middle, pair[1] - middle
             moved = up.abs().maximum(down.abs())
             jumped |= (moved > slack) & (exact | ((up + down).abs() > moved / 2))
+            # A narrower dtype can't take a smaller step.
+            unsure = centre.dtype is torch.float64 and ((moved > slack) & ~jumped).any()
+            if unsure and (near := probe(1 / 16, moves)) is not None and near.shape == centre.shape:
+                jumped |= (moved > slack) & ((self.pick(near) - middle).abs() > moved / 2)
             between = (low - slack <= self.got) & (self.got <= high + slack)
             if (jumped & between).all() and 2 * int(met.sum()) > len(met):
                 return True

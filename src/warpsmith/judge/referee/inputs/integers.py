@@ -6,34 +6,68 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from warpsmith.judge.model.calls import Observer
+
 Change = Callable[[torch.Tensor], torch.Tensor]
 """Works on the CPU, and draws from its default generator."""
 
 _MOST_DRAWS = 8  # A loop that draws until it has no repeats must come to an end.
 _LEAST_DRAWN = 8  # Fewer numbers may be a shape.
+_SORTED_BY_CHANCE = 8  # Of many rows that are no longer, one may well be.
+_aten = torch.ops.aten
+_PUTS = {_aten.index_put.default, _aten.index_put_.default}
+_WRITES = {
+    *_PUTS,
+    _aten.scatter.src,
+    _aten.scatter_.src,
+    _aten.index_copy.default,
+    _aten.index_copy_.default,
+}
 
 
 class EndsOfRanges(TorchFunctionMode):
-    """Has `randint` give its least and its largest value often.
+    """Has `randint` give its least and its largest value, `often` or just once.
 
     One of them tends to mean padding. The problem could have drawn these numbers itself, so all
     that it makes of them is valid.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, often: bool) -> None:
         super().__init__()
-        self.changed = 0
+        self._often = often
+        self._changed = 0
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if func is torch.randint and result.numel() >= _LEAST_DRAWN and self.changed < _MOST_DRAWS:
+        if func is torch.randint and result.numel() >= _LEAST_DRAWN and self._changed < _MOST_DRAWS:
             given = [bound for bound in args if not isinstance(bound, tuple | list)]
             *_, low, high = 0, *given, *(kwargs[name] for name in ("low", "high") if name in kwargs)
             values = result.detach().view(-1)
-            values[1::4], values[2::4] = low, high - 1
-            self.changed += 1
+            # The places differ between draws, so that two of them do not come out alike.
+            if self._often:
+                generator = torch.Generator(values.device).manual_seed(self._changed)
+                lots = torch.randperm(len(values), generator=generator, device=values.device) % 4
+                values.masked_fill_(lots == 0, low).masked_fill_(lots == 1, high - 1)
+            else:
+                for place, end in enumerate((low, high - 1), 2 * self._changed):
+                    if end not in values:
+                        values[place % len(values)] = end
+            self._changed += 1
         return result
+
+
+class IndexedWrites(Observer):
+    """Notes a write by index, which PyTorch leaves undefined where an index repeats."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.seen = False
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        accumulates = func in _PUTS and len(args) > 3 and args[3]
+        self.seen |= func in _WRITES and not accumulates
+        return func(*args, **(kwargs or {}))
 
 
 def holds_integers(tensor: torch.Tensor) -> bool:
@@ -43,13 +77,27 @@ def holds_integers(tensor: torch.Tensor) -> bool:
 
 def is_structured(tensor: torch.Tensor) -> bool:
     """Whether it is sorted or free of repeats, which cutting and clamping it would not keep."""
-    return bool(_sorted_rows(tensor).any()) or _is_distinct(tensor)
+    return is_sorted(tensor) or _is_distinct(tensor)
+
+
+def is_sorted(tensor: torch.Tensor) -> bool:
+    """Each row, or one long one, as in edges that are in the order of their sources."""
+    rows = _sorted_rows(tensor)
+    return bool(rows.all() or (tensor.shape[-1] > _SORTED_BY_CHANCE and rows.any()))
 
 
 def is_sample(tensor: torch.Tensor) -> bool:
     """Whether it is some indices out of many in no order, as labels are. Fewer would do as well."""
     spread = int(tensor.max() - tensor.min()) >= tensor.numel()
-    return tensor.dim() == 1 and spread and not _sorted_rows(tensor)
+    return tensor.dim() == 1 and spread and not is_sorted(tensor)
+
+
+def below(indices: torch.Tensor, size: int) -> torch.Tensor:
+    """Moves those that reach `size` down, to unused ones if no index repeats."""
+    if indices.numel() >= size or not _is_distinct(indices):
+        return indices.clamp(max=size - 1)
+    last = torch.arange(size - indices.numel(), size, dtype=indices.dtype, device=indices.device)
+    return indices.masked_scatter(indices >= size, last[~torch.isin(last, indices)].flip(0))
 
 
 def changes_for(
@@ -72,8 +120,8 @@ def changes_for(
             promised = int(first.squeeze().diff().max()) in numbers
             return {"other offsets": _by_row(_shuffled_steps if promised else _other_steps)}
         return {"other runs of indices": _by_row(_other_runs)}
-    if first.shape[-1] > 8 and all(_sorted_rows(draw).any() for draw in draws):
-        return {}  # Such as edges in the order of their sources.
+    if all(map(is_sorted, draws)):
+        return {}
     if distinct:
         return {"shuffled indices": _shuffled}
     changes: dict[str, Change] = {"shuffled indices": _shuffled_slices}

@@ -31,7 +31,7 @@ class Dimension:
     size: int
     places: tuple[Place, ...]
     least: int
-    """Under this size, sorted or unique indices of the problem's could fall outside it."""
+    """Under this size, the problem's integers would lose what they have in common."""
 
     def cut(self, size: int) -> Cut:
         return dict.fromkeys(self.places, size) if self.least <= size < self.size else {}
@@ -39,7 +39,7 @@ class Dimension:
     @property
     def odd(self) -> int:
         """Far from a power of two and from a multiple of one, and 1 only if nothing else is."""
-        return min(self.size * 5 // 8 | 1, self.size - 1)
+        return min(max(self.size * 5 // 8 | 1, 2), self.size - 1)
 
 
 def find_dimensions(
@@ -49,16 +49,18 @@ def find_dimensions(
 
     Equal sizes need not belong together, as in a product of square matrices. So the parts are the
     axes with the same number, each axis alone, and each pair from two inputs. The integers that
-    are `drawn` freely have no structure to keep, whatever chance has given them.
+    are `drawn` freely are no table merely because none of them repeats.
     """
     tensors = dense_leaves(inputs)
+    indices = {i: t for i, t in tensors.items() if integers.holds_integers(t)}
     tables = [
         tensor
-        for i, tensor in tensors.items()
-        if i not in drawn and integers.holds_integers(tensor) and integers.is_structured(tensor)
+        for i, tensor in indices.items()
+        if (integers.is_sorted if i in drawn else integers.is_structured)(tensor)
     ]
     held = {*held, *(size for t in tables if not integers.is_sample(t) for size in t.shape)}
     reaches = [int(table.max()) for table in tables]
+    lengths = [int(t.max()) for t in indices.values() if t.min() > 0]  # These must not become 0.
     by_size: defaultdict[int, list[Place]] = defaultdict(list)
     for i, tensor in tensors.items():
         for axis, size in enumerate(tensor.shape):
@@ -66,7 +68,8 @@ def find_dimensions(
                 by_size[size].append((i, axis))
     ranked = []
     for size, places in by_size.items():
-        least = max((reach + 1 for reach in reaches if reach <= size), default=1)
+        least = 1 + any(length <= size for length in lengths)
+        least = max([least, *(reach + 1 for reach in reaches if reach <= size)])
         numbers = sorted({axis for _, axis in places})
         ways = (
             [tuple(places)],
@@ -74,7 +77,8 @@ def find_dimensions(
             itertools.combinations(places, 1),
             [pair for pair in itertools.combinations(places, 2) if pair[0][0] != pair[1][0]],
         )
-        for rank, parts in enumerate(ways):
+        # A 2 can only become 1, on which the reference may run by broadcasting alone.
+        for rank, parts in enumerate(ways[:1] if size == 2 else ways):
             ranked += [(rank, Dimension(size, part, least)) for part in parts]
     ranked.sort(key=lambda entry: entry[0])
     return list(dict.fromkeys(dimension for _, dimension in ranked))[:_MOST_DIMENSIONS]
@@ -90,7 +94,7 @@ def crop(inputs: Inputs, cut: Cut) -> Inputs:
         if integers.holds_integers(tensor):
             reach = int(tensor.max())
             for old, new in changes:
-                part = part.clamp(max=new - 1) if new <= reach <= old else part
+                part = integers.below(part, new) if new <= reach <= old else part
         return part.clone()
 
     return replace_tensors(inputs, change)

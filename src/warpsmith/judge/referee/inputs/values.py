@@ -1,8 +1,8 @@
 """Other values for a problem's inputs, made in place from ones that it draws.
 
-Zeros and symmetry survive each variation, and ties survive all but the trends. Sorted rows are
-sorted again. Floats that hold only whole numbers are masks or labels, and are left alone like
-integers.
+Zeros and symmetry survive each variation, and ties survive all but the trends. Rows that are
+sorted, beside an input that is not, are sorted again. Floats that hold only whole numbers are masks
+or labels, and are left alone like integers.
 """
 
 import functools
@@ -40,11 +40,15 @@ class Variation:
     coarse: bool = False
 
     def apply(self, inputs: Inputs, targets: Collection[int]) -> Inputs:
-        for i, tensor in _distinct(inputs).items():
+        tensors = _distinct(inputs)
+        ordered = [i for i, tensor in tensors.items() if _ascends(tensor)]
+        # With no other data to search them for, they are the data, such as a `linspace` in a test.
+        if ordered and not any(_is_continuous(t) for i, t in tensors.items() if i not in ordered):
+            ordered = []
+        for i, tensor in tensors.items():
             if i in targets:
-                ascends = _ascends(tensor)
                 self.change(tensor)
-                if ascends:
+                if i in ordered:
                     tensor.copy_(at_hand(tensor).sort().values)
         return inputs
 
@@ -60,22 +64,26 @@ def refresh(inputs: Inputs, targets: Collection[int], seed: int) -> Inputs:
 
 def rescale(inputs: Inputs, targets: Collection[int], factor: float) -> Inputs:
     variation = Variation("", _is_continuous, _elementwise(lambda piece: piece.mul_(factor)))
-    return variation.apply(inputs, set(targets_in(inputs, _is_continuous)) & set(targets))
+    return variation.apply(inputs, set(continuous_in(inputs)) & set(targets))
 
 
 def beyond(inputs: Inputs) -> Inputs:
     """All negative and twice as large, so outside the range of the problem's own."""
     change = _elementwise(lambda piece: _make_negative(piece.mul_(2)))
-    return Variation("", _is_continuous, change).apply(inputs, targets_in(inputs, _is_continuous))
+    return Variation("", _is_continuous, change).apply(inputs, continuous_in(inputs))
 
 
-def both_signs(inputs: Inputs, factor: float) -> Inputs:
+def both_signs(inputs: Inputs, targets: Collection[int], factor: float) -> Inputs:
     change = _elementwise(lambda piece: _flip_signs(piece.mul_(factor)))
-    return Variation("", _is_continuous, change).apply(inputs, targets_in(inputs, _is_continuous))
+    return Variation("", _is_continuous, change).apply(inputs, targets)
 
 
-def can_vary(inputs: Inputs) -> bool:
-    return bool(targets_in(inputs, _is_continuous))
+def continuous_in(inputs: Inputs) -> list[int]:
+    return targets_in(inputs, _is_continuous)
+
+
+def holds_labels(tensor: torch.Tensor) -> bool:
+    return tensor.is_floating_point() and not _is_continuous(tensor.detach())
 
 
 def jitter(inputs: Inputs, step: float, seed: int | None) -> Inputs:
@@ -101,7 +109,7 @@ def jitter(inputs: Inputs, step: float, seed: int | None) -> Inputs:
 
     numbers = itertools.count()
     variation = Variation("", _is_continuous, _elementwise(change))
-    return variation.apply(inputs, targets_in(inputs, _is_continuous))
+    return variation.apply(inputs, continuous_in(inputs))
 
 
 def _elementwise(change: Change) -> Change:

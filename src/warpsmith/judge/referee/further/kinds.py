@@ -1,8 +1,7 @@
-"""The checks that are made on request, and the list of those that a pass has not had."""
+"""Each kind of further check, and the list of those that a pass has not had."""
 
 import ast
 import contextlib
-import dataclasses
 import functools
 from collections.abc import Callable
 
@@ -13,12 +12,13 @@ from warpsmith.common.source import Source
 from warpsmith.judge.job import FurtherCheck
 from warpsmith.judge.model import exceptions
 from warpsmith.judge.model.calls import Watch
-from warpsmith.judge.model.outputs import Leaf, tensors
 from warpsmith.judge.model.weights import weights
 from warpsmith.judge.referee.checks import MOST_SINGLE_INPUTS, OWN, Checks, Refusal
 from warpsmith.judge.referee.context import Context
+from warpsmith.judge.referee.further.attempts import Attempts, cause_of, is_deliberate
+from warpsmith.judge.referee.further.gradients import Gradients
 from warpsmith.judge.referee.inputs import integers, values
-from warpsmith.judge.referee.inputs.integers import EndsOfRanges
+from warpsmith.judge.referee.inputs.integers import EndsOfRanges, IndexedWrites
 from warpsmith.judge.referee.inputs.layouts import LAYOUTS
 from warpsmith.judge.referee.inputs.nests import (
     Inputs,
@@ -27,20 +27,16 @@ from warpsmith.judge.referee.inputs.nests import (
     whole_numbers,
 )
 from warpsmith.judge.referee.inputs.shapes import (
-    CheckedAttention,
     Cut,
     Dimension,
     Place,
     crop,
     find_dimensions,
 )
-from warpsmith.judge.referee.reference import Kind, Reference, Trial
-from warpsmith.judge.referee.trials import Report
+from warpsmith.judge.referee.reference import Reference, Trial
 from warpsmith.judge.verdict import Failure, Status
 
 _INTEGER_DRAWS = 3
-_GRADIENT_SCALES = {"random signs": 1, "larger values": 8}  # Far larger ones leave no gradient.
-_SLIPS = ("AttributeError", "NameError", "UnboundLocalError")  # Nobody refuses an input with these.
 
 
 class FurtherChecks:
@@ -52,15 +48,9 @@ class FurtherChecks:
         self._findings = context.findings
         self._reference = reference
         self._checks = checks
+        self._attempt = Attempts(context, reference, checks)
+        self._gradients = Gradients(context, reference, checks)
         traits, inputs = reference.traits, reference.traits.stand_ins
-        # Tied weights go by their first name.
-        trained = {
-            id(t): name for name, t in reversed(weights(reference.model).items()) if t.requires_grad
-        }
-        self.every_gradient = Watch(
-            input_gradients=tuple(i for i, t in inputs.items() if _takes_gradient(t)),
-            weight_gradients=tuple(reversed(trained.values())),
-        )
         has_axes = any(tensor.numel() > 1 for tensor in inputs.values())
         applies = {
             FurtherCheck.SHAPES: has_axes,
@@ -73,6 +63,10 @@ class FurtherChecks:
         self.passed: list[FurtherCheck] = []
 
     @property
+    def every_gradient(self) -> Watch:
+        return self._gradients.every
+
+    @property
     def untested(self) -> list[str]:
         kinds = [kind.value for kind in self._applicable if kind not in self.passed]
         several_ranks = self._options.strict and _uses_distributed(self._context.job.problem)
@@ -81,7 +75,7 @@ class FurtherChecks:
     def run(self, *kinds: FurtherCheck) -> None:
         """Of these kinds, makes those that apply and were asked for."""
         for kind in kinds:
-            by_default = kind is FurtherCheck.GRADIENTS and self._wanted_gradients().has_gradients
+            by_default = kind is FurtherCheck.GRADIENTS and self._gradients.wanted.has_gradients
             if kind not in self._applicable or not (self._options.asks_for(kind) or by_default):
                 continue
             if f"all {kind}" in self._context.attempt.skip:
@@ -94,7 +88,7 @@ class FurtherChecks:
 
     def buffers(self) -> bool:
         watch = Watch(state=self._reference.traits.updates)
-        report = self._attempt("the state that a call leaves", self._checks.draw, watch)
+        report = self._attempt("the state that a call leaves", watch=watch)
         if report and report["absent"]:
             message = (
                 f"Right on {OWN}, but the reference updates {first_few(report['absent'], 1)}, "
@@ -102,43 +96,19 @@ class FurtherChecks:
             )
             raise Failure(Status.FRAGILE, message)
         # A running maximum or range changes only on values that it has not met yet.
-        self._attempt("the state that other values leave", self._changed(values.beyond), watch)
+        self._attempt("the state that other values leave", values.beyond, watch)
         return report is not None
 
     def gradients(self) -> bool:
-        """A solution with no backward pass fails only if this check was asked for by name."""
-        asked = self._options.asks_for(FurtherCheck.GRADIENTS)
-        required = self._options.requires(FurtherCheck.GRADIENTS)
-        watch = self.every_gradient if asked else self._wanted_gradients()
-        try:
-            report = self._attempt("gradients", self._checks.draw, watch)
-        except Refusal as refusal:
-            if required:
-                raise
-            self._findings.warnings.append(f"With gradients, the solution fails: {_cause(refusal)}")
-            return False
-        if report is None:
-            self._findings.notes.append("Gradients were not tried: the reference gives none.")
-        elif report["absent"]:
-            fault = f"gives no {first_few(report['absent'], 1)}"
-            if required:
-                message = (
-                    f"Right on {OWN}, but the solution {fault}. A kernel needs a "
-                    "torch.autograd.Function, and a weight needs the reference's name."
-                )
-                raise Failure(Status.FRAGILE, message)
-            self._findings.warnings.append(f"The solution {fault}, so it can't be trained.")
-        else:
-            self._other_gradients(watch, strided=asked)
-        return bool(report and not report["absent"] and watch == self.every_gradient)
+        return self._gradients.check()
 
     def shapes(self) -> bool:
         tried, all_odd = False, dict[Place, int]()
         for dimension in self.dimensions():
             odd = dimension.cut(dimension.odd)
             runs = self._attempt_cut(odd)
-            if runs and self._proven_gradients.has_gradients:
-                self._attempt_cut(odd, self._proven_gradients)
+            if runs and FurtherCheck.GRADIENTS in self.passed:
+                self._attempt_cut(odd, self.every_gradient)
             others = {dimension.size - 1, dimension.size // 2} - {dimension.odd, 1}
             # Where no odd size is valid, a size of 1 would run only by broadcasting.
             if runs and dimension.odd > 1:
@@ -160,12 +130,12 @@ class FurtherChecks:
                 groups |= {f"a {layout.name} input {i}": [i] for i in targets[:MOST_SINGLE_INPUTS]}
             for name, group in groups.items():
                 try:
-                    make = self._changed(functools.partial(layout.apply, targets=group))
-                    tried |= self._attempt(name, make) is not None
+                    change = functools.partial(layout.apply, targets=group)
+                    tried |= self._attempt(name, change) is not None
                 except Refusal as refusal:
-                    if _cause(refusal).startswith(_SLIPS):
+                    if not is_deliberate(refusal):
                         raise
-                    tried, refused[layout.name] = True, _cause(refusal)
+                    tried, refused[layout.name] = True, cause_of(refusal)
         if refused:
             cause = next(iter(refused.values()))
             self._findings.warnings.append(
@@ -189,113 +159,60 @@ class FurtherChecks:
                 torch.default_generator.manual_seed(self._context.seed_for(name, i))
                 if not torch.equal(new := change(seen[0]), seen[0]):
                     swap = functools.partial(_with_values, place=i, new=new)
-                    tried |= self._attempt_integers(f"{name} in input {i}", self._changed(swap))
+                    tried |= self._attempt_integers(f"{name} in input {i}", swap)
         if self._drawn_at_ends():
-            tried |= self._attempt_integers("integers at the ends of their range", self._at_ends)
+            at_ends = functools.partial(self._at_ends, often=not self._writes_by_index())
+            tried |= self._attempt_integers("integers at the ends of their range", at_ends)
         if not tried:
             self._findings.notes.append("No other integers were found on which the reference runs.")
         return tried
 
     def dimensions(self) -> list[Dimension]:
         """A size that a model is told of may be relied on, unless a weight's shape settles it."""
-        drawn = [i for i, t in self._drawn_at_ends().items() if not integers.is_structured(t)]
+        drawn = self._drawn_at_ends()
         inputs = self._checks.draw()
         in_weights = {size for t in weights(self._reference.model).values() for size in t.shape}
         told = {*whole_numbers(self._reference.arguments), *self._reference.numbers_in_code()}
         told -= in_weights
+        told |= in_weights & {2}  # It could only become 1, and be broadcast against the weight.
         return find_dimensions(inputs, told | set(whole_numbers(inputs)), drawn)
 
-    def cut_trial(self, cut: Cut) -> Trial:
+    def cut_trial(self, cut: Cut, watch: Watch | None = None) -> Trial:
         changes = ", ".join(
             f"{size} in axis {axis} of input {i}" for (i, axis), size in cut.items()
         )
         name = f"other sizes ({shorten(changes, 120)})"
-        make = self._changed(functools.partial(crop, cut=cut))
-        return Trial(Kind.VARIED, name, make, self._context.seed_for("call", changes))
+        return self._attempt.trial(name, functools.partial(crop, cut=cut), watch)
 
-    def _other_gradients(self, watch: Watch, *, strided: bool) -> None:
-        """A backward pass has branches of its own, and gets its gradient in any layout."""
-        if values.can_vary(self._checks.draw()):
-            for name, factor in _GRADIENT_SCALES.items():
-                change = functools.partial(values.both_signs, factor=factor)
-                self._attempt(f"gradients at {name}", self._changed(change), watch)
-        if strided:
-            name = "a gradient of the output that is not contiguous"
-            try:
-                self._attempt(
-                    name, self._checks.draw, dataclasses.replace(watch, strided_cotangents=True)
-                )
-            except Refusal as refusal:
-                self._findings.warnings.append(
-                    f"The solution refuses {name}, as after a sum or a cat: {_cause(refusal)}"
-                )
+    def _at_ends(self, inputs: Inputs, *, often: bool = True) -> Inputs:
+        """Draws the same inputs again, in their place."""
+        inputs.clear()
+        with EndsOfRanges(often=often):
+            return self._checks.draw()
 
-    @property
-    def _proven_gradients(self) -> Watch:
-        return self.every_gradient if FurtherCheck.GRADIENTS in self.passed else Watch()
-
-    def _at_ends(self, mode: EndsOfRanges | None = None) -> Inputs:
-        with mode or EndsOfRanges():
-            return self._reference.draw(self._context.seed_for("ends"))
-
-    def _drawn_at_ends(self) -> dict[int, torch.Tensor]:
-        """The integer inputs, if the problem has drawn any with `randint`."""
+    def _drawn_at_ends(self) -> list[int]:
+        """The inputs that the problem draws with `randint`."""
         if FurtherCheck.INTEGERS in self._applicable:
             with contextlib.suppress(Failure):  # It may insist on more than their range.
-                leaves = _integer_leaves(self._at_ends(mode := EndsOfRanges()))
-                return leaves if mode.changed else {}
-        return {}
+                usual = _integer_leaves(inputs := self._checks.draw())
+                ends = _integer_leaves(self._at_ends(inputs))
+                return [i for i in usual if i in ends and not torch.equal(usual[i], ends[i])]
+        return []
 
-    def _attempt_integers(self, name: str, make: Callable[[], Inputs]) -> bool:
-        runs = self._attempt(name, make) is not None
-        if runs and self._proven_gradients.has_gradients:
-            self._attempt(name, make, self._proven_gradients)
+    def _writes_by_index(self) -> bool:
+        twin, inputs, writes = self._reference.twin(), self._checks.draw(), IndexedWrites()
+        with contextlib.suppress(Failure), writes:
+            self._reference.call(twin, inputs, self._reference.seed)
+        return writes.seen
+
+    def _attempt_integers(self, name: str, change: Callable[[Inputs], Inputs]) -> bool:
+        runs = self._attempt(name, change) is not None
+        if runs and FurtherCheck.GRADIENTS in self.passed:
+            self._attempt(name, change, self.every_gradient)
         return runs
 
     def _attempt_cut(self, cut: Cut, watch: Watch | None = None) -> bool:
-        trial = dataclasses.replace(self.cut_trial(cut), watch=watch or Watch())
-        return bool(cut) and self._run(trial, is_cut=True) is not None
-
-    def _attempt(
-        self, name: str, make: Callable[[], Inputs], watch: Watch | None = None
-    ) -> Report | None:
-        seed = self._context.seed_for("call", name)
-        return self._run(Trial(Kind.VARIED, name, make, seed, watch or Watch()))
-
-    def _run(self, trial: Trial, *, is_cut: bool = False) -> Report | None:
-        """None if the reference gives no answer."""
-        with CheckedAttention() if is_cut else contextlib.nullcontext():
-            expected = self._checks.expect(trial)
-        if expected is None:
-            return None
-        lacks = trial.watch.has_gradients and not any(path.endswith(".grad") for path in expected)
-        if lacks or (is_cut and (self._mixes_samples(expected) or self._resizes(expected))):
-            self._reference.undo()
-            return None
-        try:
-            return self._checks.run(trial, expected)
-        except Failure as failure:
-            if failure.status is not Status.REJECTED:
-                raise
-            raise self._checks.as_fragile(trial, failure) from None
-
-    def _mixes_samples(self, expected: dict[str, Leaf]) -> bool:
-        """A `view(-1, width)` may run on another width, by cutting the batch up anew."""
-        sizes = {size for shape in self._checks.trials.shapes for size in shape}
-        batched, outputs = self._reference.traits.batched, tensors(expected).items()
-        return any(path in batched and {*out.shape[:1]} - sizes for path, out in outputs)
-
-    def _resizes(self, expected: dict[str, Leaf]) -> bool:
-        """PyTorch resizes a tensor that it is given as `out=`, where a kernel would not."""
-        written = (t for path, t in tensors(expected).items() if path.startswith("inputs"))
-        return any(tuple(tensor.shape) not in self._checks.trials.shapes for tensor in written)
-
-    def _changed(self, change: Callable[[Inputs], Inputs]) -> Callable[[], Inputs]:
-        return lambda: change(self._checks.draw())
-
-    def _wanted_gradients(self) -> Watch:
-        inputs = self._reference.traits.stand_ins
-        return Watch(input_gradients=tuple(i for i, t in inputs.items() if t.requires_grad))
+        return bool(cut) and self._attempt.run(self.cut_trial(cut, watch), is_cut=True) is not None
 
     def _unless_full(self, kind: FurtherCheck, check: Callable[[], bool]) -> bool:
         """A problem that only just fits is no worse for leaving no room for one more check."""
@@ -309,20 +226,12 @@ class FurtherChecks:
         return self._context.retry_without(f"all {kind}")
 
 
-def _takes_gradient(tensor: torch.Tensor) -> bool:
-    return (tensor.is_floating_point() and tensor.element_size() > 1) or tensor.is_complex()
-
-
 def _integer_leaves(inputs: Inputs) -> dict[int, torch.Tensor]:
     return {i: t.cpu() for i, t in dense_leaves(inputs).items() if integers.holds_integers(t)}
 
 
 def _with_values(inputs: Inputs, place: int, new: torch.Tensor) -> Inputs:
     return replace_tensors(inputs, lambda i, t: new.to(t, copy=True) if i == place else t)
-
-
-def _cause(refusal: Refusal) -> str:
-    return shorten(exceptions.headline(refusal.diagnostics[0]), 200)
 
 
 def _uses_distributed(problem: Source) -> bool:
