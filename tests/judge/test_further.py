@@ -302,6 +302,13 @@ def test_indices_that_are_written_to_never_come_to_repeat(check, device):
 
 
 @slow
+def test_no_cut_leaves_the_end_of_another_input_unread(check):
+    reference = "torch.stack([a[:, t] * b[:, t] for t in range(a.shape[1])], 1)"
+    verdict = check(reference, "a * b", "*torch.randn(2, 4, 12, 8)", "a, b", also="shapes")
+    assert "shapes" in verdict.checked, verdict.message
+
+
+@slow
 def test_no_length_is_cut_to_zero(check):
     reference = "(x * (torch.arange(x.shape[1]) < n[:, None])).sum(1) / n.clamp(min=1)"
     solution = "torch.stack([row[:length].mean() for row, length in zip(x, n)])"

@@ -13,7 +13,7 @@ from warpsmith.judge.model import loading
 from warpsmith.judge.model.ipc import is_dense
 from warpsmith.judge.model.outputs import Leaf, sample, tensors
 from warpsmith.judge.model.weights import state, weights
-from warpsmith.judge.referee.accuracy.compare import is_exact, same, scale_of
+from warpsmith.judge.referee.accuracy.compare import all_same, is_exact, same, scale_of
 from warpsmith.judge.referee.inputs import values
 from warpsmith.judge.referee.inputs.nests import Inputs, bytes_of, dense_leaves, form_of
 from warpsmith.judge.referee.reference import LARGE_BYTES, SHAPE_SEED, Reference
@@ -34,7 +34,7 @@ def study(reference: Reference, seeds: Callable[[int], int]) -> None:
     del inputs
 
     inputs = reference.draw(SHAPE_SEED)
-    repeats = _numbers(inputs) == numbers and _all_same(given, _samples(inputs), 0)
+    repeats = _numbers(inputs) == numbers and all_same(given, _samples(inputs), 0)
     if not (repeats or traits.ignores_seed):
         del inputs, twin
         traits.ignores_seed = True
@@ -42,7 +42,7 @@ def study(reference: Reference, seeds: Callable[[int], int]) -> None:
         return
     second = _samples(tensors(reference.call(twin, inputs, SHAPE_SEED)))
     del inputs
-    traits.keeps_state = not _all_same(first, second, 1e-5)
+    traits.keeps_state = not all_same(first, second, 1e-5)
     others = _samples(reference.draw(seeds(0)))
     traits.fixed = frozenset(i for i in given if same(given[i], others.get(i), 0))
     if traits.fixed == given.keys() and traits.input_bytes <= LARGE_BYTES:
@@ -118,7 +118,7 @@ def _minds_scale(reference: Reference, twin: Any, answer: Samples) -> bool:
         outputs = tensors(reference.call(twin, halved, SHAPE_SEED))
     except Failure:
         return True
-    return not _all_same(answer, _samples(outputs), 1e-3)
+    return not all_same(answer, _samples(outputs), 1e-3)
 
 
 def _typical_scales(
@@ -161,7 +161,3 @@ def _differ(first: Inputs, second: Inputs) -> bool:
 
     ones, others = tree_leaves(first), tree_leaves(second)
     return len(ones) != len(others) or not all(map(equal, ones, others))
-
-
-def _all_same(first: Samples, second: Samples, tolerance: float) -> bool:
-    return all(same(first[i], second.get(i), tolerance) for i in first)

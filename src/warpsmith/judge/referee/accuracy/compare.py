@@ -6,14 +6,16 @@ differences of large ones, to an error relative to the output as a whole.
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TypeVar
 
 import torch
 
 from warpsmith.judge.model.ipc import at_hand
 from warpsmith.judge.model.outputs import Index, slices
 
+Key = TypeVar("Key")
 Read = Callable[[Index], torch.Tensor]
 Errors = Callable[[torch.Tensor, Index], torch.Tensor]
 """From a slice of the solution's output, and its place, to each element's error."""
@@ -106,6 +108,12 @@ def same(first: torch.Tensor, second: torch.Tensor | None, tolerance: float) -> 
     margin = tolerance * root_mean_square(first)
     wide = torch.complex128 if first.is_complex() else torch.float64
     return torch.allclose(first.to(wide), second.to(wide), tolerance, margin, equal_nan=True)
+
+
+def all_same(
+    first: Mapping[Key, torch.Tensor], second: Mapping[Key, torch.Tensor], tolerance: float
+) -> bool:
+    return all(same(first[key], second.get(key), tolerance) for key in first)
 
 
 def least_scale(dtype: torch.dtype, tolerance: float) -> float:

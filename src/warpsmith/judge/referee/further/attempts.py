@@ -3,10 +3,12 @@
 import contextlib
 from collections.abc import Callable
 
+import torch
+
 from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.model import exceptions
 from warpsmith.judge.model.calls import Watch
-from warpsmith.judge.model.outputs import Leaf, tensors
+from warpsmith.judge.model.outputs import Leaf, sample, tensors
 from warpsmith.judge.referee.accuracy import compare
 from warpsmith.judge.referee.checks import Checks, Refusal
 from warpsmith.judge.referee.context import Context
@@ -20,7 +22,7 @@ _SLIPS = ("AttributeError", "NameError", "UnboundLocalError")  # Nobody refuses 
 
 
 class Attempts:
-    """Each gives the worker's report, or None if the reference has no answer."""
+    """A trial gives the worker's report, or None if the reference has no answer."""
 
     def __init__(self, context: Context, reference: Reference, checks: Checks) -> None:
         self._context = context
@@ -53,6 +55,14 @@ class Attempts:
             if failure.status is not Status.REJECTED:
                 raise
             raise self._checks.as_fragile(trial, failure) from None
+
+    def answer(self, trial: Trial) -> dict[tuple[str, torch.Size], torch.Tensor]:
+        """Samples of the reference's outputs for a cut. The solution is not called."""
+        with CheckedAttention():
+            outputs = tensors(self._checks.expect(trial) or {})
+        if outputs:
+            self._reference.undo()
+        return {(path, t.shape): sample(t) for path, t in outputs.items()}
 
     def _has_true_gradients(self, expected: dict[str, Leaf]) -> bool:
         """Autograd gives 1/x for log(x) even where that is NaN."""

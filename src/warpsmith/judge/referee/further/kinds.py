@@ -13,6 +13,7 @@ from warpsmith.judge.job import FurtherCheck
 from warpsmith.judge.model import exceptions
 from warpsmith.judge.model.calls import Watch
 from warpsmith.judge.model.weights import weights
+from warpsmith.judge.referee.accuracy import compare
 from warpsmith.judge.referee.checks import MOST_SINGLE_INPUTS, OWN, Checks, Refusal
 from warpsmith.judge.referee.context import Context
 from warpsmith.judge.referee.further.attempts import Attempts, cause_of, is_deliberate
@@ -105,6 +106,8 @@ class FurtherChecks:
     def shapes(self) -> bool:
         tried, all_odd = False, dict[Place, int]()
         for dimension in self.dimensions():
+            if self._leaves_input_unread(dimension):
+                continue
             odd = dimension.cut(dimension.odd)
             runs = self._attempt_cut(odd)
             if runs and FurtherCheck.GRADIENTS in self.passed:
@@ -183,6 +186,16 @@ class FurtherChecks:
         )
         name = f"other sizes ({shorten(changes, 120)})"
         return self._attempt.trial(name, functools.partial(crop, cut=cut), watch)
+
+    def _leaves_input_unread(self, dimension: Dimension) -> bool:
+        """A loop over one input's length runs on a longer partner, and skips the rest of it."""
+        cut = dimension.cut(dimension.odd)
+        if not (cut and dimension.others and (alone := self._attempt.answer(self.cut_trial(cut)))):
+            return False
+        return any(
+            compare.all_same(alone, self._attempt.answer(self.cut_trial(wider)), 0)
+            for wider in ({**cut, place: dimension.odd} for place in dimension.others)
+        )
 
     def _at_ends(self, inputs: Inputs, *, often: bool = True) -> Inputs:
         """Draws the same inputs again, in their place."""

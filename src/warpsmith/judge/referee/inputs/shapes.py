@@ -30,6 +30,8 @@ class Dimension:
 
     size: int
     places: tuple[Place, ...]
+    others: tuple[Place, ...]
+    """The axes of that size which stay."""
     least: int
     """Under this size, the problem's integers would lose what they have in common."""
 
@@ -79,7 +81,9 @@ def find_dimensions(
         )
         # A 2 can only become 1, on which the reference may run by broadcasting alone.
         for rank, parts in enumerate(ways[:1] if size == 2 else ways):
-            ranked += [(rank, Dimension(size, part, least)) for part in parts]
+            for part in parts:
+                others = tuple(place for place in places if place not in part)
+                ranked.append((rank, Dimension(size, part, others, least)))
     ranked.sort(key=lambda entry: entry[0])
     return list(dict.fromkeys(dimension for _, dimension in ranked))[:_MOST_DIMENSIONS]
 
