@@ -70,8 +70,9 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
             f"The reference holds one constant throughout {first_few(constants, 3)}, so a "
             "candidate that ignores such a weight passes too. Give it random values first."
         )
-    floats = [t for t in dense_leaves(case.inputs).values() if t.is_floating_point() and t.numel()]
-    if not values.continuous_in(floats) and any(constant_in(t) is None for t in floats):
+    given = (tensor.detach() for tensor in dense_leaves(case.inputs).values())
+    floats = [t for t in given if t.numel() and (t.is_floating_point() or t.is_complex())]
+    if all(map(values.holds_labels, floats)) and any(constant_in(t) is None for t in floats):
         yield "The inputs hold whole numbers alone, which are not varied. Pass random values."
     trained = any(tensor.requires_grad for tensor in ours.values())
     if trained and not theirs and options.requires(FurtherCheck.GRADIENTS):

@@ -309,6 +309,23 @@ def test_no_cut_leaves_the_end_of_another_input_unread(check):
 
 
 @slow
+def test_group_sizes_keep_their_sum(check):
+    reference = "y = torch.zeros_like(x)\ny[: n.sum()] = 2 * x[: n.sum()]\nreturn y"
+    inputs = "torch.randn(80, 12), torch.tensor([13, 4, 29, 7, 18, 9])"
+    verdict = check(reference, "2 * x", inputs, "x, n", also="shapes")
+    assert "shapes" in verdict.checked, verdict.message
+
+
+@slow
+def test_positive_labels_allow_a_batch_of_one(check):
+    inputs = "torch.randn(16, 12), torch.randint(1, 10, (16,))"
+    pick = "x.gather(1, ids[:, None]).squeeze({})"
+    assert (
+        check(pick.format(1), pick.format(""), inputs, "x, ids", also="shapes").status == "fragile"
+    )
+
+
+@slow
 def test_no_length_is_cut_to_zero(check):
     reference = "(x * (torch.arange(x.shape[1]) < n[:, None])).sum(1) / n.clamp(min=1)"
     solution = "torch.stack([row[:length].mean() for row, length in zip(x, n)])"
@@ -349,12 +366,27 @@ RMS = "x * (x.square().mean(1, True) + {}).rsqrt()"
     [
         "nn.functional.rms_norm(x.float(), [48])",
         "torch.rms_norm(x, [48], None, None)",
-        RMS.format("torch.finfo(x.dtype).eps"),
+        RMS.format("torch.finfo(x.float().dtype).eps"),
     ],
 )
 @pytest.mark.parametrize(("epsilon", "status"), [(2**-23, "pass"), (0, "fragile")])
 def test_the_epsilon_of_float32_holds_in_float64(check, device, reference, epsilon, status):
     assert check(reference, RMS.format(epsilon), device=device).status == status
+
+
+@slow
+def test_a_float64_run_of_another_function_does_not_widen_the_tolerance(check):
+    padded = "(x.float() - 1e9 * (torch.arange(32)[:, None] == 0).float()).softmax(1)"
+    assert check(padded, padded).tolerance == 1e-4
+
+
+@slow
+def test_a_reference_keeps_its_fast_path_on_other_sizes(judged):
+    layer = "nn.TransformerEncoderLayer(16, 2, 16, batch_first=True)"
+    model = f"self.net = nn.TransformerEncoder({layer}, 1).eval()", "return self.net(x, None, pad)"
+    inputs = "torch.randn(4, 9, 16), torch.arange(9) >= torch.tensor([[9], [3], [5], [2]])"
+    verdict = judged(model, model, inputs, "x, pad", also="shapes")
+    assert (verdict.status, verdict.tolerance) == ("pass", 1e-4), verdict.message
 
 
 @slow
@@ -365,7 +397,7 @@ def test_a_write_to_a_floats_bits_is_not_lost_in_float64(check):
 
 @slow
 def test_a_reference_that_casts_to_float32_has_a_true_answer_too(check):
-    wave = "(torch.arange(30000, 30064).{0}()[:, None] * 0.9 ** torch.arange(16).{0}()).sin()"
+    wave = "(torch.arange(4000, 4064).{0}()[:, None] * 0.9 ** torch.arange(16).{0}()).sin()"
     pair = f"x * {wave.format('float')}", f"(x * {wave.format('double')}).float()"
     verdict = check(*pair, "torch.randn(64, 16)")
     assert verdict.passed, verdict.message

@@ -165,7 +165,7 @@ BY_RAW = "(x @ self.w1.T + self.b1).relu() @ self.w2.T + self.{}"
 def test_weights_are_paired_by_their_order_as_a_last_resort(judged, reference, init, right, wrong):
     verdict = judged(reference, (init, right), also="gradients")
     assert "gradients" in verdict.checked, verdict.message
-    assert any("by their order" in note for note in verdict.notes)
+    assert "by their order" in verdict.warnings[0].message
     assert judged(reference, (init, wrong)).status == "wrong"
 
 
@@ -181,6 +181,20 @@ def test_the_gradient_of_each_part_of_a_stacked_weight_is_checked(judged):
     assert (verdict.status, verdict.notes) == ("pass", ())
     verdict = judged(reference, (init, forward.format(".detach()")), also="gradients")
     assert verdict.mismatch.output == "self.k.weight.grad"
+
+
+@pytest.mark.parametrize(
+    ("packed", "status"),
+    [
+        ("w.T", "pass"),
+        ("w.reshape(32, 8)", "wrong"),
+        ("w.T.to(torch.float8_e4m3fn).float()", "wrong"),
+    ],
+)
+def test_a_weight_that_is_packed_wrongly_is_not_mended(judged, packed, status):
+    reference = "self.fc = nn.Linear(32, 8, False)", "return self.fc(x)"
+    init = f"w = nn.Linear(32, 8, False).weight.detach()\nself.w = nn.Parameter({packed})"
+    assert judged(reference, (init, "x @ self.w")).status == status
 
 
 def test_weights_that_cannot_be_told_apart_are_not_compared_crosswise(judged):

@@ -112,9 +112,8 @@ class Call:
             -128, 129, like.shape, generator=generator, device=like.device, dtype=torch.int16
         )
         if self._watch.strided_cotangents:
-            reverse = list(reversed(range(like.dim())))
-            pairs = torch.stack([draws.permute(reverse), -draws.permute(reverse)], -1).contiguous()
-            return pairs.to(like.dtype).div_(64)[..., 0].permute(reverse)
+            pairs = torch.zeros(*like.shape[::-1], 2, dtype=like.dtype, device=like.device)
+            return pairs[..., 0].permute([*reversed(range(like.dim()))]).copy_(draws).div_(64)
         return draws.to(like.dtype).div_(64)
 
 

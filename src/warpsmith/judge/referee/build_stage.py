@@ -18,11 +18,6 @@ from warpsmith.judge.verdict import Failure, Status
 
 VARIED_WEIGHTS = "other values in constant weights"
 
-_ANY_ORDER = (
-    "ModelNew is right only if constant weights of one size all get the same values. It makes them "
-    "in another order than Model, or mixes them up. Give them Model's names to have that checked."
-)
-
 
 @dataclasses.dataclass(frozen=True)
 class Pairing:
@@ -64,10 +59,21 @@ class Differences:
     def notes(self, pairing: Pairing) -> Iterator[str]:
         if pairing.by_shape:
             yield f"ModelNew got the reference's {_names(self.by_shape)} by shape alone."
-        if pairing.in_order:
-            yield f"ModelNew got the reference's {_names(self.in_order)} by their order and shapes."
         if pairing.keep_own:
             yield f"ModelNew kept its own {_names(self.replaced)}, and can't load the reference's."
+
+    def warnings(self, pairing: Pairing) -> Iterator[str]:
+        if pairing.in_order:
+            yield (
+                f"ModelNew got the reference's {_names(self.in_order)} by their order and shapes, "
+                "so the way in which its __init__ makes them is not checked."
+            )
+        if pairing.any_order:
+            yield (
+                "ModelNew is right only if constant weights of one size all get the same values. "
+                "It makes them in another order than Model, or mixes them up. Give them Model's "
+                "names to have that checked."
+            )
 
 
 class BuildStage:
@@ -130,7 +136,7 @@ class BuildStage:
         for pairing in differences.other_pairings():
             if not (other := self._mismatch_with(pairing, check, vary=bool(varied))):
                 notes += differences.notes(pairing)
-                self._context.findings.warnings += [_ANY_ORDER] * pairing.any_order
+                self._context.findings.warnings += differences.warnings(pairing)
                 return
             if _wrong(other) < _wrong(failure):
                 failure, closest = other, pairing
@@ -184,7 +190,6 @@ class BuildStage:
             withheld=list(theirs) if pairing.keep_own else self._tables,
             by_shape=pairing.by_shape,
             in_order=pairing.in_order,
-            any_order=pairing.any_order,
         )
         match report:
             case {

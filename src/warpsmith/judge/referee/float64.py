@@ -1,14 +1,12 @@
-"""Makes a model compute in float64, whatever dtypes its code names."""
+"""Makes a model compute in float64."""
 
 import contextlib
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from torch.overrides import TorchFunctionMode
 
-_FINFO = torch.finfo
 _RMS_NORMS = (torch.rms_norm, torch.nn.functional.rms_norm)
 
 
@@ -27,23 +25,20 @@ def widen_weights(model: Any) -> None:
 
 
 @contextlib.contextmanager
-def in_float64(limits_of: torch.dtype) -> Iterator[None]:
-    """An epsilon is part of the function, so float64 goes by that of `limits_of` here."""
-
-    def finfo(dtype: torch.dtype = torch.float64) -> torch.finfo:
-        return _FINFO(limits_of if dtype is torch.float64 else dtype)
-
+def float64_by_default() -> Iterator[None]:
     usual = torch.get_default_dtype()
     torch.set_default_dtype(torch.float64)
     try:
-        with mock.patch.object(torch, "finfo", finfo), _WiderCasts():
-            yield
+        yield
     finally:
         torch.set_default_dtype(usual)
 
 
-class _WiderCasts(TorchFunctionMode):
-    """A model says `x.float()` to get more digits, and here it would get fewer."""
+class WiderCasts(TorchFunctionMode):
+    """A model says `x.float()` to get more digits, and in float64 it would get fewer.
+
+    `rms_norm` keeps the epsilon that it has in float32, which is part of the function.
+    """
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -55,7 +50,7 @@ class _WiderCasts(TorchFunctionMode):
             named = dict(zip(("input", "normalized_shape", "weight", "eps"), args, strict=False))
             args, kwargs = (), named | kwargs
             if kwargs.get("eps") is None:
-                kwargs["eps"] = torch.finfo(torch.float64).eps
+                kwargs["eps"] = torch.finfo(torch.float32).eps
         elif func is torch.Tensor.float:
             func = torch.Tensor.double
         return func(*map(_wider, args), **{name: _wider(value) for name, value in kwargs.items()})

@@ -21,7 +21,7 @@ from warpsmith.judge.model.calls import Call, Watch
 from warpsmith.judge.model.ipc import is_dense
 from warpsmith.judge.model.outputs import Leaf, tensors
 from warpsmith.judge.model.weights import Constant, ConstantWeights, weights
-from warpsmith.judge.referee.float64 import in_float64, widen, widen_weights
+from warpsmith.judge.referee.float64 import WiderCasts, float64_by_default, widen, widen_weights
 from warpsmith.judge.referee.inputs.nests import (
     Inputs,
     bytes_of,
@@ -198,7 +198,12 @@ class Reference:
             torch.backends.cudnn.allow_tf32 = False
 
     def again_in_float64(
-        self, inputs: Inputs, trial: Trial, move: Callable[[Inputs], object] | None = None
+        self,
+        inputs: Inputs,
+        trial: Trial,
+        move: Callable[[Inputs], object] | None = None,
+        *,
+        widen_casts: bool,
     ) -> dict[str, torch.Tensor]:
         """`move` may change the widened inputs and weights in place."""
         with self.problem_code("fails"):
@@ -209,8 +214,7 @@ class Reference:
             )
         if move:
             move([inputs, weights(model)])
-        is_wide = torch.float64 in {tensor.dtype for tensor in self.traits.stand_ins.values()}
-        with in_float64(limits_of=torch.float64 if is_wide else torch.float32):
+        with float64_by_default(), WiderCasts() if widen_casts else contextlib.nullcontext():
             return tensors(self.call(model, inputs, trial.seed, self.watch(trial)))
 
     def call(
@@ -283,8 +287,9 @@ class Reference:
                 except Exception as error:
                     if exceptions.is_out_of_memory(error):
                         raise
-                    self._draws_on_device = False
-            return self._draw(seed)
+            inputs = self._draw(seed)
+            self._draws_on_device = False
+            return inputs
 
     def _draw(self, seed: int) -> Inputs:
         loading.seed_everything(seed)

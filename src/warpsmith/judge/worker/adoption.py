@@ -2,7 +2,8 @@
 
 import functools
 import itertools
-from collections import defaultdict
+import math
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -63,25 +64,21 @@ def adopt(
     for twin, parts in _by_order(*_rest(own, wanted, equal | shaped)).items():
         if _equal(own[twin], _joined([wanted[name] for name in parts], own[twin])):
             equal[twin] = parts
-    # Values may be equal by chance, where layers are made from one seed in another order.
-    ordered = {
-        twin: parts
-        for twin, parts in (equal | shaped).items()
-        if parts[0] in withheld or _flat(twin) == _flat(parts[0])
-    }
-    ordered |= _by_order(*_rest(own, _others(wanted, wanted.keys() & withheld), ordered))
+    likely = equal | shaped
+    ordered = _in_order(own, wanted, likely, withheld)
 
-    pairs = ordered if in_order else equal | shaped if by_shape else equal
+    pairs = ordered if in_order else likely if by_shape else equal
     for twin, parts in pairs.items():
         if equal.get(twin) != parts:
             ours[twin].copy_(_joined([theirs[name] for name in parts], ours[twin]))
+    placed = {*_parts(equal), *withheld}
     return Adoption(
         holders={name: Holder(name) for name in named} | dict(_holders(ours, theirs, pairs)),
         by_name=named,
         replaced=replaced,
         by_shape=_parts(shaped),
-        in_order=_parts({t: p for t, p in ordered.items() if (equal | shaped).get(t) != p}),
-        unpaired=list(_others(wanted, wanted.keys() & {*_parts(equal), *withheld})),
+        in_order=_parts({t: p for t, p in ordered.items() if likely.get(t) != p}),
+        unpaired=[name for name in wanted if name not in placed],
     )
 
 
@@ -95,6 +92,13 @@ def restore_spare_constants(
     for name, value in starts.items():
         if ours[name].data_ptr() not in paired and ours[name].numel() not in left:
             ours[name].detach().fill_(value)
+
+
+def indistinct(theirs: Tensors, varied: Collection[str]) -> set[str]:
+    """The varied weights that got the same values as another, so that only a name places them."""
+    keys = {name: (theirs[name].numel(), float(theirs[name].flatten()[0])) for name in varied}
+    counts = Counter(keys[name] for name in _others({name: theirs[name] for name in varied}, ()))
+    return {name for name in varied if counts[keys[name]] > 1}
 
 
 def _by_value_and_shape(
@@ -143,6 +147,26 @@ def _stacked_constants(ours: Tensors, theirs: Tensors, starts: Mapping[str, floa
         if len(stacks) == 1:
             pairs[stacks[0]] = parts
     return pairs
+
+
+def _in_order(ours: Tensors, theirs: Tensors, likely: Pairs, withheld: Collection[str]) -> Pairs:
+    """Of the `likely` pairs it keeps few: one seed gives equal values to unrelated layers too."""
+    kept = {t: p for t, p in likely.items() if p[0] in withheld or _flat(t) == _flat(p[0])}
+    free = {name: tensor for name, tensor in theirs.items() if name not in withheld}
+    return kept | {
+        twin: parts
+        for twin, parts in _by_order(*_rest(ours, free, kept)).items()
+        if not _is_mangled(ours[twin], _joined([theirs[name] for name in parts], ours[twin]))
+    }
+
+
+def _is_mangled(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
+    """Whether the model had these very values, and mixed or rounded them. A copy hides that."""
+    if _equal(ours, theirs):
+        return False
+    sums = (float(t.abs().sum(dtype=torch.float64)) for t in (ours, theirs.to(ours.dtype)))
+    own, other = (sample(t).to(torch.complex128) for t in (ours, theirs))
+    return math.isclose(*sums) or bool((own - other).norm() < other.norm() / 10)
 
 
 def _by_order(ours: Tensors, theirs: Tensors) -> Pairs:

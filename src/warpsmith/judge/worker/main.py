@@ -23,7 +23,7 @@ from warpsmith.judge.model.weights import Constant, ConstantWeights
 from warpsmith.judge.process import sandbox
 from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.verdict import Failure, Status
-from warpsmith.judge.worker.adoption import adopt, restore_spare_constants
+from warpsmith.judge.worker.adoption import adopt, indistinct, restore_spare_constants
 from warpsmith.judge.worker.guards import Guards
 from warpsmith.judge.worker.poison import mallopt, poisoned_memory
 from warpsmith.judge.worker.spawn import make_importable
@@ -136,7 +136,6 @@ class Worker:
         withheld: list[str],
         by_shape: bool,
         in_order: bool,
-        any_order: bool,
     ) -> dict[str, Any]:
         """`starts` has the constant that each of the reference's varied weights had."""
         theirs = ipc.views(layout, ipc.attach(handle, self._fds))
@@ -144,8 +143,7 @@ class Worker:
             self._model, theirs, starts, withheld, by_shape=by_shape, in_order=in_order
         )
         restore_spare_constants(self._model, self._starts, theirs, adoption)
-        # With the same values in all of one size, only a name tells which weight is which.
-        unsure = starts.keys() - adoption.by_name if any_order else ()
+        unsure = indistinct(theirs, starts) - {*adoption.by_name}
         self._holders = {n: holder for n, holder in adoption.holders.items() if n not in unsure}
         return {
             "replaced": adoption.replaced,

@@ -65,6 +65,10 @@ class Assessor:
                 result.worst <= limits.cap or trial.kind is Kind.VARIED
             )
             metric.exact = self.accuracy.float64(trial, path, expected, decisive)
+            # So far off, it may be another function: in float32 a mask of -1e9 swallows the scores.
+            if metric.distance(metric.exact) > limits.cap and self.accuracy.keep_casts():
+                metric.exact = None  # There may be no room for both.
+                metric.exact = self.accuracy.float64(trial, path, expected, decisive)
         unsteady = 0
         if trial.kind is Kind.OWN:
             error, cause = (

@@ -15,6 +15,7 @@ from warpsmith.judge.process.memory import available_memory
 from warpsmith.judge.referee.accuracy.compare import relative_errors
 from warpsmith.judge.referee.accuracy.ties import ShuffledTies
 from warpsmith.judge.referee.inputs import values
+from warpsmith.judge.referee.inputs.nests import Inputs
 from warpsmith.judge.referee.reference import Reference, Trial
 from warpsmith.judge.verdict import Failure
 
@@ -22,7 +23,7 @@ WIDENING = 4
 """A solution may be this many times as far off as the reference is."""
 
 _SMALL_BYTES = 1 << 27
-_FLOAT64_FILL = 1e37
+_FLOAT64_FILL = 1e300
 
 T = TypeVar("T")
 
@@ -101,6 +102,7 @@ class ReferenceAccuracy:
         self._float64: dict[str, torch.Tensor] | None = None
         self._default: dict[str, torch.Tensor] | None = None
         self._float64_works = True
+        self._widens_casts = True
         traits = reference.traits
         self._bytes = traits.input_bytes + traits.output_bytes + traits.weight_bytes
         self.notes: dict[str, str] = {}
@@ -108,6 +110,13 @@ class ReferenceAccuracy:
     def forget(self) -> None:
         """Ends a trial."""
         self._float64 = self._default = None
+        self._widens_casts = True
+
+    def keep_casts(self) -> bool:
+        """Leaves the reference's casts to float32 as they are in this trial. False if they were."""
+        if changes := self._widens_casts:
+            self._widens_casts, self._float64 = False, None
+        return changes
 
     def by_default(self, trial: Trial, path: str, expected: torch.Tensor) -> torch.Tensor | None:
         """The output with cuDNN's TF32, as a user gets it. None if that makes no difference."""
@@ -137,10 +146,10 @@ class ReferenceAccuracy:
                 self._base_only("The problem does not fit in float64")
                 return None
             try:
-                self._float64 = self._unless_full(
-                    lambda: self._reference.again_in_float64(trial.make(), trial)
-                )
+                self._float64 = self._unless_full(lambda: self._in_float64(trial))
             except Failure:
+                if self.keep_casts():
+                    return self.float64(trial, path, expected, decisive)
                 self._float64_works = False
                 self._base_only("The reference does not run in float64")
                 return None
@@ -188,10 +197,16 @@ class ReferenceAccuracy:
 
         def run() -> dict[str, torch.Tensor]:
             if wide:
-                return self._reference.again_in_float64(trial.make(), trial, move)
+                return self._in_float64(trial, move)
             return self._reference.again(move(trial.make()), trial)
 
         return (self._try(run) or {}).get(path)
+
+    def _in_float64(
+        self, trial: Trial, move: Callable[[Inputs], object] | None = None
+    ) -> dict[str, torch.Tensor]:
+        run = self._reference.again_in_float64
+        return run(trial.make(), trial, move, widen_casts=self._widens_casts)
 
     def _try(self, run: Callable[[], T]) -> T | None:
         try:
@@ -213,7 +228,7 @@ class ReferenceAccuracy:
 
 
 def _within_range(exact: torch.Tensor, expected: torch.Tensor) -> torch.Tensor:
-    """A fill of `finfo(x.dtype).min` may be another number in float64, and that is no error."""
+    """A fill of `finfo(x.dtype).min` is another number in float64, and that is no error."""
     if exact.dtype is torch.float64 and expected.is_floating_point():
         for index in slices(exact.shape):
             size = exact[index].abs()

@@ -41,8 +41,7 @@ class Attempts:
         return Trial(Kind.VARIED, name, lambda: change(self._checks.draw()), seed, watch or Watch())
 
     def run(self, trial: Trial, *, is_cut: bool = False) -> Report | None:
-        with CheckedAttention() if is_cut else contextlib.nullcontext():
-            expected = self._checks.expect(trial)
+        expected = self._expect_cut(trial) if is_cut else self._checks.expect(trial)
         if expected is None:
             return None
         lacks = trial.watch.has_gradients and not self._has_true_gradients(expected)
@@ -58,11 +57,14 @@ class Attempts:
 
     def answer(self, trial: Trial) -> dict[tuple[str, torch.Size], torch.Tensor]:
         """Samples of the reference's outputs for a cut. The solution is not called."""
-        with CheckedAttention():
-            outputs = tensors(self._checks.expect(trial) or {})
-        if outputs:
+        if outputs := tensors(self._expect_cut(trial) or {}):
             self._reference.undo()
         return {(path, t.shape): sample(t) for path, t in outputs.items()}
+
+    def _expect_cut(self, trial: Trial) -> dict[str, Leaf] | None:
+        on_cpu = self._context.device.type == "cpu"
+        with CheckedAttention() if on_cpu else contextlib.nullcontext():
+            return self._checks.expect(trial)
 
     def _has_true_gradients(self, expected: dict[str, Leaf]) -> bool:
         """Autograd gives 1/x for log(x) even where that is NaN."""

@@ -27,13 +27,7 @@ from warpsmith.judge.referee.inputs.nests import (
     replace_tensors,
     whole_numbers,
 )
-from warpsmith.judge.referee.inputs.shapes import (
-    Cut,
-    Dimension,
-    Place,
-    crop,
-    find_dimensions,
-)
+from warpsmith.judge.referee.inputs.shapes import Cut, Dimension, Place, crop, find_dimensions
 from warpsmith.judge.referee.reference import Reference, Trial
 from warpsmith.judge.verdict import Failure, Status
 
@@ -177,7 +171,8 @@ class FurtherChecks:
         in_weights = {size for t in weights(self._reference.model).values() for size in t.shape}
         told = {*whole_numbers(self._reference.arguments), *self._reference.numbers_in_code()}
         told -= in_weights
-        told |= in_weights & {2}  # It could only become 1, and be broadcast against the weight.
+        if any(2 in tensor.shape[1:] for tensor in dense_leaves(inputs).values()):
+            told |= in_weights & {2}  # It could only become 1, and be broadcast against the weight.
         return find_dimensions(inputs, told | set(whole_numbers(inputs)), drawn)
 
     def cut_trial(self, cut: Cut, watch: Watch | None = None) -> Trial:
@@ -190,11 +185,13 @@ class FurtherChecks:
     def _leaves_input_unread(self, dimension: Dimension) -> bool:
         """A loop over one input's length runs on a longer partner, and skips the rest of it."""
         cut = dimension.cut(dimension.odd)
-        if not (cut and dimension.others and (alone := self._attempt.answer(self.cut_trial(cut)))):
+        if not (
+            cut and dimension.partners and (alone := self._attempt.answer(self.cut_trial(cut)))
+        ):
             return False
         return any(
             compare.all_same(alone, self._attempt.answer(self.cut_trial(wider)), 0)
-            for wider in ({**cut, place: dimension.odd} for place in dimension.others)
+            for wider in ({**cut, place: dimension.odd} for place in dimension.partners)
         )
 
     def _at_ends(self, inputs: Inputs, *, often: bool = True) -> Inputs:

@@ -13,7 +13,8 @@ Change = Callable[[torch.Tensor], torch.Tensor]
 
 _MOST_DRAWS = 8  # A loop that draws until it has no repeats must come to an end.
 _LEAST_DRAWN = 8  # Fewer numbers may be a shape.
-_SORTED_BY_CHANCE = 8  # Of many rows that are no longer, one may well be.
+_MOST_CHANGED = 1 << 16
+_SHORT_ROW = 8  # Among many short rows, one is sorted by chance.
 _aten = torch.ops.aten
 _PUTS = {_aten.index_put.default, _aten.index_put_.default}
 _WRITES = {
@@ -40,21 +41,23 @@ class EndsOfRanges(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = func(*args, **kwargs)
-        if func is torch.randint and result.numel() >= _LEAST_DRAWN and self._changed < _MOST_DRAWS:
+        is_drawn = func is torch.randint and result.numel() >= _LEAST_DRAWN
+        if is_drawn and holds_integers(result) and self._changed < _MOST_DRAWS:
             given = [bound for bound in args if not isinstance(bound, tuple | list)]
             *_, low, high = 0, *given, *(kwargs[name] for name in ("low", "high") if name in kwargs)
-            values = result.detach().view(-1)
-            # The places differ between draws, so that two of them do not come out alike.
-            if self._often:
-                generator = torch.Generator(values.device).manual_seed(self._changed)
-                lots = torch.randperm(len(values), generator=generator, device=values.device) % 4
-                values.masked_fill_(lots == 0, low).masked_fill_(lots == 1, high - 1)
-            else:
-                for place, end in enumerate((low, high - 1), 2 * self._changed):
-                    if end not in values:
-                        values[place % len(values)] = end
+            first = result.view(-1)[:_MOST_CHANGED]
+            first.copy_(self._with_ends(first.to("cpu", torch.int64), low, high - 1))
             self._changed += 1
         return result
+
+    def _with_ends(self, values: torch.Tensor, least: int, most: int) -> torch.Tensor:
+        """The places differ between draws, so that two of them do not come out alike."""
+        generator = torch.Generator().manual_seed(self._changed)
+        places = torch.randperm(len(values), generator=generator, device="cpu")
+        for end, quarter in zip((least, most), places.chunk(4), strict=False):
+            if self._often or end not in values:
+                values[quarter if self._often else quarter[0]] = end
+        return values
 
 
 class IndexedWrites(Observer):
@@ -83,11 +86,11 @@ def is_structured(tensor: torch.Tensor) -> bool:
 def is_sorted(tensor: torch.Tensor) -> bool:
     """Each row, or one long one, as in edges that are in the order of their sources."""
     rows = _sorted_rows(tensor)
-    return bool(rows.all() or (tensor.shape[-1] > _SORTED_BY_CHANCE and rows.any()))
+    return bool(rows.all() or (tensor.shape[-1] > _SHORT_ROW and rows.any()))
 
 
 def is_sample(tensor: torch.Tensor) -> bool:
-    """Whether it is some indices out of many in no order, as labels are. Fewer would do as well."""
+    """Whether it holds a few indices out of many, in no order, so that its length may be cut."""
     spread = int(tensor.max() - tensor.min()) >= tensor.numel()
     return tensor.dim() == 1 and spread and not is_sorted(tensor)
 

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from warpsmith.judge.model.calls import Observer
 from warpsmith.judge.referee.inputs import integers
 from warpsmith.judge.referee.inputs.nests import Inputs, dense_leaves, replace_tensors
 
@@ -30,8 +31,8 @@ class Dimension:
 
     size: int
     places: tuple[Place, ...]
-    others: tuple[Place, ...]
-    """The axes of that size which stay."""
+    partners: tuple[Place, ...]
+    """The axes of that size which stay, in inputs that have the same shape up to there."""
     least: int
     """Under this size, the problem's integers would lose what they have in common."""
 
@@ -62,7 +63,10 @@ def find_dimensions(
     ]
     held = {*held, *(size for t in tables if not integers.is_sample(t) for size in t.shape)}
     reaches = [int(table.max()) for table in tables]
-    lengths = [int(t.max()) for t in indices.values() if t.min() > 0]  # These must not become 0.
+    sizes = {size for tensor in tensors.values() for size in tensor.shape}
+    for groups in (t for t in indices.values() if t.dim() == 1 and int(t.sum()) in sizes):
+        held |= {len(groups), int(groups.sum())}
+    lengths = [(int(t.max()), t.shape) for t in indices.values() if t.min() > 0]
     by_size: defaultdict[int, list[Place]] = defaultdict(list)
     for i, tensor in tensors.items():
         for axis, size in enumerate(tensor.shape):
@@ -70,7 +74,8 @@ def find_dimensions(
                 by_size[size].append((i, axis))
     ranked = []
     for size, places in by_size.items():
-        least = 1 + any(length <= size for length in lengths)
+        # Cut to 1, a size would leave no index but 0 to those that never hold it.
+        least = 1 + any(most <= size and size not in shape for most, shape in lengths)
         least = max([least, *(reach + 1 for reach in reaches if reach <= size)])
         numbers = sorted({axis for _, axis in places})
         ways = (
@@ -82,8 +87,10 @@ def find_dimensions(
         # A 2 can only become 1, on which the reference may run by broadcasting alone.
         for rank, parts in enumerate(ways[:1] if size == 2 else ways):
             for part in parts:
-                others = tuple(place for place in places if place not in part)
-                ranked.append((rank, Dimension(size, part, others, least)))
+                starts = {tensors[i].shape[: axis + 1] for i, axis in part}
+                rest = (place for place in places if place not in part)
+                partners = tuple((i, a) for i, a in rest if tensors[i].shape[: a + 1] in starts)
+                ranked.append((rank, Dimension(size, part, partners, least)))
     ranked.sort(key=lambda entry: entry[0])
     return list(dict.fromkeys(dimension for _, dimension in ranked))[:_MOST_DIMENSIONS]
 
@@ -96,9 +103,9 @@ def crop(inputs: Inputs, cut: Cut) -> Inputs:
     def change(i: int, tensor: torch.Tensor) -> torch.Tensor:
         part = tensor[tuple(slice(cut.get((i, axis))) for axis in range(tensor.dim()))]
         if integers.holds_integers(tensor):
-            reach = int(tensor.max())
+            reach, room = int(tensor.max()), 1 + bool(tensor.min() > 0)  # Lengths stay positive.
             for old, new in changes:
-                part = integers.below(part, new) if new <= reach <= old else part
+                part = integers.below(part, max(new, room)) if new <= reach <= old else part
         return part.clone()
 
     return replace_tensors(inputs, change)
@@ -126,13 +133,11 @@ class FreshValues(TorchFunctionMode):
             generator.set_state(state)
 
 
-class CheckedAttention(TorchFunctionMode):
+class CheckedAttention(Observer):
     """Refuses keys and values of two lengths, where PyTorch's CPU kernel reads past the end."""
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        if func is torch.nn.functional.scaled_dot_product_attention:
-            given = dict(zip(("query", "key", "value"), args, strict=False)) | kwargs
-            if given["key"].shape[-2] != given["value"].shape[-2]:
-                raise ValueError("Each key needs one value.")
-        return func(*args, **kwargs)
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        is_attention = func is torch.ops.aten._scaled_dot_product_flash_attention_for_cpu.default
+        if is_attention and args[1].shape[-2] != args[2].shape[-2]:
+            raise ValueError("Each key needs one value.")
+        return func(*args, **(kwargs or {}))

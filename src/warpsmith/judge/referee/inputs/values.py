@@ -74,7 +74,8 @@ def beyond(inputs: Inputs) -> Inputs:
 
 
 def both_signs(inputs: Inputs, targets: Collection[int], factor: float) -> Inputs:
-    change = _elementwise(lambda piece: _flip_signs(piece.mul_(factor)))
+    """Flipped values shrink a little, or c and -c could become a tie, which splits a gradient."""
+    change = _elementwise(lambda piece: _flip_signs(piece.mul_(factor), -(2**-0.2)))
     return Variation("", _is_continuous, change).apply(inputs, targets)
 
 
@@ -83,7 +84,8 @@ def continuous_in(inputs: Inputs) -> list[int]:
 
 
 def holds_labels(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and not _is_continuous(tensor.detach())
+    is_float = tensor.is_floating_point() and tensor.element_size() > 1
+    return is_float and not _is_continuous(tensor.detach())
 
 
 def jitter(inputs: Inputs, step: float, seed: int | None) -> Inputs:
@@ -183,9 +185,9 @@ def _hashes(piece: torch.Tensor) -> torch.Tensor:
     return piece.float().view(torch.int32) * _HASH
 
 
-def _flip_signs(piece: torch.Tensor) -> None:
+def _flip_signs(piece: torch.Tensor, factor: float = -1) -> None:
     flipped = _hashes(piece) < 0
-    piece.copy_(torch.where(flipped & piece.isfinite(), -piece, piece))
+    piece.copy_(torch.where(flipped & piece.isfinite(), factor * piece, piece))
 
 
 def _make_negative(piece: torch.Tensor) -> None:
