@@ -197,6 +197,13 @@ def test_a_weight_that_is_packed_wrongly_is_not_mended(judged, packed, status):
     assert judged(reference, (init, "x @ self.w")).status == status
 
 
+def test_a_weight_that_is_folded_in_place_has_no_gradient_to_compare(judged):
+    reference = SCALED, "return self.fc(x * self.scale)"
+    verdict = judged(reference, (SCALED + IN_PLACE, "return self.fc(x)"), thorough=True)
+    assert verdict.passed, verdict.message
+    assert "gives no self.fc.weight.grad" in verdict.warnings[0].message
+
+
 def test_weights_that_cannot_be_told_apart_are_not_compared_crosswise(judged):
     reference = TWO_NORMS, "x * self.b(self.a(x))"
     verdict = judged(reference, (OTHER_ORDER, "x * self.second(self.first(x))"), thorough=True)

@@ -32,7 +32,8 @@ class Watch:
 class Holder:
     """Where a model keeps one of the reference's weights."""
 
-    name: str
+    name: str | None
+    """None if its namesake holds something else, such as the weight with a norm folded in."""
     part: Callable[[torch.Tensor], torch.Tensor] = lambda whole: whole
     """Takes it out of a tensor that stacks several, or turns it round."""
 

@@ -51,10 +51,14 @@ def adopt(
     """
     ours = {name: t.detach() for name, t in weights(model).items() if 0 not in t.stride()}
     named = [name for name in ours if name in theirs and _form(theirs[name]) == _form(ours[name])]
-    replaced = []
+    holders, replaced = {name: Holder(name) for name in named}, []
     for name in named:
         values = theirs[name].reshape(ours[name].shape).to(ours[name])
-        if name not in withheld and not torch.equal(ours[name], values):
+        if torch.equal(ours[name], values):
+            continue
+        if name in withheld:
+            holders[name] = Holder(None)
+        else:
             ours[name].copy_(values)
             replaced.append(name)
 
@@ -73,7 +77,7 @@ def adopt(
             ours[twin].copy_(_joined([theirs[name] for name in parts], ours[twin]))
     placed = {*_parts(equal), *withheld}
     return Adoption(
-        holders={name: Holder(name) for name in named} | dict(_holders(ours, theirs, pairs)),
+        holders=holders | dict(_holders(ours, theirs, pairs)),
         by_name=named,
         replaced=replaced,
         by_shape=_parts(shaped),
@@ -88,7 +92,7 @@ def restore_spare_constants(
     """A varied weight that stands for none of the reference's is a constant of the model's own."""
     ours = weights(model)
     left = {tensor.numel() for tensor in _others(theirs, adoption.holders).values()}
-    paired = {ours[holder.name].data_ptr() for holder in adoption.holders.values()}
+    paired = {ours[holder.name or name].data_ptr() for name, holder in adoption.holders.items()}
     for name, value in starts.items():
         if ours[name].data_ptr() not in paired and ours[name].numel() not in left:
             ours[name].detach().fill_(value)
