@@ -201,7 +201,16 @@ def test_a_weight_that_is_folded_in_place_has_no_gradient_to_compare(judged):
     reference = SCALED, "return self.fc(x * self.scale)"
     verdict = judged(reference, (SCALED + IN_PLACE, "return self.fc(x)"), thorough=True)
     assert verdict.passed, verdict.message
-    assert "gives no self.fc.weight.grad" in verdict.warnings[0].message
+    assert "gives no self.scale.grad and 1 more" in verdict.warnings[0].message
+
+
+@pytest.mark.parametrize("dtype", ["bool", "int8", "float8_e4m3fn", "complex64"])
+def test_a_buffer_of_any_dtype_may_be_renamed_and_transposed(judged, dtype):
+    table = "(torch.randn({}) * 9).round().clamp(min=0).to(torch." + dtype + ")"
+    reference = f"self.a = nn.Buffer({table.format('32, 16')})", "x * self.a.T.to(x.dtype)"
+    init = f"torch.rand(99)\nself.b = nn.Buffer({table.format('16, 32')})"
+    verdict = judged(reference, (init, "x * self.b.to(x.dtype)"))
+    assert verdict.passed, verdict.message
 
 
 def test_weights_that_cannot_be_told_apart_are_not_compared_crosswise(judged):

@@ -168,8 +168,10 @@ def _is_mangled(ours: torch.Tensor, theirs: torch.Tensor) -> bool:
     """Whether the model had these very values, and mixed or rounded them. A copy hides that."""
     if _equal(ours, theirs):
         return False
-    sums = (float(t.abs().sum(dtype=torch.float64)) for t in (ours, theirs.to(ours.dtype)))
-    own, other = (sample(t).to(torch.complex128) for t in (ours, theirs))
+    wide = torch.complex64 if ours.is_complex() else torch.float32
+    own, other = (t.to(ours.dtype).to(wide) for t in (ours, theirs))
+    sums = [float(t.abs().sum(dtype=torch.float64)) for t in (own, other)]
+    own, other = sample(own), sample(other)
     return math.isclose(*sums) or bool((own - other).norm() < other.norm() / 10)
 
 
@@ -205,9 +207,9 @@ def _part(start: int, shape: torch.Size, whole: torch.Tensor) -> torch.Tensor:
 
 
 def _joined(parts: list[torch.Tensor], like: torch.Tensor) -> torch.Tensor:
-    if len(parts) == 1 and _is_transposed(parts[0], like):
-        return parts[0].T
-    return torch.cat([part.flatten() for part in parts]).view(like.shape)
+    if len(parts) == 1:
+        return parts[0].T if _is_transposed(parts[0], like) else parts[0].reshape(like.shape)
+    return torch.cat([part.flatten().to(like.dtype) for part in parts]).view(like.shape)
 
 
 def _parts(pairs: Pairs) -> list[str]:
