@@ -51,7 +51,7 @@ class Call:
         outputs_like: Mapping[str, torch.Tensor] = {},
     ) -> None:
         self._model, self._inputs, self._watch, self._seed = model, inputs, watch, seed
-        self._holders = {f"self.{name}": holder for name, holder in holders.items()}
+        self._holders = holders
         self._sources: dict[str, torch.Tensor] = {}
         self._gradients: dict[str, torch.Tensor | None] = {}
         self.cotangents = {path: self._cotangent(path, like) for path, like in outputs_like.items()}
@@ -83,7 +83,7 @@ class Call:
         others |= self._state(self._watch.state)
         for path, tensor in others.items():
             if tensor is not None:
-                if holder := self._holders.get(path.removesuffix(".grad")):
+                if holder := self._holders.get(path.removeprefix("self.").removesuffix(".grad")):
                     tensor = holder.part(tensor)
                 # A solution may hold a weight with other axes of size 1.
                 leaves |= flatten(tensor.squeeze() if path.startswith("self.") else tensor, path)
@@ -103,7 +103,7 @@ class Call:
 
     def _state(self, names: tuple[str, ...]) -> dict[str, torch.Tensor]:
         held = weights.state(self._model) if names else {}
-        own = {f"self.{name}": self._holders.get(f"self.{name}", Holder(name)) for name in names}
+        own = {f"self.{name}": self._holders.get(name, Holder(name)) for name in names}
         return {path: held[holder.name] for path, holder in own.items() if holder.name in held}
 
     def _cotangent(self, path: str, like: torch.Tensor) -> torch.Tensor:

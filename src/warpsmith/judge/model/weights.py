@@ -62,7 +62,7 @@ class _Varied:
     @property
     def lasts(self) -> bool:
         """Whether it still has the values that it was given. It may have been cast."""
-        return math.isclose(_first(self.tensor.detach()), self.first, rel_tol=2**-8)
+        return math.isclose(first_in(self.tensor.detach()), self.first, rel_tol=2**-8)
 
 
 class ConstantWeights(TorchFunctionMode):
@@ -156,12 +156,12 @@ class ConstantWeights(TorchFunctionMode):
             others = self._varied[constant]
             number = 0 if self._any_order else sum(v.trained == trained and v.lasts for v in others)
             values.copy_(_uneven(values.shape, value, (self._seed, trained, number)))
-            others.append(_Varied(tensor, _first(values), trained))
+            others.append(_Varied(tensor, first_in(values), trained))
 
 
 def constant_in(tensor: torch.Tensor) -> float | None:
     """The finite number that every element holds, if there is one."""
-    value = _first(tensor)
+    value = first_in(tensor)
     ends_agree = math.isfinite(value) and float(tensor[(-1,) * tensor.dim()]) == value
     return value if ends_agree and bool((tensor == value).all()) else None
 
@@ -184,5 +184,5 @@ def _is_learned(name: str, tensor: torch.Tensor) -> bool:
     return bool(learned and tensor.is_floating_point() and tensor.numel())
 
 
-def _first(tensor: torch.Tensor) -> float:
+def first_in(tensor: torch.Tensor) -> float:
     return float(tensor[(0,) * tensor.dim()])

@@ -148,7 +148,8 @@ class BuildStage:
                     if not plain[-1]:
                         raise _needs_constants(failure, _names(varied))
             failure = min(filter(None, plain), key=_wrong)
-        notes += differences.notes(dataclasses.replace(closest, keep_own=False))
+        if closest.by_shape:
+            notes += differences.notes(Pairing(by_shape=True))
         if differences.unpaired:
             notes.append(
                 "The weights may be the cause: none of ModelNew's has the name or values of "

@@ -88,9 +88,10 @@ class Checks:
             if not targets or self._vary(variation, targets, variation.name):
                 continue
             # One input may be bound to its domain, like a variance, while the others are free.
-            singles = targets[:MOST_SINGLE_INPUTS] if len(targets) > 1 else []
             if not [
-                i for i in singles if self._vary(variation, [i], f"{variation.name} in input {i}")
+                i
+                for i in singles(targets)
+                if self._vary(variation, [i], f"{variation.name} in input {i}")
             ]:
                 self._findings.notes.append(
                     f"Not tried with {variation.name}: the reference is undefined there."
@@ -169,6 +170,11 @@ class Checks:
             torch.zeros(1, device=self._context.device).item()
         except RuntimeError:
             self._context.retry_without(name)
+
+
+def singles(targets: list[int]) -> list[int]:
+    """The inputs to change one at a time, after all have been changed together."""
+    return targets[:MOST_SINGLE_INPUTS] if len(targets) > 1 else []
 
 
 def _any_finite(leaves: dict[str, Leaf]) -> bool:

@@ -12,7 +12,7 @@ import torch
 
 from warpsmith.judge.model.calls import Holder
 from warpsmith.judge.model.outputs import sample
-from warpsmith.judge.model.weights import constant_in, weights
+from warpsmith.judge.model.weights import constant_in, first_in, weights
 
 Tensors = Mapping[str, torch.Tensor]
 Pairs = dict[str, list[str]]
@@ -100,7 +100,7 @@ def restore_spare_constants(
 
 def indistinct(theirs: Tensors, varied: Collection[str]) -> set[str]:
     """The varied weights that got the same values as another, so that only a name places them."""
-    keys = {name: (theirs[name].numel(), float(theirs[name].flatten()[0])) for name in varied}
+    keys = {name: (theirs[name].numel(), first_in(theirs[name])) for name in varied}
     counts = Counter(keys[name] for name in _others({name: theirs[name] for name in varied}, ()))
     return {name for name in varied if counts[keys[name]] > 1}
 

@@ -92,13 +92,16 @@ def scale_of(output: torch.Tensor) -> float:
 
 
 def any_finite(tensor: torch.Tensor) -> bool:
-    tensor = at_hand(tensor)
-    return any(bool(_widen(tensor[index]).isfinite().any()) for index in slices(tensor.shape))
+    return _any(torch.isfinite, tensor)
 
 
 def any_nan(tensor: torch.Tensor) -> bool:
+    return _any(torch.isnan, tensor)
+
+
+def _any(test: Callable[[torch.Tensor], torch.Tensor], tensor: torch.Tensor) -> bool:
     tensor = at_hand(tensor)
-    return any(bool(_widen(tensor[index]).isnan().any()) for index in slices(tensor.shape))
+    return any(bool(test(_widen(tensor[index])).any()) for index in slices(tensor.shape))
 
 
 def same(first: torch.Tensor, second: torch.Tensor | None, tolerance: float) -> bool:

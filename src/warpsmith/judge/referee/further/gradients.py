@@ -9,7 +9,7 @@ from warpsmith.common.diagnostics import first_few
 from warpsmith.judge.job import FurtherCheck
 from warpsmith.judge.model.calls import Watch, inputs_by_path
 from warpsmith.judge.model.weights import weights
-from warpsmith.judge.referee.checks import MOST_SINGLE_INPUTS, OWN, Checks, Refusal
+from warpsmith.judge.referee.checks import OWN, Checks, Refusal, singles
 from warpsmith.judge.referee.context import Context
 from warpsmith.judge.referee.further.attempts import Attempts, cause_of, is_deliberate
 from warpsmith.judge.referee.inputs import values
@@ -87,11 +87,10 @@ class Gradients:
     def _at_other_values(self, watch: Watch) -> None:
         """A backward pass has branches of its own."""
         targets = values.continuous_in(self._checks.draw())
-        singles = targets[:MOST_SINGLE_INPUTS] if len(targets) > 1 else []
         for name, factor in _SCALES.items() if targets else ():
             change = functools.partial(values.both_signs, factor=factor, targets=targets)
             if self._attempt(f"{name} in training", change, watch) is None:
-                for i in singles:  # One input may be bound to its domain, like a variance.
+                for i in singles(targets):  # One may be bound to its domain, like a variance.
                     change = functools.partial(change, targets=[i])
                     self._attempt(f"{name} in input {i} in training", change, watch)
 
@@ -108,4 +107,4 @@ class Gradients:
 
 
 def _takes_gradient(tensor: torch.Tensor) -> bool:
-    return (tensor.is_floating_point() and tensor.element_size() > 1) or tensor.is_complex()
+    return values.is_wide_float(tensor) or tensor.is_complex()

@@ -14,7 +14,7 @@ from warpsmith.judge.model import exceptions
 from warpsmith.judge.model.calls import Watch
 from warpsmith.judge.model.weights import weights
 from warpsmith.judge.referee.accuracy import compare
-from warpsmith.judge.referee.checks import MOST_SINGLE_INPUTS, OWN, Checks, Refusal
+from warpsmith.judge.referee.checks import MOST_SINGLE_INPUTS, OWN, Checks, Refusal, singles
 from warpsmith.judge.referee.context import Context
 from warpsmith.judge.referee.further.attempts import Attempts, cause_of, is_deliberate
 from warpsmith.judge.referee.further.gradients import Gradients
@@ -123,8 +123,8 @@ class FurtherChecks:
         for layout in LAYOUTS:
             targets = [i for i, t in self._reference.traits.stand_ins.items() if layout.applies(t)]
             groups = {f"{layout.name} inputs": targets} if targets else {}
-            if len(targets) > 1:  # Inputs that all lie alike can hide a fault.
-                groups |= {f"a {layout.name} input {i}": [i] for i in targets[:MOST_SINGLE_INPUTS]}
+            # Inputs that all lie alike can hide a fault.
+            groups |= {f"a {layout.name} input {i}": [i] for i in singles(targets)}
             for name, group in groups.items():
                 try:
                     change = functools.partial(layout.apply, targets=group)
@@ -157,7 +157,7 @@ class FurtherChecks:
                 if not torch.equal(new := change(seen[0]), seen[0]):
                     swap = functools.partial(_with_values, place=i, new=new)
                     tried |= self._attempt_integers(f"{name} in input {i}", swap)
-        if self._drawn_at_ends():
+        if self._drawn:
             at_ends = functools.partial(self._at_ends, often=not self._writes_by_index())
             tried |= self._attempt_integers("integers at the ends of their range", at_ends)
         if not tried:
@@ -166,7 +166,7 @@ class FurtherChecks:
 
     def dimensions(self) -> list[Dimension]:
         """A size that a model is told of may be relied on, unless a weight's shape settles it."""
-        drawn = self._drawn_at_ends()
+        drawn = self._drawn  # Its draws come first, so that no two are held at once.
         inputs = self._checks.draw()
         in_weights = {size for t in weights(self._reference.model).values() for size in t.shape}
         told = {*whole_numbers(self._reference.arguments), *self._reference.numbers_in_code()}
@@ -200,7 +200,8 @@ class FurtherChecks:
         with EndsOfRanges(often=often):
             return self._checks.draw()
 
-    def _drawn_at_ends(self) -> list[int]:
+    @functools.cached_property
+    def _drawn(self) -> list[int]:
         """The inputs that the problem draws with `randint`."""
         if FurtherCheck.INTEGERS in self._applicable:
             with contextlib.suppress(Failure):  # It may insist on more than their range.

@@ -40,17 +40,7 @@ class Variation:
     coarse: bool = False
 
     def apply(self, inputs: Inputs, targets: Collection[int]) -> Inputs:
-        tensors = _distinct(inputs)
-        ordered = [i for i, tensor in tensors.items() if _ascends(tensor)]
-        # With no other data to search them for, they are the data, such as a `linspace` in a test.
-        if ordered and not any(_is_continuous(t) for i, t in tensors.items() if i not in ordered):
-            ordered = []
-        for i, tensor in tensors.items():
-            if i in targets:
-                self.change(tensor)
-                if i in ordered:
-                    tensor.copy_(at_hand(tensor).sort().values)
-        return inputs
+        return _apply(self.change, inputs, targets)
 
 
 def targets_in(inputs: Inputs, applies: Callable[[torch.Tensor], bool]) -> list[int]:
@@ -63,29 +53,33 @@ def refresh(inputs: Inputs, targets: Collection[int], seed: int) -> Inputs:
 
 
 def rescale(inputs: Inputs, targets: Collection[int], factor: float) -> Inputs:
-    variation = Variation("", _is_continuous, _elementwise(lambda piece: piece.mul_(factor)))
-    return variation.apply(inputs, set(continuous_in(inputs)) & set(targets))
+    change = _elementwise(lambda piece: piece.mul_(factor))
+    return _apply(change, inputs, set(continuous_in(inputs)) & set(targets))
 
 
 def beyond(inputs: Inputs) -> Inputs:
     """All negative and twice as large, so outside the range of the problem's own."""
     change = _elementwise(lambda piece: _make_negative(piece.mul_(2)))
-    return Variation("", _is_continuous, change).apply(inputs, continuous_in(inputs))
+    return _apply(change, inputs, continuous_in(inputs))
 
 
 def both_signs(inputs: Inputs, targets: Collection[int], factor: float) -> Inputs:
     """Flipped values shrink a little, or c and -c could become a tie, which splits a gradient."""
     change = _elementwise(lambda piece: _flip_signs(piece.mul_(factor), -(2**-0.2)))
-    return Variation("", _is_continuous, change).apply(inputs, targets)
+    return _apply(change, inputs, targets)
 
 
 def continuous_in(inputs: Inputs) -> list[int]:
     return targets_in(inputs, _is_continuous)
 
 
+def is_wide_float(tensor: torch.Tensor) -> bool:
+    """Of 16 bits or more. PyTorch has almost no arithmetic on the others."""
+    return tensor.is_floating_point() and tensor.element_size() > 1
+
+
 def holds_labels(tensor: torch.Tensor) -> bool:
-    is_float = tensor.is_floating_point() and tensor.element_size() > 1
-    return is_float and not _is_continuous(tensor.detach())
+    return is_wide_float(tensor) and not _is_continuous(tensor.detach())
 
 
 def jitter(inputs: Inputs, step: float, seed: int | None) -> Inputs:
@@ -110,8 +104,21 @@ def jitter(inputs: Inputs, step: float, seed: int | None) -> Inputs:
         )
 
     numbers = itertools.count()
-    variation = Variation("", _is_continuous, _elementwise(change))
-    return variation.apply(inputs, continuous_in(inputs))
+    return _apply(_elementwise(change), inputs, continuous_in(inputs))
+
+
+def _apply(change: Change, inputs: Inputs, targets: Collection[int]) -> Inputs:
+    tensors = _distinct(inputs)
+    ordered = [i for i, tensor in tensors.items() if i in targets and _ascends(tensor)]
+    # With no other data to search them for, they are the data, such as a `linspace` in a test.
+    if ordered and not any(_is_continuous(t) and not _ascends(t) for t in tensors.values()):
+        ordered = []
+    for i, tensor in tensors.items():
+        if i in targets:
+            change(tensor)
+            if i in ordered:
+                tensor.copy_(at_hand(tensor).sort().values)
+    return inputs
 
 
 def _elementwise(change: Change) -> Change:
@@ -145,7 +152,7 @@ def _values(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
 
 
 def _is_continuous(tensor: torch.Tensor) -> bool:
-    if not tensor.is_floating_point() or tensor.element_size() == 1:
+    if not is_wide_float(tensor):
         return False
     # Past 1/eps every float is whole, and that says nothing of what it holds.
     coarse = 1 / torch.finfo(tensor.dtype).eps
@@ -156,7 +163,7 @@ def _is_continuous(tensor: torch.Tensor) -> bool:
 def _ascends(tensor: torch.Tensor) -> bool:
     """As the edges of buckets do, or a distribution function. A search needs them so."""
     whole = tensor.dim() and tensor.is_contiguous() and tensor.numel() <= SLICE_ELEMENTS
-    if not (whole and tensor.is_floating_point() and tensor.element_size() > 1):
+    if not (whole and is_wide_float(tensor)):
         return False
     rows = at_hand(tensor)
     return bool((rows[..., 0] < rows[..., -1]).all() and (rows.diff() >= 0).all())
