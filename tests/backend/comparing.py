@@ -42,7 +42,8 @@ def assert_as_accurate_as_eager(compiled, function, inputs, trains=True):
     wide = [t.double() if t.is_floating_point() else t for t in inputs]
     runs = ((compiled, inputs), (function, inputs), (function, wide))
     results = [values_and_gradients(*run, trains, inputs[0].dtype) for run in runs]
-    for number, (ours, eager, exact) in enumerate(zip(*results, strict=True)):
+    jumps = _jumps(function, wide, inputs[0].dtype) if trains else [0] * len(results[0])
+    for number, (ours, eager, exact, jump) in enumerate(zip(*results, jumps, strict=True)):
         if eager is None:
             assert ours is None or not ours.any()
             continue
@@ -53,5 +54,15 @@ def assert_as_accurate_as_eager(compiled, function, inputs, trains=True):
         ours, eager, exact = (t.masked_fill(~finite, 0) for t in (ours, eager, exact))
         limits = torch.finfo(ours.dtype)
         floor = (limits.eps + 2e-5) * exact.abs().max() + limits.eps * limits.smallest_normal
-        error, allowed = (ours - exact).abs().max(), 4 * (eager - exact).abs().max() + floor
+        error = ((ours - exact).abs() - jump).max()
+        allowed = 4 * (eager - exact).abs().max() + floor
         assert error <= allowed, f"result {number} is off by {error:.3g}, not {allowed:.3g} at most"
+
+
+def _jumps(function, wide, dtype):
+    """How far each element moves if the first input moves by a few roundings. Among millions of
+    arguments of `abs`, one may round across zero, and then either slope is right."""
+    moved = ([wide[0] * (1 + step), *wide[1:]] for step in (-(2**-21), 2**-21))
+    below, above = (values_and_gradients(function, given, True, dtype) for given in moved)
+    pairs = zip(below, above, strict=True)
+    return [0 if a is None else (a - b).abs().nan_to_num(0, 0) for a, b in pairs]
