@@ -71,8 +71,9 @@ def test_it_takes(function, inputs, kernel, on_an_h100):
     [
         (lambda x: F.rms_norm(x, (4096,)), (65536, 4096), "as few bytes"),
         (lambda x: x / x.norm(), (16384, 65536), "as few bytes"),
-        (lambda x: x.softmax(1).flip(1), (65536, 4096), "as few bytes"),
-        (lambda x: x.flip(1).softmax(1), (16384, 65536), "as few bytes"),
+        (lambda x: x.softmax(1).tan(), (65536, 4096), "it also fuses tan,"),
+        (lambda x: x.cumsum(1).softmax(1), (16384, 65536), "it also fuses cumsum,"),
+        (lambda x: x.argmax(1), (16384, 65536), "no region can express it"),
         (lambda x: x.softmax(1), (64, 4096), "too little"),
         (lambda x: x.softmax(0), (16384, 65536), "dense rows"),
         (lambda x: (x**0.3).sin().logsumexp(1), (16384, 65536), "arithmetic"),
@@ -117,3 +118,12 @@ def test_a_long_unrolled_loop_is_left(on_an_h100):
 
     (region,) = ws.explain(function, on_an_h100((4, 64)), on_an_h100((4, 64))).regions
     assert "too long" in region.reason
+
+
+def test_an_operators_name_does_not_make_it_a_mutation(on_an_h100):
+    permutation = torch.library.custom_op(
+        "warpsmith_test::permutation", torch.clone, mutates_args=(), schema="(Tensor x) -> Tensor"
+    )
+    permutation.register_fake(torch.empty_like)
+    found = ws.explain(lambda x: permutation(x).softmax(1), x=on_an_h100((4096, 65536)))
+    assert [region.taken for region in found.regions] == [True]

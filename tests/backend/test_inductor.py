@@ -58,6 +58,17 @@ def test_one_graph_serves_every_size(device):
         assert_launches(1, compiled, normalize, x)
 
 
+def test_one_graph_serves_every_temperature(device):
+    def sample(x, temperature):
+        return (x / temperature).softmax(-1)
+
+    compiled = torch.compile(sample, backend=ws.backend, options=FORCED)
+    x = torch.randn(6, 2048, device=device)
+    for temperature, stance in (0.7, "default"), (0.8, "default"), (1.5, "fail_on_recompile"):
+        with torch.compiler.set_stance(stance):
+            assert_launches(1, compiled, sample, x, temperature)
+
+
 def test_options_and_the_users_own_pass_reach_inductor(device):
     seen = []
     options = FORCED | {"post_grad_custom_pre_pass": seen.append}

@@ -195,3 +195,12 @@ def test_the_gradient_of_a_maximum_finds_its_element(device):
         return scaled.amax(1)
 
     check(function, torch.randn(64, 100, device=device), trains=True)
+
+
+def test_a_scaled_sum_a_decimal_logarithm_and_truncation(device):
+    def function(a, b):
+        powers = torch.sub(a, b, alpha=2.5).softmax(1)
+        return torch.add(powers.log10(), (4 * b).trunc(), alpha=-2)
+
+    operations = check(function, *torch.randn(2, 3, 500, device=device), trains=True)
+    assert {"log10", "add"} <= set(operations)

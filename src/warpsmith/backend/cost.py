@@ -83,6 +83,8 @@ def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
         objection = "Inductor may lay its tensors out with channels last, for a convolution"
     elif theirs < LEAST_SPEEDUP * ours:
         objection = "Inductor moves about as few bytes, or fewer"
+        if outside := _fused_by_inductor(region):
+            objection += f": it also fuses {', '.join(outside)}, which the region does not hold"
     elif theirs < LEAST_SPEEDUP * price:
         objection = "arithmetic sets its pace, and not memory"
     elif not region.whole and traffic.next_pass() > ours:
@@ -92,6 +94,13 @@ def estimate(region: Region, program: Program, gpu: Gpu) -> Estimate:
     else:
         objection = _fault_of_kernels(launches, gpu, theirs < ours + EXPOSED_SHARE * arithmetic)
     return Estimate(kernels, ours, theirs, objection)
+
+
+def _fused_by_inductor(region: Region) -> list[str]:
+    """The operations that make the region store a tensor which Inductor would not."""
+    before = [base_of(node) for node, _ in region.inputs if not is_stored(node)]
+    after = [user for node, _ in region.outputs if not is_stored(node) for user in readers(node)]
+    return sorted({name_of(node) for node in (*before, *after) if node not in region.nodes})
 
 
 def _segment_bytes(region: Region) -> float:

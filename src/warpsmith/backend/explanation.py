@@ -38,8 +38,10 @@ class Explanation:
         return f"{'backward' if region.backward else 'forward'} {region.shape}: {verdict}\n{body}"
 
 
-def explain(function: Callable[..., Any], *inputs: Any, source: bool = False) -> Explanation:
-    """Lists the regions of `function(*inputs)`, and of its backward pass if it has one.
+def explain(
+    function: Callable[..., Any], *inputs: Any, source: bool = False, **keywords: Any
+) -> Explanation:
+    """Lists the regions of `function(*inputs, **keywords)`, and of any backward pass.
 
     It runs the function once, and leaves `.grad` alone. Like `torch._dynamo.explain`, it clears
     what torch.compile holds in memory. With `source`, the listing shows each region's C++.
@@ -48,7 +50,8 @@ def explain(function: Callable[..., Any], *inputs: Any, source: bool = False) ->
     torch.compiler.reset()
     try:
         with config.patch({_EARLY_BACKWARD: True} if hasattr(config, _EARLY_BACKWARD) else {}):
-            torch.compile(function, backend=without_codegen(regions), dynamic=False)(*inputs)
+            compiled = torch.compile(function, backend=without_codegen(regions), dynamic=False)
+            compiled(*inputs, **keywords)
     finally:
         torch.compiler.reset()
     return Explanation(regions, source)

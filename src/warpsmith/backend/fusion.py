@@ -12,6 +12,8 @@ from warpsmith.backend.rewriting import program_of, replace
 from warpsmith.ops.core.routes import has_kernels
 from warpsmith.runtime import gpu
 
+_OTHER_REDUCTIONS = ("argmax", "argmin", "prod")
+
 
 @dataclass
 class Decision:
@@ -50,7 +52,16 @@ def fuse(graph: Graph, force: bool = False) -> list[Decision]:
         decided.update(region.nodes if region else ())
         if decision.taken:
             order = positions(graph)
+    for node in graph.nodes:
+        if name_of(node) in _OTHER_REDUCTIONS:
+            decisions.append(_about(node, "no region can express it"))
+        elif is_reduction(node) and node not in order:
+            decisions.append(_about(node, "it follows a change in place"))
     return decisions
+
+
+def _about(node: Node, reason: str | None = None) -> Decision:
+    return Decision((name_of(node),), str(tuple(example(node.all_input_nodes[0]).shape)), reason)
 
 
 def _try(
@@ -58,7 +69,7 @@ def _try(
 ) -> tuple[Decision, Region | None]:
     """Replaces the seed's region if that wins."""
     tensor, region = example(seed.all_input_nodes[0]), None
-    decision = Decision((name_of(seed),), str(tuple(tensor.shape)))
+    decision = _about(seed)
     try:
         if not has_kernels(tensor):
             raise UnsupportedError(f"no kernels serve {tensor.dtype} on {tensor.device.type}")

@@ -16,6 +16,7 @@ from warpsmith.backend.ir.values import (
     COLUMN,
     FLOAT,
     INDEX,
+    LARGEST_FLOAT,
     POINTWISE,
     REDUCTIONS,
     Value,
@@ -26,7 +27,6 @@ from warpsmith.backend.ir.values import (
 from warpsmith.ops.reduction.layout import Policy
 from warpsmith.runtime.plan import VECTOR_BYTES, instance, round_up
 
-_LARGEST = torch.finfo(torch.float32).max
 _PLAIN_PARTS = {"sum": ("RunningSum", 1), "max": ("RunningMax", 1), "deviations": ("Welford", 3)}
 _TEMPLATE = """\
 #include "../../backend/states.cuh"
@@ -91,7 +91,7 @@ def _literal(value: Value) -> str:
     number = float(value.data)
     if math.isnan(number):
         return "kNaN"
-    if abs(number) >= _LARGEST + 2.0**103:  # From here on it rounds to infinity.
+    if abs(number) >= LARGEST_FLOAT + 2.0**103:  # From here on it rounds to infinity.
         text = "kInfinity"
     else:
         text = f"{abs(number)!r}f" if abs(number) > 2.0**-150 else "0.0f"

@@ -51,19 +51,27 @@ def replace(region: Region, program: Program, order: dict[Node, int]) -> None:
             seed.prepend(node)
             earlier.add(node)
 
-    def call(target: Any, *arguments: Any) -> Node:
+    def call(target: Any, *arguments: Any, **options: Any) -> Node:
         for argument in _nodes_in(arguments):
             hoist(argument)
         with graph.inserting_before(seed):
-            node = graph.call_function(target, arguments)
+            node = graph.call_function(target, arguments, options)
         examples: Any = map_arg(arguments, example)
         with example(operands[0]).fake_mode:
-            node.meta["val"] = target(*examples)
+            node.meta["val"] = target(*examples, **options)
         earlier.add(node)
         return node
 
+    def on_device(node: Node) -> Node:
+        """Inductor hands a number of the host's to a pointwise kernel by value, with no copy."""
+        tensor, device = example(node), example(operands[0]).device
+        if tensor.device == device:
+            return node
+        one = call(torch.ops.aten.full.default, [], 1, dtype=tensor.dtype, device=device)
+        return call(torch.ops.aten.mul.Tensor, one, node)
+
     sizes = [call(torch.ops.aten.sym_size.int, *s) if isinstance(s, tuple) else s for s in sources]
-    fused = call(FUSED_REGION, operands, sizes, program.encode())
+    fused = call(FUSED_REGION, list(map(on_device, operands)), sizes, program.encode())
     note_strides(fused, region, program)
     for place, (old, _) in enumerate(region.stored):
         new = call(operator.getitem, fused, place)

@@ -16,6 +16,7 @@ from warpsmith.backend.finding.nodes import (
     RESHAPES,
     arguments_of,
     example,
+    is_host_number,
     is_tempered,
     is_tensor,
     name_of,
@@ -140,7 +141,8 @@ class Lowering:
 
     def _load(self, operand: Operand) -> Value:
         tensor, along = example(operand.node), self.domain.along
-        if tensor.device != self._device or not self._may_load(operand.node):
+        reachable = tensor.device == self._device or is_host_number(operand.node)
+        if not reachable or not self._may_load(operand.node):
             raise UnsupportedError
         places = sorted(along.index(axis) for axis in axes_in(operand.indexing) if axis in along)
         index = []

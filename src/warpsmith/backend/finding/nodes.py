@@ -66,8 +66,10 @@ def is_view(node: Node) -> bool:
 
 
 def mutates(node: Node) -> bool:
+    if isinstance(node.target, torch._ops.HigherOrderOperator):  # Such as a Triton kernel's call.
+        return "mutation" in node.target.name()
     schema = getattr(node.target, "_schema", None)
-    return bool(schema and schema.is_mutable) or "mutation" in str(node.target)
+    return bool(schema and schema.is_mutable)
 
 
 def is_movable(node: Node) -> bool:
@@ -102,6 +104,11 @@ def is_stored(node: Node) -> bool:
     """Whether its elements lie in memory whoever compiles the graph."""
     base = base_of(node)
     return is_opaque(base) or any(map(is_opaque, readers(base)))
+
+
+def is_host_number(node: Node) -> bool:
+    """Dynamo passes a Python float that has changed between calls as such a tensor."""
+    return bool(example(node).is_cpu and example(node).ndim == 0)
 
 
 def is_tensor(argument: object) -> bool:

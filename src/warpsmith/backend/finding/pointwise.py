@@ -90,9 +90,7 @@ def pointwise(node: Node, argument: Callable[[Any, torch.dtype, bool], Value]) -
         return argument(given[0], dtype, True)
     if name not in POINTWISE and name not in _COMPOSED:
         raise UnsupportedError
-    if name in ("add", "sub") and arguments.get("alpha", 1) == 1:
-        given = given[:2]
-    elif {"alpha", "rounding_mode", "decimals"} & arguments.keys():
+    if {"rounding_mode", "decimals"} & arguments.keys():
         raise UnsupportedError
     if name in (*COMPARISONS, "isnan", "isinf"):
         dtype = _common_dtype(given)
@@ -101,6 +99,8 @@ def pointwise(node: Node, argument: Callable[[Any, torch.dtype, bool], Value]) -
         raise UnsupportedError
     dtypes = [torch.bool if name == "where" else dtype, dtype, dtype]
     args = [argument(a, to, name in _SELECTS) for a, to in zip(given, dtypes, strict=False)]
+    if "alpha" in arguments:
+        args = [args[0], args[1] if arguments["alpha"] == 1 else apply("mul", *args[1:])]
     if name == "pow" and args[1].number in _POWERS:
         return _POWERS[args[1].number](args[0])
     if name in COMPARISONS and not may_compare(*args):

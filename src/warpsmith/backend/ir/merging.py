@@ -12,9 +12,8 @@ the line stay inside their sums: moving one out could overflow, or turn a NaN in
 import math
 from collections.abc import Container, Iterator
 
-import torch
-
 from warpsmith.backend.ir.values import (
+    LARGEST_FLOAT,
     ONE,
     UnsupportedError,
     Value,
@@ -24,7 +23,6 @@ from warpsmith.backend.ir.values import (
     substitute,
 )
 
-_LARGEST = torch.finfo(torch.float32).max
 _HEADROOM = 2**24
 
 
@@ -107,8 +105,8 @@ def _shifted(f: Value, tempered: Container[Value]) -> tuple[Value, Value]:
     def split(g: Value) -> tuple[Value, Value]:
         if not g.needs and apply("max", g) in f.needs:
             # The running maximum stays finite: see ExpSums in states.cuh.
-            top = apply("maximum", largest(g), constant(-_LARGEST))
-            return g, apply("minimum", top, constant(_LARGEST))
+            top = apply("maximum", largest(g), constant(-LARGEST_FLOAT))
+            return g, apply("minimum", top, constant(LARGEST_FLOAT))
         if g.needs and g.op in ("add", "sub") and not g.args[1].varies:
             x, at_top = split(g.args[0])
             return x, apply(g.op, at_top, g.args[1])

@@ -23,6 +23,7 @@ FLOAT, INTEGER, BOOL = "float", "i64", "bool"
 INDEX = "u32"
 """A column of a line that is known to be short enough, for fewer instructions."""
 REDUCTIONS = frozenset({"sum", "max", "deviations", "exp_sum", "exp_moment"})
+LARGEST_FLOAT = (2 - 2**-23) * 2**127
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 
 
@@ -56,6 +57,7 @@ POINTWISE = {
     "expm1": Pointwise("expm1f({})", 20),
     "log": Pointwise("logf({})", 20),
     "log2": Pointwise("log2f({})", 20),
+    "log10": Pointwise("log10f({})", 20),
     "log1p": Pointwise("log1pf({})", 25),
     "sqrt": Pointwise("sqrtf({})", 8),
     "rsqrt": Pointwise("rsqrtf({})", 4),
@@ -67,6 +69,7 @@ POINTWISE = {
     "floor": Pointwise("floorf({})", 2),
     "ceil": Pointwise("ceilf({})", 2),
     "round": Pointwise("rintf({})", 2),
+    "trunc": Pointwise("truncf({})", 2),
     "cast": Pointwise("{}"),
     "to_half": Pointwise("to_float(from_float<Half>({}))", 2),
     "to_bfloat": Pointwise("to_float(from_float<BFloat>({}))", 2),
