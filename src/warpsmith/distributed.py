@@ -19,9 +19,19 @@ from warpsmith.ops.core.checks import accumulator, check_tensors
 from warpsmith.ops.core.routes import can_read_values
 from warpsmith.ops.importance_sampling.checks import check_importance, check_weighted
 from warpsmith.ops.importance_sampling.definition import Estimate, Weighed
-from warpsmith.ops.importance_sampling.function import weigh_samples, weigh_values, without_mean
+from warpsmith.ops.importance_sampling.function import (
+    undo_autocast,
+    weigh_samples,
+    weigh_values,
+    without_mean,
+)
 from warpsmith.ops.importance_sampling.problem import RANKS
-from warpsmith.ops.logsumexp.function import dims_from_end, result_dtype, unrounded_logsumexp
+from warpsmith.ops.logsumexp.function import (
+    dims_from_end,
+    logsumexp_with_residual,
+    result_dtype,
+    unrounded_logsumexp,
+)
 from warpsmith.ops.token_log_probs import checks as token_checks
 from warpsmith.ops.token_log_probs import slices
 from warpsmith.ops.token_log_probs.definition import Options, TokenLogProbs
@@ -38,9 +48,12 @@ def logsumexp(
 ) -> Tensor:
     """`warpsmith.logsumexp` of all ranks' `x` joined along `dim`. A shard may be empty."""
     check_tensors(x=x)
-    local = unrounded_logsumexp(x, dims_from_end(dim, x.ndim), keepdim)
-    gathered = _gather(local, group)
-    return unrounded_logsumexp(gathered, (-gathered.ndim,), False).to(result_dtype(x))
+    local = logsumexp_with_residual(x, dims_from_end(dim, x.ndim), keepdim)
+    rounded, residuals = _gather(torch.stack(local), group).unbind(1)
+    # Far from zero the ranks' shares lie in the residuals, which only a small number can take in.
+    shift = rounded.detach().logsumexp(0).nan_to_num(0, 0, 0)
+    rest = unrounded_logsumexp(rounded - shift + residuals, (-rounded.ndim,), False)
+    return (shift + rest).to(result_dtype(x))
 
 
 def importance_sampling(
@@ -56,6 +69,7 @@ def importance_sampling(
     check_tensors(samples=samples, mix_weights=mix_weights, mix_mus=mix_mus, mix_stds=mix_stds)
     check_tensors(q_mu=q_mu, q_std=q_std)
     tensors = (samples, mix_weights, mix_mus, mix_stds, q_mu, q_std)
+    tensors = undo_autocast(tensors) or tensors
     check_importance(*tensors, allow_empty=True)
     return _estimate(weigh_samples, tensors, group)
 
@@ -69,6 +83,7 @@ def self_normalize(
             functools.partial(self_normalize, group=group), log_weights, allow_empty=True
         )
     check_tensors(values=values, log_weights=log_weights)
+    values, log_weights = undo_autocast((values, log_weights)) or (values, log_weights)
     check_weighted(values, log_weights, allow_empty=True)
     return _estimate(weigh_values, (values, log_weights), group)
 

@@ -290,7 +290,8 @@ class EdgeConv(nn.Module):
             name = "gelu_tanh"
         slope = float(activation.negative_slope) if name == "leaky_relu" else 0.0
         inputs = Inputs(x, None, weight, bias, *_read(second, _AFFINE))
-        return apply_layers(inputs, edge_index, Form(name, slope, differences=True), self.aggr)
+        form = Form(name, slope, differences=True)
+        return apply_layers(inputs, edge_index, form, self.aggr, "edge_index")
 
     def extra_repr(self) -> str:
         odd = _odd_mlp_layer(self.nn)
@@ -307,7 +308,7 @@ def _reset(module: Any) -> None:
 
 def _odd_readout_layer(layers: Sequence[nn.Module]) -> str | None:
     if len(layers) != len(_READOUT_LAYERS):
-        return f"a Sequential of length {len(layers) - 2} in place of 3"
+        return "fuse, which is no Sequential of a Linear, a SiLU and a Linear"
     return _odd_layer(layers, _READOUT_LAYERS)
 
 

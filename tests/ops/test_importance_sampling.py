@@ -471,3 +471,22 @@ def test_a_tiny_weight_can_still_decide(device):
     inputs = ([[30.0]], [1.0, 1e-37], [[0.0], [30.0]], [[1.0], [1.0]])
     log_p = ws.mixture_log_prob(*(torch.tensor(values, device=device) for values in inputs))
     assert log_p.item() == pytest.approx(math.log(1e-37) - math.log(2 * math.pi) / 2, rel=1e-5)
+
+
+@on("cpu", "cuda")
+@each("function", [ws.importance_sampling, ws.mixture_log_prob, ws.self_normalize])
+def test_float32_samples_take_parameters_from_autocast_layers(device, function):
+    inputs = sampling_inputs((50, 4), 3, torch.float32, device)
+    if function is ws.mixture_log_prob:
+        inputs = target_only(inputs)
+    elif function is ws.self_normalize:
+        inputs = weighted_inputs((50, 4), torch.float32, device)
+    samples, *others = inputs.values()
+    narrow = [tensor.bfloat16().requires_grad_() for tensor in others]
+    expected = function(samples, *(tensor.float() for tensor in narrow))
+    for _ in range(2):  # The second call takes a fast path.
+        with torch.autocast(device, torch.bfloat16):
+            got = function(samples, *narrow)
+        torch.testing.assert_close(got, expected)
+        gradients = (torch.autograd.grad(r[-1], narrow, retain_graph=True) for r in (got, expected))
+        torch.testing.assert_close(*gradients)

@@ -369,3 +369,29 @@ LOGITS, LABELS = torch.zeros(3, 7), torch.zeros(3, dtype=torch.int64)
 def test_bad_arguments_are_named(call, error, named):
     with pytest.raises(error, match=named):
         call()
+
+
+@everywhere
+@each("dtype", [F32, BF16])
+def test_a_mask_of_the_lowest_float_has_the_gradient_of_minus_infinity(device, dtype):
+    def gradient(mask):
+        x = torch.tensor([1, mask, 2], dtype=dtype, device=device, requires_grad=True)
+        entropy = ws.token_log_probs(x, torch.tensor(0, device=device)).entropy
+        return torch.autograd.grad(4 * entropy, x)
+
+    torch.testing.assert_close(gradient(torch.finfo(dtype).min), gradient(-math.inf))
+
+
+@everywhere
+@each("fused", [False, True])
+def test_the_results_may_be_masked_in_place_before_the_backward_pass(device, fused):
+    hidden, weight = randn((64, 8), F32, device).requires_grad_(), randn((50257, 8), F32, device)
+    labels, mask = labels_for((64,), 50257, device), torch.arange(64, device=device) % 2
+    gradients = []
+    for times in (torch.Tensor.mul_, torch.mul):
+        if fused:
+            results = ws.linear_token_log_probs(hidden, weight, labels)
+        else:
+            results = ws.token_log_probs(hidden @ weight.T, labels)
+        gradients += torch.autograd.grad(sum(times(r, mask).sum() for r in results), hidden)
+    torch.testing.assert_close(*gradients)

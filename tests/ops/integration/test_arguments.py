@@ -119,7 +119,7 @@ class LastAxisGroupNorm(nn.GroupNorm):
 
 CHANGES = {
     "out_norm, which is a": lambda m: setattr(m, "out_norm", LastAxisGroupNorm(4, 24)),
-    "length 4": lambda m: m.fuse.append(nn.Tanh()),
+    "fuse, which is no Sequential": lambda m: m.fuse.append(nn.Tanh()),
     r"fuse\[1\], which is a GELU": lambda m: m.fuse.__setitem__(1, nn.GELU()),
     r"fuse\[0\], which has a hook": lambda m: nn.utils.spectral_norm(m.fuse[0]),
     r"fuse\[1\], which has a hook": lambda m: setattr(m.fuse[1], "forward", torch.relu),
@@ -231,8 +231,9 @@ for dim in (0, 1):
     torch.testing.assert_close(shards.grad.full_tensor(), x.softmax(1))
     labels = torch.arange(5, device=device)
     shared = distribute_tensor(labels, shards.device_mesh, [Replicate()])
-    for got, expected in zip(ws.token_log_probs(shards, shared), ws.token_log_probs(x, labels)):
-        torch.testing.assert_close(got.full_tensor(), expected)
+    for given in (shared, labels):
+        for got, expected in zip(ws.token_log_probs(shards, given), ws.token_log_probs(x, labels)):
+            torch.testing.assert_close(got.full_tensor(), expected)
 dist.destroy_process_group()
 """
 

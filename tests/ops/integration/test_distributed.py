@@ -106,6 +106,7 @@ def all_cases():
         "logsumexp bfloat16": lse(logits(dtype=bf16), 1),
         "logsumexp float64": lse(logits(dtype=torch.float64), 1),
         "logsumexp far from zero": lse(logits(offset=-1000), 1),
+        "logsumexp masked with -1e9": lse(logits(offset=-1e9), 1),
         "logsumexp float16 zeros": lse({"x": torch.zeros(70000).half()}, 0, (40000, 0, 30000)),
         "logsumexp masked shard": lse(edited(logits(), x=((0, first), -inf)), 1),
         "logsumexp masked row": lse(edited(logits(), x=(0, -inf)), 1),

@@ -52,10 +52,13 @@ def edge_mlp(
     return apply_layers(inputs, edges, _form(activation, negative_slope), aggr)
 
 
-def apply_layers(inputs: Inputs, edges: Tensor | Graph, form: Form, aggr: str) -> Tensor:
+def apply_layers(
+    inputs: Inputs, edges: Tensor | Graph, form: Form, aggr: str, name: str = "edges"
+) -> Tensor:
+    """Errors call the edges by `name`."""
     check_choice("aggr", aggr, AGGREGATIONS)
     aggr, nodes = "sum" if aggr == "add" else aggr, inputs.nodes
-    listed, autocast = _checked(inputs, edges)
+    listed, autocast = _checked(inputs, edges, name)
     if not _suits_kernels(inputs):
         return definition.edge_mlp(inputs, listed, form, aggr).to(autocast or nodes.dtype)
     if aggr != "max" and isinstance(edges, Tensor):  # A sum needs a fixed order. A maximum doesn't.
@@ -130,10 +133,12 @@ def _form(activation: str, negative_slope: float) -> Form:
     return Form(activation, as_number("negative_slope", negative_slope))
 
 
-def _checked(inputs: Inputs, edges: Tensor | Graph) -> tuple[Edges, torch.dtype | None]:
+def _checked(
+    inputs: Inputs, edges: Tensor | Graph, name: str = "edges"
+) -> tuple[Edges, torch.dtype | None]:
     """The edges, and the dtype that autocast asks for."""
     check_nodes("nodes", inputs.nodes)
-    listed, autocast = list_edges("edges", edges, inputs.nodes), autocast_dtype(inputs.nodes)
+    listed, autocast = list_edges(name, edges, inputs.nodes), autocast_dtype(inputs.nodes)
     check_layers(*inputs, listed.targets.shape[0], autocast)
     return listed, autocast
 

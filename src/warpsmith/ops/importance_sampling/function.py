@@ -1,11 +1,12 @@
 """The public importance_sampling, and its two halves."""
 
 from collections.abc import Callable
-from typing import cast
+from typing import TypeVar, cast
 
 from torch import Tensor
 
 from warpsmith.ops.core.checks import check_tensors
+from warpsmith.ops.core.modes import autocast_dtype
 from warpsmith.ops.core.routes import has_kernels, is_plain, records_gradient
 from warpsmith.ops.importance_sampling import definition, passes
 from warpsmith.ops.importance_sampling.checks import (
@@ -17,6 +18,8 @@ from warpsmith.ops.importance_sampling.checks import (
 from warpsmith.ops.importance_sampling.definition import Estimate as Estimate
 from warpsmith.ops.importance_sampling.definition import Weighed
 from warpsmith.runtime.fast_path import FastPaths
+
+T = TypeVar("T", bound=tuple[Tensor, ...])
 
 _importance, _mixture, _given = FastPaths(), FastPaths(), FastPaths()
 
@@ -44,6 +47,8 @@ def importance_sampling(
     tensors = (samples, mix_weights, mix_mus, mix_stds, q_mu, q_std)
     if outputs := _importance.replay(tensors):
         return Estimate(*outputs[:3])
+    if wide := undo_autocast(tensors):
+        return importance_sampling(*wide)
     if not is_plain(*tensors):
         return Estimate(*weigh_samples(*tensors)[:3])
     if records_gradient(*tensors) or not _planning_checks(*tensors):
@@ -63,6 +68,8 @@ def mixture_log_prob(
     tensors = (samples, mix_weights, mix_mus, mix_stds)
     if outputs := _mixture.replay(tensors):
         return outputs[0]
+    if wide := undo_autocast(tensors):
+        return mixture_log_prob(*wide)
     if not is_plain(*tensors):
         return _checked_log_prob(*tensors)
     unchecked = not records_gradient(*tensors) and _planning_checks(*tensors)
@@ -94,6 +101,8 @@ def self_normalize(values: Tensor | None, log_weights: Tensor) -> Estimate:
     tensors = (values, log_weights)
     if outputs := _given.replay(tensors):
         return Estimate(*outputs[:3])
+    if wide := undo_autocast(tensors):
+        return self_normalize(*wide)
     if not is_plain(*tensors):
         return Estimate(*weigh_values(*tensors)[:3])
     if records_gradient(*tensors) or not values.numel() or values.ndim > 3:
@@ -133,6 +142,17 @@ def without_mean(
     check_log_weights(log_weights, allow_empty)
     zeros = log_weights.new_zeros(()).expand(*log_weights.shape, 1)
     return Estimate(cast(Tensor, None), *estimate(zeros, log_weights)[1:])
+
+
+def undo_autocast(tensors: T) -> T | None:
+    """With float32 for what autocast has made narrower than the samples. None if there is none."""
+    lead = tensors[0]
+    narrow = autocast_dtype(lead) if isinstance(lead, Tensor) else None
+    if narrow is None or narrow is lead.dtype:
+        return None
+    made = [isinstance(tensor, Tensor) and tensor.dtype is narrow for tensor in tensors]
+    wide = [t.float() if is_made else t for t, is_made in zip(tensors, made, strict=True)]
+    return cast(T, tuple(wide)) if any(made) else None
 
 
 def _have_elements(*tensors: Tensor) -> bool:

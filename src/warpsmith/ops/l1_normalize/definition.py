@@ -8,13 +8,14 @@ from torch import Tensor
 from warpsmith.ops.core.checks import widened
 from warpsmith.ops.core.routes import are_within, can_read_values, is_differentiated
 
-_TINY = 1e-30
+_TINY, _TINY_HALF = 1e-30, 2**-14
 
 
 def l1_normalize(x: Tensor, dim: int = 1, *, reduction: str = "mean", eps: float = 0.0) -> Tensor:
-    if x.dtype is not torch.float16 and can_read_values(x):  # A float16 sum may overflow.
+    half = x.dtype is torch.float16
+    if can_read_values(x) and not (half and is_differentiated(x)):  # That gradient may overflow.
         divisor = (torch.mean if reduction == "mean" else torch.sum)(x.abs(), dim, keepdim=True)
-        if are_within(divisor, max(eps, _TINY), math.inf):
+        if are_within(divisor, max(eps, _TINY_HALF if half else _TINY), math.inf):
             return x / divisor
     wide = widened(x)
     count = x.shape[dim] if reduction == "mean" and x.ndim else 1

@@ -9,6 +9,7 @@ from torch import Tensor
 from warpsmith.ops.core.checks import KERNEL_DTYPES, check_floating, check_tensors, from_end
 from warpsmith.ops.core.registration import Pass, register
 from warpsmith.ops.core.routes import (
+    are_finite,
     can_be_fused,
     has_kernels,
     is_differentiated,
@@ -23,7 +24,7 @@ from warpsmith.runtime.loaded_plan import planned
 
 _ALIASES = {"input": "x", "axis": "dim", "keepdims": "keepdim"}
 _MISSING: Any = ...
-_NATIVE = (torch.float32, torch.bfloat16, torch.float64)  # A float16 sum may overflow.
+_NATIVE = (*KERNEL_DTYPES, torch.float64)
 
 _fast_paths = FastPaths()
 
@@ -58,7 +59,9 @@ def logsumexp(
             return _fast_paths.record((x,), options, lambda: _with_gradient(x, dims, keepdim))
         return _with_gradient(x, dims, keepdim).to(result)
     if result is x.dtype and result in _NATIVE and not (has_kernels(x) or is_differentiated(x)):
-        return x.logsumexp(dims, keepdim)
+        out = x.logsumexp(dims, keepdim)
+        if result is not torch.float16 or are_finite(out):  # A float16 sum may overflow.
+            return out
     if result is torch.float64:
         x = x.double()
     out = unrounded_logsumexp(x, dims, keepdim)
@@ -94,6 +97,19 @@ def unrounded_logsumexp(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tens
         kept = fusible.logsumexp(x.float(), dims)
         return kept if keepdim else kept.squeeze(dims)
     return definition.logsumexp(x, dims, keepdim)
+
+
+def logsumexp_with_residual(
+    x: Tensor, dims: tuple[int, ...], keepdim: bool
+) -> tuple[Tensor, Tensor]:
+    """`unrounded_logsumexp`, and what even that has rounded away, which carries no gradient."""
+    if x.ndim and has_kernels(x):
+        out, residual = _training(x, dims, keepdim)
+    else:
+        out = unrounded_logsumexp(x, dims, keepdim)
+        below = x.detach() - out.detach().view(reduced_shape(x.shape, dims, keepdim=True))
+        residual = below.logsumexp(dims, keepdim)
+    return out, residual.where(out.isfinite(), 0)
 
 
 def _with_gradient(x: Tensor, dims: tuple[int, ...], keepdim: bool) -> Tensor:

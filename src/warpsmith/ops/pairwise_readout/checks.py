@@ -29,6 +29,11 @@ def check_readout(
     check_rank("w1", w1, 2, "(H, 2·D + P)")
     graphs, count, dim = nodes.shape
     pair_dim, hidden = pair_feats.shape[3], w1.shape[0]
+    if not pair_dim and w1.shape[1] > 2 * dim:
+        raise ValueError(
+            f"w1 must have shape (H, 2·D) = {(hidden, 2 * dim)} where there are no pair_feats, not "
+            f"{tuple(w1.shape)}: pass pair_feats of {w1.shape[1] - 2 * dim} features"
+        )
     dtypes = KERNEL_DTYPES if autocast else (nodes.dtype,)
     for name, tensor, shape, symbols in (
         ("pair_feats", pair_feats, (graphs, count, count, pair_dim), "(B, N, N, P)"),

@@ -70,6 +70,8 @@ def checked_labels(name: str, labels: Tensor, like_name: str, like: Tensor) -> T
     check_device(name, labels, like_name, like)
     if labels.shape != (shape := like.shape[:-1]):
         check_shape(name, labels, tuple(shape), f"(one for each token of {like_name})")
+    if (mesh := getattr(like, "device_mesh", None)) and not hasattr(labels, "device_mesh"):
+        labels = like.from_local(labels, mesh)  # type: ignore[attr-defined]  # As `loss_parallel`.
     return labels if labels.dtype in _INTEGERS[:2] else labels.long()
 
 
@@ -112,12 +114,14 @@ def check_layer(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> None:
     check_floating("hidden", hidden)
     if hidden.ndim == 0:
         raise ValueError("hidden must have shape (..., H), not ()")
-    classes = max(weight.shape[0], 1) if weight.ndim else 1
-    for name, tensor, shape, symbols in (
-        ("weight", weight, (classes, hidden.shape[-1]), "(V, H)"),
-        ("bias", bias, (classes,), "(V,)"),
-    ):
+    if weight.shape[1:] != hidden.shape[-1:] or not weight.shape[0]:
+        raise ValueError(
+            f"weight must have shape (V, H) = (at least 1, {hidden.shape[-1]}), "
+            f"not {tuple(weight.shape)}"
+        )
+    for name, tensor in (("weight", weight), ("bias", bias)):
         if tensor is not None:
             check_dtype(name, tensor, (hidden.dtype,), ", like hidden")
             check_device(name, tensor, "hidden", hidden)
-            check_shape(name, tensor, shape, symbols)
+    if bias is not None:
+        check_shape("bias", bias, (weight.shape[0],), "(V,)")

@@ -90,8 +90,8 @@ def _of_finite_rows(logits: Tensor, labels: Tensor, options: Options) -> Statist
         shifted = shifted.div_(options.temperature)
     weights = shifted.exp()
     total = weights.sum(-1)
-    moment = (weights * shifted).sum(-1)
-    if not are_finite(moment):
+    # A mask of the lowest float leaves the moment finite, but can make its gradient overflow.
+    if is_differentiated(shifted) or not are_finite(moment := (weights * shifted).sum(-1)):
         moment = (weights * shifted.clamp_min(_VANISHES)).sum(-1)
     log_sum, picked = total.log(), shifted.gather(-1, index.unsqueeze(-1)).squeeze(-1)
     logsumexp = log_sum.add(top, alpha=1 / options.temperature)

@@ -35,8 +35,8 @@ def token_log_probs(
     if not has_kernels(logits):
         return TokenLogProbs(*definition.token_log_probs(logits, labels, options)[:3])
     if annealed.varies(options.temperature):
-        return TokenLogProbs(*annealed.token_log_probs(logits, labels, *options[:3])[:3])
-    return TokenLogProbs(*passes.token_log_probs(logits, labels, *options[:4])[:3])
+        return _writable(*annealed.token_log_probs(logits, labels, *options[:3])[:3])
+    return _writable(*passes.token_log_probs(logits, labels, *options[:4])[:3])
 
 
 def cross_entropy(
@@ -125,7 +125,12 @@ def linear_token_log_probs(
     in_chunks = annealed.in_chunks if annealed.varies(options.temperature) else linear.in_chunks
     route = in_chunks if takes_operators(weight) else linear.whole
     results = route(rows, weight, bias, labels.reshape(-1), *options[:3])
-    return TokenLogProbs(*[result.view(labels.shape) for result in results[:3]])
+    return _writable(*[result.view(labels.shape) for result in results[:3]])
+
+
+def _writable(log_prob: Tensor, entropy: Tensor, logsumexp: Tensor) -> TokenLogProbs:
+    """The backward pass reads the entropy, so `entropy *= mask` must get a copy."""
+    return TokenLogProbs(log_prob, entropy.clone() if entropy.requires_grad else entropy, logsumexp)
 
 
 def _is_one_chunk(labels: Tensor, weight: Tensor) -> bool:
