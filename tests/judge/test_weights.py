@@ -230,5 +230,24 @@ def test_a_weight_that_the_solution_cannot_have_got_is_named(judged):
 
 def test_constants_that_may_be_mixed_up_get_a_warning(judged):
     reference = TWO_NORMS, "x * self.b(self.a(x))"
-    verdict = judged(reference, (OTHER_ORDER, "x * self.second(self.second(x))"))
+    verdict = judged(reference, (OTHER_ORDER, "x * self.second(self.first(x))"))
     assert "or mixes them up" in verdict.warnings[0].message
+
+
+@pytest.mark.parametrize(
+    "solution",
+    [
+        (OTHER_ORDER, "x * self.second(self.second(x))"),
+        (OTHER_ORDER, "x * self.first(self.first(x))"),
+        ("self.a = nn.LayerNorm(32)", "x * self.a(self.a(x))"),
+    ],
+)
+def test_one_norm_does_not_pass_for_two(judged, solution):
+    verdict = judged((TWO_NORMS, "x * self.b(self.a(x))"), solution)
+    assert verdict.status == "fragile", verdict.message
+
+
+def test_a_norm_that_the_reference_does_not_use_may_be_left_out(judged):
+    reference = TWO_NORMS, "x * self.b(x)"
+    verdict = judged(reference, ("self.norm = nn.LayerNorm(32)", "x * self.norm(x)"))
+    assert verdict.status == "pass", verdict.message

@@ -122,8 +122,10 @@ class _Reference(Reference):
         self._case = case
         super().__init__(job, device, seed)
 
-    def construct(self, *, vary: bool, any_order: bool = False) -> None:
-        constants = ConstantWeights(self.seed, None if vary else (), any_order=any_order)
+    def construct(self, *, vary: bool, any_order: bool = False, apart: int | None = None) -> None:
+        constants = ConstantWeights(
+            self.seed, None if vary else (), any_order=any_order, apart=apart
+        )
         self.model = constants.vary(_copy(self._case.reference))
         self.constants, self.varied_weights = constants.constants, constants.starts_in(self.model)
 
@@ -169,7 +171,11 @@ class _Worker(Worker):
         return self.construct(seed, ())
 
     def construct(
-        self, seed: int, only: Collection[Constant] | None, any_order: bool = False
+        self,
+        seed: int,
+        only: Collection[Constant] | None,
+        any_order: bool = False,
+        apart: int | None = None,
     ) -> list[Constant]:
         """The varied weights come from the reference, by name."""
         self._model = _copy(self._case.candidate)

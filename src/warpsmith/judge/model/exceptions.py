@@ -88,6 +88,8 @@ def explain(error: BaseException, source: Source, otherwise: Status, on_gpu: boo
         status, lead = Status.UNAVAILABLE, cause
     elif not on_gpu and _NO_GPU.search(_text(error)):
         status, lead = Status.UNAVAILABLE, "The solution needs a GPU, and this job has none"
+        if "0 active drivers" in _text(error):
+            lead += " (TRITON_INTERPRET=1 runs Triton's kernels on a CPU)"
     elif is_out_of_memory(error):
         status, lead = Status.OUT_OF_MEMORY, "The solution ran out of memory"
     elif any(kind.__name__ in _BUILD_ERRORS for kind in type(error).__mro__):

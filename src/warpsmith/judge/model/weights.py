@@ -69,13 +69,19 @@ class ConstantWeights(TorchFunctionMode):
     """Varies the trainable parameters and the running statistics that are made as constants."""
 
     def __init__(
-        self, seed: int, only: Collection[Constant] | None = None, *, any_order: bool = False
+        self,
+        seed: int,
+        only: Collection[Constant] | None = None,
+        *,
+        any_order: bool = False,
+        apart: int | None = None,
     ) -> None:
-        """With `any_order`, the values do not depend on the order in which the weights are made."""
+        """With `any_order`, the values do not depend on the order in which the weights are made,
+        but for the weight that `apart` others like it came before."""
         super().__init__()
         self._seed = seed
         self._only = only
-        self._any_order = any_order
+        self._any_order, self._apart = any_order, apart
         self._empty: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._trained: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = (
             weakref.WeakKeyDictionary()
@@ -154,7 +160,8 @@ class ConstantWeights(TorchFunctionMode):
         constant, trained = (values.numel(), value), self._trained[values.untyped_storage()]
         if self._only is None or constant in self._only:
             others = self._varied[constant]
-            number = 0 if self._any_order else sum(v.trained == trained and v.lasts for v in others)
+            before = sum(v.trained == trained and v.lasts for v in others)
+            number = int(before == self._apart) if self._any_order else before
             values.copy_(_uneven(values.shape, value, (self._seed, trained, number)))
             others.append(_Varied(tensor, first_in(values), trained))
 

@@ -60,7 +60,7 @@ def profile(
         if profiler == Profiler.NCU:
             message = f"ncu can't run here: {error}. Use --profiler pytorch."
             return dataclasses.replace(report, status=Status.UNAVAILABLE, message=message)
-        return dataclasses.replace(report, notes=(f"There are only times, since {error}.",))
+        return dataclasses.replace(report, notes=(f"There are no counters, since {error}.",))
     report = with_launches(verdict, launches, gpu)
     kernels = tuple(
         dataclasses.replace(kernel, lines=costly_lines(kernel.name, samples, job.solution))

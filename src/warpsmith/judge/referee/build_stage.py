@@ -1,6 +1,7 @@
 """The first stage: both models are made, and the solution's gets the reference's weights."""
 
 import dataclasses
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -17,6 +18,7 @@ from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.verdict import Failure, Status
 
 VARIED_WEIGHTS = "other values in constant weights"
+_MOST_SET_APART = 8  # Each makes both models again.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -31,6 +33,8 @@ class Pairing:
     """Copy none: the solution made them from the same seed, and may have folded them in place."""
     any_order: bool = False
     """Give all constant weights of one size the same values."""
+    apart: tuple[int | None, int | None] = (None, None)
+    """But not the reference's or the solution's weight of this number among those of one size."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -82,6 +86,8 @@ class BuildStage:
         self._reference = reference
         self._worker = worker
         self._differences = Differences()
+        self._varies_its_own = False
+        """Whether the solution makes any constant weight like one of the reference's."""
         self._tables: list[str] = []
         """These are part of the model's definition, so the solution must make them itself."""
 
@@ -105,6 +111,9 @@ class BuildStage:
             c not in map(list, reference.constants) for c in varied
         ):
             worker("construct", seed=reference.seed, only=reference.constants)
+        self._varies_its_own = isinstance(varied, list) and any(
+            list(constant) in varied for constant in reference.constants
+        )
         builds = self.list_builds()
         if context.job.stage is Stage.BUILD:
             return
@@ -134,6 +143,8 @@ class BuildStage:
         notes, differences = self._context.findings.notes, self._differences
         varied, closest = list(self._reference.varied_weights), Pairing()
         for pairing in differences.other_pairings():
+            if pairing.any_order and self._leaves_one_out(pairing, check):
+                continue
             if not (other := self._mismatch_with(pairing, check, vary=bool(varied))):
                 notes += differences.notes(pairing)
                 self._context.findings.warnings += differences.warnings(pairing)
@@ -164,13 +175,33 @@ class BuildStage:
             )
         raise failure
 
+    def _leaves_one_out(self, pairing: Pairing, check: Callable[[], None]) -> bool:
+        """Whether the solution's output depends on fewer weights of one size than the reference's.
+        With the same values in all, it would pass on one norm's weights in place of two."""
+        starts = self._reference.varied_weights
+        kinds = {
+            tensor.data_ptr(): (tensor.numel(), starts[name], tensor.requires_grad)
+            for name, tensor in weights(self._reference.model).items()
+            if name in starts
+        }
+        alike = max(Counter(kinds.values()).values(), default=0) if self._varies_its_own else 0
+        numbers = range(min(alike, _MOST_SET_APART))
+
+        def ignores(*apart: Any) -> bool:
+            changed = dataclasses.replace(pairing, apart=apart)
+            return not self._mismatch_with(changed, check, vary=True)
+
+        ignored = sum(ignores(None, number) for number in numbers)
+        return ignored > 0 and ignored > sum(ignores(number, None) for number in numbers)
+
     def _mismatch_with(
         self, pairing: Pairing, check: Callable[[], None], *, vary: bool
     ) -> Failure | None:
         """Makes both models again, and then the check."""
         reference, worker, any_order = self._reference, self._worker, pairing.any_order
-        reference.construct(vary=vary, any_order=any_order)
-        worker("construct", seed=reference.seed, only=reference.constants, any_order=any_order)
+        reference.construct(vary=vary, any_order=any_order, apart=pairing.apart[0])
+        order = {"any_order": any_order, "apart": pairing.apart[1]}
+        worker("construct", seed=reference.seed, only=reference.constants, **order)
         self._give_weights(pairing)
         reference.place()
         worker("place")
@@ -180,6 +211,7 @@ class BuildStage:
         theirs = weights(self._reference.model)
         if not theirs or not self._context.job.options.strict:
             return Differences()
+        apart = [] if pairing.apart == (None, None) else self._reference.varied_weights
         shared = SharedTensors(torch.device("cpu"))
         shared.put({name: tensor.detach() for name, tensor in theirs.items()})
         report = self._worker(
@@ -188,7 +220,7 @@ class BuildStage:
             handle=shared.region.handle,
             layout=shared.layout,
             starts=self._reference.varied_weights,
-            withheld=list(theirs) if pairing.keep_own else self._tables,
+            withheld=list(theirs) if pairing.keep_own else [*self._tables, *apart],
             by_shape=pairing.by_shape,
             in_order=pairing.in_order,
         )
@@ -222,14 +254,15 @@ def _wrong(failure: Failure) -> int:
 
 def _needs_constants(failure: Failure, names: str) -> Failure:
     assert failure.mismatch
-    fault = failure.diagnostics[0]
     message = (
         f"Right with the constants that the weights start as, but wrong with other values in "
         f"{names}: {failure.message.partition(': ')[2]}"
     )
     hint = "Training changes these weights, so hold each under the reference's name, and use it."
     mismatch = dataclasses.replace(failure.mismatch, inputs=VARIED_WEIGHTS)
-    return Failure(Status.FRAGILE, message, [dataclasses.replace(fault, hint=hint)], mismatch)
+    cause = "A weight that starts as a constant is ignored, or taken for another."
+    fault = dataclasses.replace(failure.diagnostics[0], message=cause, hint=hint)
+    return Failure(Status.FRAGILE, message, [fault], mismatch)
 
 
 def _texts(names: list[object]) -> list[str]:

@@ -121,11 +121,11 @@ class Reference:
             self.has_inexact_default = torch.backends.cudnn.allow_tf32
             torch.backends.cudnn.allow_tf32 = False
 
-    def construct(self, *, vary: bool, any_order: bool = False) -> None:
+    def construct(self, *, vary: bool, any_order: bool = False, apart: int | None = None) -> None:
         """With `vary`, the weights that start as constants get other values."""
         self.model = self._before_call = None
         with self.problem_code("fails in Model.__init__"):
-            constants = ConstantWeights(self.seed, any_order=any_order)
+            constants = ConstantWeights(self.seed, any_order=any_order, apart=apart)
             self.model = self._make(self.seed, constants if vary else None)
             self.constants = constants.constants
             self.varied_weights = constants.starts_in(self.model)

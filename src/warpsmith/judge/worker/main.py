@@ -109,13 +109,18 @@ class Worker:
         return self.construct(seed, None if vary else ())
 
     def construct(
-        self, seed: int, only: Collection[Constant] | None, any_order: bool = False
+        self,
+        seed: int,
+        only: Collection[Constant] | None,
+        any_order: bool = False,
+        apart: int | None = None,
     ) -> list[Constant]:
         """Returns the constant weights that were varied: all that there are, or `only` these."""
         dtype = loading.forced_dtype(self._job.options)
         arguments = loading.cast(self._arguments, dtype, self._device)
         make = functools.partial(loading.construct, self._model_class, arguments, seed)
-        self._model, constants = None, ConstantWeights(seed, only, any_order=any_order)
+        self._model = None
+        constants = ConstantWeights(seed, only, any_order=any_order, apart=apart)
         try:
             self._model = constants.vary_in(make) if only is None or only else make()
         except TypeError:

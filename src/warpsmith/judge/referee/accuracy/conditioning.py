@@ -140,7 +140,7 @@ class ReferenceAccuracy:
             return None
         if self._float64 is None and self._float64_works:
             if self._bytes > _SMALL_BYTES and not decisive:
-                self._base_only("The problem is too large to run in float64 without need")
+                self._base_only("The float64 run was skipped for the problem's size")
                 return None
             if self._device.type == "cpu" and 8 * self._bytes > available_memory():
                 self._base_only("The problem does not fit in float64")

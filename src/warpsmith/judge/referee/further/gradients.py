@@ -63,8 +63,9 @@ class Gradients:
                     "torch.autograd.Function, and a weight needs the reference's name."
                 )
                 raise Failure(Status.FRAGILE, message)
+            renamed = ", unless that weight has another name" * absent[0].startswith("self.")
             self._findings.warnings.append(
-                f"The solution {fault}, so it can't be trained as the reference is."
+                f"The solution {fault}, so it can't be trained as the reference is{renamed}."
             )
         if len(report["absent"]) < len(watch.input_gradients) + len(watch.weight_gradients):
             self._at_other_values(watch)
