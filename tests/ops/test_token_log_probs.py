@@ -284,6 +284,17 @@ def test_linear_with_whole_chunks_masked(device):
 
 
 @everywhere
+@pytest.mark.usefixtures("small_chunks")
+def test_linear_with_an_infinite_logit(device):
+    inputs = layer(F32, device) | {"bias": torch.zeros(1003, device=device)}
+    inputs["bias"][500] = math.inf
+    logits = torch.nn.functional.linear(inputs["hidden"], inputs["weight"], inputs["bias"])
+    whole = ws.token_log_probs(logits, inputs["labels"])
+    assert whole.logsumexp.isposinf().any()
+    torch.testing.assert_close(ws.linear_token_log_probs(**inputs), whole, equal_nan=True)
+
+
+@everywhere
 def test_linear_under_autocast(device):
     inputs, autocast = layer(F32, device), torch.autocast(device, BF16)
     ours, eager = (

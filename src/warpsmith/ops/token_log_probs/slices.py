@@ -27,12 +27,12 @@ def reduce_slice(logits: Tensor, labels: Tensor, options: Options) -> Tensor:
         own = Statistics(*passes.token_log_probs(logits, labels, *options[:4]))
     else:
         own = definition.token_log_probs(logits, labels, options)
-    return torch.stack((own.log_prob, own.entropy, own.top, own.log_sum, holds_label))
+    return torch.stack((*own, holds_label))
 
 
 def merge(slices: Tensor, labels: Tensor, options: Options) -> tuple[Statistics, Tensor]:
     """From the stacked results of `reduce_slice`. Also marks labels in no slice or in several."""
-    log_probs, entropies, tops, log_sums, holds_label = slices.unbind(1)
+    log_probs, entropies, logsumexps, tops, log_sums, holds_label = slices.unbind(1)
     ignored = labels == options.ignore_index
     outside = (holds_label.sum(0) != 1) & ~ignored
     top = tops.amax(0)
@@ -47,7 +47,7 @@ def merge(slices: Tensor, labels: Tensor, options: Options) -> tuple[Statistics,
     results = (
         log_probs.masked_fill(holds_label == 0, 0).sum(0).masked_fill(outside, math.nan),
         entropies.sum(0),
-        top / options.temperature + log_sum,
+        logsumexps.logsumexp(0).masked_fill(outside, math.nan),
         top,
         log_sum,
     )
