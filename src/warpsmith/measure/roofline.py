@@ -28,13 +28,14 @@ class Roofline:
 
 def measure_roofline(device: torch.device) -> Roofline:
     """Measures the roofline of a CUDA device, in about a second."""
+    first_copy = copy_bandwidth(device)  # Now and then it is a seventh too slow, so there are two.
     return Roofline(
-        copy_gbps=copy_bandwidth(device),
         fma_tflops=nominal_fma_rate(device),
         fp32_tflops=matmul_rate(device, torch.float32),
         tf32_tflops=matmul_rate(device, torch.float32, tf32=True),
         fp16_tflops=matmul_rate(device, torch.float16),
         bf16_tflops=matmul_rate(device, torch.bfloat16),
+        copy_gbps=max(first_copy, copy_bandwidth(device)),
     )
 
 
