@@ -172,6 +172,8 @@ def test_an_errand_that_fails_says_why(judge, function, argument, complaint):
         (launch(Counters(bank_conflict_share=0.9, shared_share=0.8)), 0.1, "bank conflicts"),
         (launch(Counters(pipe_shares={"float64": 0.9})), 0.1, "arithmetic"),
         (launch(Counters(l1_share=0.9)), 0.1, "cache bandwidth"),
+        (launch(Counters(l2_share=0.8, dram_share=0.1)), 0.1, "cache bandwidth"),
+        (launch(Counters(l2_share=0.7, dram_share=0.6, stalls={"barriers": 9})), 0.6, "latency"),
         (launch(Counters(active_lanes=3)), 0.1, "divergence"),
         (launch(Counters(stalls={"barriers": 9})), 0.1, "latency"),
         (launch(blocks=8), 0.1, "too few blocks"),

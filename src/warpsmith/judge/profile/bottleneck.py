@@ -130,8 +130,10 @@ def _saturation(counters: Counters) -> Iterator[Bottleneck]:
     units += [
         (counters.issue_share, "arithmetic", "The schedulers are", "Run fewer instructions."),
         (counters.l1_share, "cache bandwidth", "L1 and shared memory are", reuse),
-        (counters.l2_share, "cache bandwidth", "The L2 cache is", "Reuse data in shared memory."),
     ]
+    if counters.l2_share > 1.5 * counters.dram_share:  # Or else the data only passes through it.
+        hint = "Reuse data in shared memory."
+        units.append((counters.l2_share, "cache bandwidth", "The L2 cache is", hint))
     share, kind, unit, hint = max(units)
     if share >= _SATURATED:
         yield Bottleneck(kind, f"{unit} {share:.0%} busy. {hint}")
