@@ -191,21 +191,26 @@ def test_training_under_autocast_in_cuda_graphs():
 def test_a_language_model_trains_as_under_inductor():
     pytest.importorskip("transformers")
     tokens = torch.randint(150_000, (4, 256), device="cuda")
-    first = causal_model(128, 150_000, "cuda")
+    model = causal_model(128, 150_000, "cuda")
+    compiled = [torch.compile(model, backend=backend) for backend in ("inductor", ws.backend)]
+    optimizer, losses = torch.optim.SGD(model.parameters(), lr=1), []
 
-    def losses(backend):
-        model = torch.compile(copy.deepcopy(first), backend=backend)
-        optimizer, found = torch.optim.SGD(model.parameters(), lr=1), []
-        for _ in range(5):
-            with torch.autocast("cuda", torch.bfloat16):
-                loss = model(tokens, labels=tokens).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-            found.append(loss.item())
-        return found
+    def loss_and_gradient(function, narrow=True):
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16, enabled=narrow):
+            loss = function(tokens, labels=tokens).loss
+        loss.backward()
+        return loss.item(), torch.cat([weight.grad.flatten() for weight in model.parameters()])
 
-    ours, launches = count_launches(lambda: losses(ws.backend))
-    assert launches >= len(ours)
-    assert ours[-1] < ours[0] - 0.1
-    assert ours == pytest.approx(losses("inductor"), abs=2e-3)
+    # All take each step from the same weights, since two runs drift apart by their roundings.
+    for _ in range(5):
+        _, exact = loss_and_gradient(model, narrow=False)
+        their_loss, theirs = loss_and_gradient(compiled[0])
+        (loss, ours), launches = count_launches(lambda: loss_and_gradient(compiled[1]))
+        print(loss, their_loss, (ours - exact).norm(), (theirs - exact).norm(), exact.norm())
+        assert launches
+        assert loss == pytest.approx(their_loss, abs=5e-4)
+        assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
+        optimizer.step()
+        losses.append(loss)
+    assert losses[-1] < losses[0] - 0.1
