@@ -71,6 +71,8 @@ def test_it_takes(function, inputs, kernel, on_an_h100):
     [
         (lambda x: F.rms_norm(x, (4096,)), (65536, 4096), "as few bytes"),
         (lambda x: x / x.norm(), (16384, 65536), "as few bytes"),
+        (lambda x: x.softmax(1).flip(1), (65536, 4096), "as few bytes"),
+        (lambda x: x.flip(1).softmax(1), (16384, 65536), "as few bytes"),
         (lambda x: x.softmax(1).tan(), (65536, 4096), "it also fuses tan,"),
         (lambda x: x.cumsum(1).softmax(1), (16384, 65536), "it also fuses cumsum,"),
         (lambda x: x.argmax(1), (16384, 65536), "no region can express it"),
