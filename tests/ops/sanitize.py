@@ -45,6 +45,7 @@ REDUCTIONS = [
 # These get the plans of large inputs: through shared memory, and in a cooperative launch.
 STAGED_REDUCTIONS = [
     ((333, 9), 1, BF16, 1),
+    ((333, 19), 1, F16, 1),
     ((35, 257), 1, F16, 0),
     ((45, 1001), 0, BF16, 1),
     ((1031, 301), 0, F32, 0),

@@ -59,6 +59,8 @@ STAGED = [
     ((101, 8191), 1, sliced),
     ((9001, 100), 1, stepped),
     ((13, 70001), 0, contiguous),
+    ((25, 70001), 0, contiguous),
+    ((70001, 32), 1, misaligned),
     ((150, 9001), 0, misaligned),
     ((601, 2003), 0, contiguous),
     ((5003, 1001), 0, sliced),
@@ -162,7 +164,16 @@ def test_rows_that_are_shifted_into_vectors(device, shape, dtype):
 @each("layout", [contiguous, misaligned])
 @each_with_a_dtype(
     "shape",
-    [(2, 200003, 3), (13, 30011, 2), (4, 20011, 16), (7, 9001, 12), (15, 9001, 8), (3, 9001, 8)],
+    [
+        (2, 200003, 3),
+        (13, 30011, 2),
+        (4, 20011, 16),
+        (7, 9001, 12),
+        (15, 9001, 8),
+        (3, 9001, 8),
+        (3, 30011, 21),
+        (2, 30011, 24),
+    ],
 )
 def test_two_short_dimensions_that_lie_apart(device, layout, shape, dtype):
     check_logsumexp(layout(randn(shape, dtype, device)), (0, 2))

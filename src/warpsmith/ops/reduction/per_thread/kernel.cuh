@@ -83,17 +83,15 @@ __global__ void __launch_bounds__(kPerThreadBlock)
   }
 
   UNROLL for (int k = 0; k < kLines; ++k) {
-    if (first + k * kPerThreadBlock >= lines) continue;
     if constexpr (kReduces) {
       typename Op::State state = {};
       Op::add(state, [&](auto visit) { held[k].each(visit); }, line(k));
-      if constexpr (kApplies) {
-        factors[k][0] = Op::finish(state, line(k));
-        write_results(line(k), factors[k]);
-      } else {
-        conclude(line(k), state);
-      }
+      factors[k][0] = Op::finish(state, line(k));
     }
+    // Only the stores wait for this test, so that the arithmetic of a thread's lines overlaps.
+    if (first + k * kPerThreadBlock >= lines) continue;
+    if constexpr (kReduces && !kApplies && kOutputs<Op>) stored_factor(line(k)) = factors[k][0];
+    if constexpr (kReduces) write_results(line(k), factors[k]);
     if constexpr (kApplies) held[k].store(factors[k][0], line(k));
   }
 }

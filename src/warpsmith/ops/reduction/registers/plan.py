@@ -14,6 +14,7 @@ RESIDENT_VECS = 16  # 64 registers of data, over all inputs.
 # A block's tiles are bounded to shorten the last wave, and a thread's chain of float additions.
 MOST_ROW_TILES = 8
 MOST_COLUMN_TILES = 64  # Each split of a column leaves a state for every line of the block.
+FLOAT_COLUMN_BLOCKS_PER_SM = 20  # Whole waves, whether an SM holds four blocks or five.
 HEAVY_BLOCKS_PER_SM = 3  # With so many rows, merging split ones costs more than it gains.
 ELEMENT_COLUMNS = 128  # In a block, so that few of its sectors are shared with a neighbour.
 
@@ -33,6 +34,8 @@ def plan_reduce(gpu: Gpu, lines: Lines) -> Plan:
     tiles, splits = tiling.splits, 1
     if tiles > 4:  # A second launch costs about what a few tiles do.
         per_sm = HEAVY_BLOCKS_PER_SM if _is_long_and_heavy(lines) else BLOCKS_PER_SM
+        if not lines.rows and lines.itemsize == 4:
+            per_sm = FLOAT_COLUMN_BLOCKS_PER_SM
         wanted = ceil_div(per_sm * gpu.sms, ceil_div(lines.groups, tiling.block_lines))
         most = MOST_ROW_TILES if lines.rows else MOST_COLUMN_TILES
         splits = ceil_div(tiles, clamp(ceil_div(tiles, wanted), 2, most))

@@ -65,23 +65,24 @@ __global__ void __maxnreg__(48) staged(const LineTensors<Op> tensors, const Stag
   tile.await_load();
   const int end =
       tile.lines() + (kLength ? 0 : Tile::block_line());  // All threads take part in sums.
-  _Pragma("unroll (kLength ? 2 : 1)") for (int line = Tile::block_line(); line < end;
-                                           line += Tile::block_lines()) {
+  constexpr int kLinesAtOnce = kLength && kLength <= Tile::kBatch ? 2 : 1;
+  _Pragma("unroll kLinesAtOnce") for (int line = Tile::block_line(); line < end;
+                                      line += Tile::block_lines()) {
     const bool live = kLength || line < tile.lines();
     if constexpr (kReduces) {
       if (live) tile.add_to(state, line);
       const auto sum = sum_line<kApplies, Tile>(state, shape.states_start);
       state = {};
       if (!live) continue;
-      const Line<Op> whole = tile.line_at(line);
       if constexpr (kApplies) {
+        const Line<Op> whole = tile.line_at(line);
         const typename Op::Factor factor[] = {Op::finish(sum, whole)};
         if (Tile::line_thread() == 0) write_results(whole, factor);
         tile.apply(factor[0], line);
       } else if (Tile::line_thread() == 0 && (kLength || shape.splits == 1)) {
-        conclude(whole, sum);
+        conclude(tile.line_at(line), sum);
       } else if (Tile::line_thread() == 0) {
-        partial_states(tensors, shape.lines)[split * shape.lines + whole.number] = sum;
+        partial_states(tensors, shape.lines)[split * shape.lines + tile.line_at(line).number] = sum;
       }
     } else {
       const auto factor = next_factor;

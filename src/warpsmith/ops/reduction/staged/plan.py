@@ -13,7 +13,8 @@ SMALL_BLOCK = 128
 RUN_BYTES = 512  # The memory serves shorter runs more slowly.
 LEAST_RUN_BYTES = 128
 WHOLE_ROW_BYTES = 4 << 10
-LONGEST_UNROLLED = 16
+LONGEST_UNROLLED = 32
+LONGEST_UNROLLED_OF_SEVERAL = 18  # Longer lines of several inputs make the kernel spill.
 MOST_TILES = 16  # Bounds a thread's chain of float additions.
 
 
@@ -84,7 +85,8 @@ def _launch(gpu: Gpu, tile: StagedTile, reduces: bool, applies: bool, tiles: int
     small = whole_lines and (many_waves or a_line_each) and tile.bytes <= 1.25 * TILE_BYTES
     block = SMALL_BLOCK if small else BLOCK if tile.bytes <= 2 * TILE_BYTES else LARGEST_BLOCK
     threads = tile.threads(block)
-    unrolled = whole_lines and threads.line_threads == 1 and tile.size[ALONG] <= LONGEST_UNROLLED
+    longest = LONGEST_UNROLLED if tile.lines.inputs == 1 else LONGEST_UNROLLED_OF_SEVERAL
+    unrolled = whole_lines and threads.line_threads == 1 and tile.size[ALONG] <= longest
     options = (tile.size[ALONG] * unrolled, tile.size[LAYERS] > 1, reduces, applies)
     blocks = tile.panels * ceil_div(tile.counts[ALONG], tiles)
     return tile.launch("staged", *options, blocks=blocks, threads=threads, tiles=tiles)

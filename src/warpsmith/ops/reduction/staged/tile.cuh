@@ -169,6 +169,7 @@ class StagedTile {
 
  public:
   static constexpr bool kRows = kThreadsAlong;
+  static constexpr int kBatch = 16;  // More elements at once would not fit in the registers.
 
   __device__ static int line_thread() { return kLength ? 0 : kRows ? threadIdx.x : threadIdx.y; }
   __device__ static int line_threads() { return kLength ? 1 : kRows ? blockDim.x : blockDim.y; }
@@ -186,10 +187,9 @@ class StagedTile {
   __device__ Line<Op> line_at(int line) const {
     const auto [inner, outer] = locate(line);
     const auto& [across, along, down, layers] = shape_.axes;
-    const Places<Op> corner = box_.at.moved(along.stride, -box_.first[kAlong]);
     const i64 number = (box_.first[kOuter] + outer) * across.size + box_.first[kInner] + inner;
     return {tensors_, along, shape_.scalars,
-            corner.moved(across.stride, inner).moved(down.stride, outer), number};
+            box_.first_line.moved(across.stride, inner).moved(down.stride, outer), number};
   }
 
   __device__ void start_loading() const {
@@ -244,7 +244,7 @@ class StagedTile {
   }
 
   struct Box {
-    Places<Op> at = {};
+    Places<Op> first_line = {}, at;  // where that line starts, and where the box does
     i64 first[kAxes];
     int extent[kAxes];
 
@@ -253,17 +253,21 @@ class StagedTile {
         const auto& [size, stride] = shape.axes[a];
         first[a] = i64(index[a]) * u32(shape.box[a] - (a == kInner ? shape.overlap : 0));
         extent[a] = min(shape.box[a], size - first[a]);
-        at = at.moved(stride, first[a]);
+        if (a != kAlong) first_line = first_line.moved(stride, first[a]);
       }
+      at = first_line.moved(shape.axes[kAlong].stride, first[kAlong]);
     }
   };
 
   // Steps through a thread's elements of one line.
   struct Cursor {
-    u32 first, step, swizzle;  // in bytes
+    char* first;
+    u32 step, swizzle;  // in bytes
 
     __device__ T& at(int i) const {
-      return *reinterpret_cast<T*>(ptx::shared_memory<char>() + (first + i * step ^ swizzle));
+      char* const start = ptx::shared_memory<char>();
+      char* const place = first + i * step;
+      return *reinterpret_cast<T*>(kLayered ? start + (u32(place - start) ^ swizzle) : place);
     }
     __device__ void advance(int count) { first += count * step; }
   };
@@ -314,7 +318,8 @@ class StagedTile {
     const auto pitch = [&](int axis) { return int(runs.staging.pitch[axis]); };
     const int first = runs.shared + inner * pitch(kInner) + outer * pitch(kOuter) +
                       layer * pitch(kLayers) + line_thread() * pitch(kAlong);
-    return {u32(first * sizeof(T)), u32(line_threads() * pitch(kAlong) * sizeof(T)),
+    return {ptx::shared_memory<char>() + u32(first * sizeof(T)),
+            u32(line_threads() * pitch(kAlong) * sizeof(T)),
             kLayered ? line / 2 & u32(shape_.swizzle) : 0};
   }
 
@@ -322,7 +327,8 @@ class StagedTile {
   template <class Batch>
   __device__ void in_batches(Batch batch) const {
     if constexpr (kLength) {
-      batch(Int<kLength>{});
+      UNROLL for (int i = 0; i < (kLength - 1) / kBatch; ++i) batch(Int<kBatch>{});
+      batch(Int<(kLength - 1) % kBatch + 1>{});
     } else {
       int left =
           shape_.line_threads.quotient(box_.extent[kAlong] - line_thread() + line_threads() - 1);
