@@ -56,6 +56,7 @@ def check(inputs, function=None):
 def all_tiled(monkeypatch):
     """Small mixtures take the tiled kernels, in several chunks."""
     monkeypatch.setattr(plan, "MOST_WARP_SUMS", 0)
+    monkeypatch.setattr(plan, "FEW_GAUSSIANS", 0)
     monkeypatch.setattr(tiled, "CHUNK_BYTES", 2**14)
 
 

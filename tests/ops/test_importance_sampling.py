@@ -34,6 +34,7 @@ SHAPES = [
     ((2051, 64), 32),
     ((300, 33), 5),
     ((513, 100), 2),
+    ((257, 411), 5),
     ((130, 257), 33),
     ((67, 600), 3),
     ((40, 600), 129),
@@ -247,6 +248,14 @@ def test_large_mixtures(device, check_one, shape, components, launched, monkeypa
     check_one(inputs)
     assert launched.count("moments") > launched.count("add_moments") == 1
     assert "backward" not in launched
+
+
+@on("cuda")
+def test_few_wide_gaussians_take_no_tiles_without_a_gradient(device, launched):
+    inputs = sampling_inputs((257, 411), 5, torch.float32, device)
+    ws.importance_sampling(*inputs.values())
+    assert "forward" in launched
+    assert "densities" not in launched
 
 
 @on("cuda")

@@ -47,7 +47,9 @@ MOST_WARP_SUMS = 12288  # With more, only half of the backward pass's warps fit 
 TILE_DIMS = 64  # With more, the tiled backward pass is faster from MOST_WIDE_TERMS of K·D on.
 MOST_WIDE_TERMS = 2000
 # With no backward pass to match, the fused kernel keeps larger mixtures if they have few dimensions
-# or a table that stays in the caches, and if the samples fill the GPU.
+# or a table that stays in the caches, and if the samples fill the GPU. With few Gaussians they need
+# not: a warp is through them before the tiled kernels' launches would be.
+FEW_GAUSSIANS = 16
 FEW_DIMS = 32
 MOST_CACHED_TERMS = 2**16
 LEAST_TILES_PER_SM = 8
@@ -127,7 +129,7 @@ class _Problem(Problem):
         batches, count, dim = self.sizes
         cached = dim <= FEW_DIMS or self.gaussians * dim <= MOST_CACHED_TERMS
         full = batches * (count // self.layout.tile) >= LEAST_TILES_PER_SM * gpu.sms
-        return self.chunks == 1 and cached and full
+        return self.chunks == 1 and cached and (full or self.gaussians <= FEW_GAUSSIANS)
 
     def has_few_samples(self, gpu: Gpu) -> bool:
         _, count, dim = self.sizes
