@@ -2,6 +2,7 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -130,6 +131,19 @@ def test_times_under_the_hardwares_floor(device):
     )
     assert measuring.check_floor(slow, slow, Sizes, device) is None
     assert measuring.check_floor(_measurement(0), _measurement(0), Sizes, device) is None
+
+
+@pytest.mark.parametrize(("single_us", "host_us"), [(49e3, 39e3), (54e3, 39e3), (6e5, 6e5)])
+def test_a_network_that_the_host_bounds_is_timed_in_bursts(single_us, host_us):
+    """Single calls are slower than bursts, so both models must be timed in the same way."""
+    single = {"wall_us": single_us, "host_us": [single_us], "round_trip_us": single_us}
+    calls = SimpleNamespace(
+        device=torch.device("cuda"),
+        bytes=1024,
+        single=lambda: single,
+        burst=lambda size: {"host_us": [39e3] * size},
+    )
+    assert measuring.time_host(calls, patient=False).warm_us == host_us
 
 
 def test_a_calls_span_covers_every_stream_but_the_judges():

@@ -22,7 +22,7 @@ _WARM_UP_CALLS = 2
 _BURST_CALLS = 16
 _BURST_US = 20_000
 _BURST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 26}
-_SLOW_CALL_US = 50_000  # Cold caches are no part of so long a call.
+_SLOW_CALL_US = {"cuda": 500_000, "cpu": 50_000}  # Bursts of longer calls would take too long.
 _COLD_START_US = 300  # How much of a burst may be put down to its first calls' cold caches.
 _WAKING_US = 30  # What the wait for an idle GPU costs by itself.
 _SLACK_US = 2000.0  # Less can't be told from the noise of the messages around a call.
@@ -55,7 +55,7 @@ def time_host(calls: TimedCalls, *, patient: bool) -> HostTimes:
 
     room = _BURST_BYTES[calls.device.type] // max(calls.bytes, 1)
     gpu_binds = on_gpu and wall.median_us > 2 * cold.median_us + _WAKING_US
-    if gpu_binds or not room or cold.median_us > _SLOW_CALL_US:
+    if gpu_binds or not room or cold.median_us > _SLOW_CALL_US[calls.device.type]:
         return HostTimes(wall, cold, cold.median_us, overhead, len(reports))
     size = max(2, min(_BURST_CALLS, room, int(_BURST_US / max(cold.median_us, 1))))
     bursts = _repeat(lambda: calls.burst(size), 3, 7, 12)
