@@ -135,7 +135,7 @@ def test_times_under_the_hardwares_floor(device):
 
 @pytest.mark.parametrize(("single_us", "host_us"), [(49e3, 39e3), (54e3, 39e3), (6e5, 6e5)])
 def test_a_network_that_the_host_bounds_is_timed_in_bursts(single_us, host_us):
-    """Single calls are slower than bursts, so both models must be timed in the same way."""
+    """Single calls are slower than bursts, so the limit between them lies past usual networks."""
     single = {"wall_us": single_us, "host_us": [single_us], "round_trip_us": single_us}
     calls = SimpleNamespace(
         device=torch.device("cuda"),
