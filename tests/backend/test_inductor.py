@@ -207,7 +207,6 @@ def test_a_language_model_trains_as_under_inductor():
         _, exact = loss_and_gradient(model, narrow=False)
         their_loss, theirs = loss_and_gradient(compiled[0])
         (loss, ours), launches = count_launches(lambda: loss_and_gradient(compiled[1]))
-        print(loss, their_loss, (ours - exact).norm(), (theirs - exact).norm(), exact.norm())
         assert launches
         assert loss == pytest.approx(their_loss, abs=5e-4)
         assert (ours - exact).norm() <= 1.5 * (theirs - exact).norm()
