@@ -1,6 +1,7 @@
 """The referee's side of timing: how many calls, and which times can't be true."""
 
 import dataclasses
+import itertools
 import math
 import statistics
 import time
@@ -19,11 +20,12 @@ from warpsmith.judge.verdict import Failure, Kernel, Measurement, Status
 from warpsmith.measure.timing import Timing
 
 _WARM_UP_CALLS = 2
-_BURST_CALLS = 16
+_BURST_CALLS = 32
 _BURST_US = 20_000
 _BURST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 26}
+_BURSTS_SECONDS = {"cuda": 1.5, "cpu": 0.3}  # A host's speed drifts, and this averages some of it.
 _SLOW_CALL_US = {"cuda": 500_000, "cpu": 50_000}  # Bursts of longer calls would take too long.
-_COLD_START_US = 300  # How much of a burst may be put down to its first calls' cold caches.
+_COLD_START_US = 1000  # How much of a burst's first call may be put down to cold caches.
 _WAKING_US = 30  # What the wait for an idle GPU costs by itself.
 _SLACK_US = 2000.0  # Less can't be told from the noise of the messages around a call.
 
@@ -33,7 +35,7 @@ class HostTimes:
     wall: Timing
     """Single calls from cold caches, until the GPU is idle."""
     warm: Timing
-    """For each burst, what one of its calls cost the host."""
+    """The host's time for each burst's median call."""
     warm_us: float
     overhead_us: float
     calls: int
@@ -58,17 +60,28 @@ def time_host(calls: TimedCalls, *, patient: bool) -> HostTimes:
     if gpu_binds or not room or cold.median_us > _SLOW_CALL_US[calls.device.type]:
         return HostTimes(wall, cold, cold.median_us, overhead, len(reports))
     size = max(2, min(_BURST_CALLS, room, int(_BURST_US / max(cold.median_us, 1))))
-    bursts = _repeat(lambda: calls.burst(size), 3, 7, 12)
-    warm = Timing(tuple(_per_call(_times(burst.get("host_us"))) for burst in bursts))
-    # Other work on the machine only ever adds to a burst. And no cache explains a larger gain.
-    warm_us = max(min(warm.samples_us), min(cold.samples_us) / 2 - _SLACK_US)
+    reports = _repeat(lambda: calls.burst(size), 3, 7, 48, _BURSTS_SECONDS[calls.device.type])
+    bursts = [_times(report.get("host_us")) for report in reports]
+    # No cache explains a larger gain over single calls.
+    warm_us = max(_per_call(bursts), min(cold.samples_us) / 2 - _SLACK_US)
+    warm = Timing(tuple(burst.median_us for burst in bursts))
     return HostTimes(wall, warm, warm_us, overhead, size * len(bursts))
 
 
-def _per_call(burst: Timing) -> float:
-    """Not the median alone, which would hide a call that is slow now and then."""
-    samples = burst.samples_us
-    return max(statistics.median_low(samples), (sum(samples) - _COLD_START_US) / len(samples))
+def _per_call(bursts: list[Timing]) -> float:
+    """The lower quartile of all calls: other work on the machine only adds to a call, and the
+    very quickest follow the processor's clock, which varies by a tenth.
+
+    That would hide a call that is slow now and then, so the quickest burst's mean is a floor.
+    """
+    samples = [burst.samples_us for burst in bursts]
+    ordered = sorted(itertools.chain(*samples))
+    usual = ordered[len(ordered) // 4]
+    means = (
+        statistics.fmean([max(first - _COLD_START_US, min(first, usual)), *rest])
+        for first, *rest in samples
+    )
+    return max(usual, min(means))
 
 
 def measure(calls: TimedCalls, host: HostTimes) -> Measurement:
@@ -176,12 +189,14 @@ def check_floor(
     return None
 
 
-def _repeat(step: Callable[[], Report], least: int, enough: int, most: int) -> list[Report]:
-    """`least` calls come what may, `enough` within 5 s, and `most` within 0.3 s."""
+def _repeat(
+    step: Callable[[], Report], least: int, enough: int, most: int, seconds: float = 0.3
+) -> list[Report]:
+    """`least` calls come what may, `enough` within 5 s, and `most` within `seconds`."""
     reports: list[Report] = []
     started = time.monotonic()
     while len(reports) < most:
-        allowed = math.inf if len(reports) < least else 5.0 if len(reports) < enough else 0.3
+        allowed = math.inf if len(reports) < least else 5.0 if len(reports) < enough else seconds
         if time.monotonic() - started > allowed:
             break
         reports.append(step())
