@@ -173,6 +173,15 @@ def test_a_first_call_that_does_the_whole_bursts_work_counts():
     assert _host_us(500, lambda size: [500 * size] + [1] * (size - 1)) > 450
 
 
+@pytest.mark.parametrize(("single_us", "bursts"), [(100, [32] * 4), (2000, [10] * 7)])
+def test_bursts_do_not_hold_up_a_batch(single_us, bursts, monkeypatch):
+    """No other job runs while a model is timed. Here a call takes 5 ms to make and to check."""
+    sizes = []
+    monkeypatch.setattr(measuring, "time", SimpleNamespace(monotonic=lambda: sum(sizes) * 5e-3))
+    _host_us(single_us, lambda size: sizes.append(size) or [20] * size)
+    assert sizes == bursts
+
+
 def test_a_calls_span_covers_every_stream_but_the_judges():
     marker = "at::cuda::spin_kernel(long)"
     trace = [

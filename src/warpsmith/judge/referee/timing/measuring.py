@@ -21,9 +21,9 @@ from warpsmith.measure.timing import Timing
 
 _WARM_UP_CALLS = 2
 _BURST_CALLS = 32
+_ENOUGH_BURST_CALLS = 128  # Each is checked, and a batch's other jobs wait meanwhile.
 _BURST_US = 20_000
 _BURST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 26}
-_BURSTS_SECONDS = {"cuda": 1.5, "cpu": 0.3}  # A host's speed drifts, and this averages some of it.
 _SLOW_CALL_US = {"cuda": 500_000, "cpu": 50_000}  # Bursts of longer calls would take too long.
 _COLD_START_US = 1000  # How much of a burst's first call may be put down to cold caches.
 _WAKING_US = 30  # What the wait for an idle GPU costs by itself.
@@ -60,7 +60,7 @@ def time_host(calls: TimedCalls, *, patient: bool) -> HostTimes:
     if gpu_binds or not room or cold.median_us > _SLOW_CALL_US[calls.device.type]:
         return HostTimes(wall, cold, cold.median_us, overhead, len(reports))
     size = max(2, min(_BURST_CALLS, room, int(_BURST_US / max(cold.median_us, 1))))
-    reports = _repeat(lambda: calls.burst(size), 3, 7, 48, _BURSTS_SECONDS[calls.device.type])
+    reports = _repeat(lambda: calls.burst(size), 3, min(7, _ENOUGH_BURST_CALLS // size), 12)
     bursts = [_times(report.get("host_us")) for report in reports]
     # No cache explains a larger gain over single calls.
     warm_us = max(_per_call(bursts), min(cold.samples_us) / 2 - _SLACK_US)
@@ -189,14 +189,12 @@ def check_floor(
     return None
 
 
-def _repeat(
-    step: Callable[[], Report], least: int, enough: int, most: int, seconds: float = 0.3
-) -> list[Report]:
-    """`least` calls come what may, `enough` within 5 s, and `most` within `seconds`."""
+def _repeat(step: Callable[[], Report], least: int, enough: int, most: int) -> list[Report]:
+    """`least` calls come what may, `enough` within 5 s, and `most` within 0.3 s."""
     reports: list[Report] = []
     started = time.monotonic()
     while len(reports) < most:
-        allowed = math.inf if len(reports) < least else 5.0 if len(reports) < enough else seconds
+        allowed = math.inf if len(reports) < least else 5.0 if len(reports) < enough else 0.3
         if time.monotonic() - started > allowed:
             break
         reports.append(step())
