@@ -43,10 +43,9 @@ class Caller:
         self.channel.report(progress=progress)
 
     def hold(self, use: Use) -> None:
-        """Waits until the GPU is free for this use. Checks share a CPU with no lock at all."""
+        """Waits until the device is free for this use. All of a machine's cores count as one."""
         if use != self.use:
-            unlocked = use == "checking" and self.gpu == "cpu"
-            self.channel.report(gpu=self.gpu, use="none" if unlocked else use)
+            self.channel.report(gpu=self.gpu, use=use)
             self.channel.next_order()
             self.use = use
 
