@@ -224,6 +224,17 @@ def test_a_backward_pass_may_refuse_a_strided_gradient_but_not_by_a_slip(judged)
 
 
 @slow
+@pytest.mark.parametrize(
+    ("backward", "warns"), [("2 * g", False), ("g.mul_(2)", True), ("g.data.mul_(2)", True)]
+)
+def test_a_backward_pass_that_writes_to_its_gradient_gets_a_warning(judged, backward, warns):
+    step = BACKWARD.format(forward="2 * x", backward=backward)
+    verdict = judged(("", "2 * x"), ("", "Step.apply(x)"), top=step, also="gradients")
+    assert verdict.passed, verdict.message
+    assert ["writes to the gradient" in w.message for w in verdict.warnings] == [True] * warns
+
+
+@slow
 @pytest.mark.parametrize(("size", "status"), [("y", "pass"), ("y.abs()", "fragile")])
 def test_gradients_are_checked_within_the_references_domain(check, device, size, status):
     solution = f"2 * x.sqrt().log() + y.detach() ** 2 + 2 * {size}.detach() * (y - y.detach())"

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_flatten, tree_leaves_with_path
 
 from warpsmith.judge.model import weights
-from warpsmith.judge.model.outputs import Leaf, flatten, tensors
+from warpsmith.judge.model.outputs import Leaf, flatten, sample, tensors
 
 
 @dataclass(frozen=True)
@@ -88,6 +88,13 @@ class Call:
                 # A solution may hold a weight with other axes of size 1.
                 leaves |= flatten(tensor.squeeze() if path.startswith("self.") else tensor, path)
         return leaves
+
+    def overwrote_a_cotangent(self) -> bool:
+        """By their values, since a kernel's write leaves a tensor's version as it was."""
+        return any(
+            not torch.equal(sample(given), sample(self._cotangent(path, given)))
+            for path, given in self.cotangents.items()
+        )
 
     def _require_gradients(self) -> None:
         paths = [path for path, _ in inputs_by_path(self._inputs)]

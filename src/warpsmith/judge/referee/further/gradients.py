@@ -54,6 +54,11 @@ class Gradients:
         if report is None:
             self._findings.notes.append("Gradients were not tried: the reference gives none.")
             return False
+        if report.get("overwrites_cotangent"):
+            self._findings.warnings.append(
+                "The backward pass writes to the gradient that it is given. Autograd may give that "
+                "tensor to another branch too, as in a residual connection. Write to a new one."
+            )
         is_complete = watch == self.every
         if absent := self._excuse_labels(report["absent"]):
             fault = f"gives no {first_few(absent, 1)}"
