@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from warpsmith.ops.core.checks import check_shape, check_tensors
-from warpsmith.ops.edge_mlp.checks import AGGREGATIONS, check_choice, check_nodes
+from warpsmith.ops.edge_mlp.checks import AGGREGATIONS, Names, check_choice, check_nodes
 from warpsmith.ops.edge_mlp.definition import pass_messages
 from warpsmith.ops.edge_mlp.function import apply_layers, join_sides, list_edges
 from warpsmith.ops.edge_mlp.graph import Graph
@@ -37,6 +37,9 @@ __all__ = [
 ]
 
 _AFFINE = ("weight", "bias")
+_EDGE_CONV_NAMES = Names(
+    "x", "edge_index", "nn[0].weight", "nn[0].bias", "nn[2].weight", "nn[2].bias"
+)
 _READOUT_LAYERS: tuple[tuple[str, type[nn.Module]], ...] = (
     ("out_norm", nn.LayerNorm),
     ("fuse", nn.Sequential),
@@ -291,7 +294,7 @@ class EdgeConv(nn.Module):
         slope = float(activation.negative_slope) if name == "leaky_relu" else 0.0
         inputs = Inputs(x, None, weight, bias, *_read(second, _AFFINE))
         form = Form(name, slope, differences=True)
-        return apply_layers(inputs, edge_index, form, self.aggr, "edge_index")
+        return apply_layers(inputs, edge_index, form, self.aggr, _EDGE_CONV_NAMES)
 
     def extra_repr(self) -> str:
         odd = _odd_mlp_layer(self.nn)

@@ -151,6 +151,9 @@ def test_wrong_arguments_are_named(device):
         ws.nn.EdgeConv(mlp(), "mul")
     with pytest.raises(ValueError, match="nn takes 12 features, but x has 5"):
         ws.nn.EdgeConv(mlp())(torch.ones(3, 5, device=device), uniform(3, 3).to(device))
+    layer, x = ws.nn.EdgeConv(mlp()).to(device), torch.ones(3, DIM, device=device)
+    with pytest.raises(TypeError, match=r"nn\[0\]\.weight must be torch.float16 to go with x"):
+        layer(x.half(), uniform(3, 3).to(device))
 
 
 @pytest.mark.slow

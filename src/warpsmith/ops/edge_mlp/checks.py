@@ -1,6 +1,7 @@
 """What the edge MLP's arguments must be."""
 
 import operator
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +19,17 @@ from warpsmith.ops.core.checks import (
 MOST_INDICES = 2**31 - 2
 ACTIVATIONS = ("silu", "relu", "leaky_relu", "gelu", "gelu_tanh", "tanh")
 AGGREGATIONS = ("max", "sum", "add", "mean")
+
+
+class Names(NamedTuple):
+    """What errors call the arguments."""
+
+    nodes: str = "nodes"
+    edges: str = "edges"
+    w1: str = "w1"
+    b1: str = "b1"
+    w2: str = "w2"
+    b2: str = "b2"
 
 
 def check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
@@ -68,6 +80,7 @@ def check_layers(
     b2: Tensor | None,
     edge_count: int,
     autocast: torch.dtype | None,
+    names: Names,
 ) -> None:
     check_tensors(w1=w1, w2=w2)
     check_rank("w1", w1, 2, "(H, 2·D + P)")
@@ -80,16 +93,16 @@ def check_layers(
     dtypes = KERNEL_DTYPES if autocast else (nodes.dtype,)
     for name, tensor, shape, symbols in (
         ("edge_feats", edge_feats, (edge_count, pair_dim), "(E, P)"),
-        ("w1", w1, (hidden, 2 * nodes.shape[1] + pair_dim), "(H, 2·D + P)"),
-        ("b1", b1, (hidden,), "(H,)"),
-        ("w2", w2, (out_dim, hidden), "(D_out, H)"),
-        ("b2", b2, (out_dim,), "(D_out,)"),
+        (names.w1, w1, (hidden, 2 * nodes.shape[1] + pair_dim), "(H, 2·D + P)"),
+        (names.b1, b1, (hidden,), "(H,)"),
+        (names.w2, w2, (out_dim, hidden), "(D_out, H)"),
+        (names.b2, b2, (out_dim,), "(D_out,)"),
     ):
         if tensor is not None:
             check_tensors(**{name: tensor})
             check_shape(name, tensor, shape, symbols)
-            check_dtype(name, tensor, dtypes, " to go with nodes")
-            check_device(name, tensor, "nodes", nodes)
+            check_dtype(name, tensor, dtypes, f" to go with {names.nodes}")
+            check_device(name, tensor, names.nodes, nodes)
 
 
 def _is_too_many(count: int) -> bool:

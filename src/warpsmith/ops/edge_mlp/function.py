@@ -10,6 +10,7 @@ from warpsmith.ops.edge_mlp import definition, passes
 from warpsmith.ops.edge_mlp.checks import (
     ACTIVATIONS,
     AGGREGATIONS,
+    Names,
     check_choice,
     check_edge_index,
     check_layers,
@@ -19,6 +20,8 @@ from warpsmith.ops.edge_mlp.checks import (
 from warpsmith.ops.edge_mlp.graph import Graph, sort_edges
 from warpsmith.ops.edges.plan import Form
 from warpsmith.ops.edges.problem import Edges, Inputs
+
+_NAMES = Names()
 
 
 def edge_mlp(
@@ -49,16 +52,15 @@ def edge_mlp(
     tensor([4., 0., 0.])
     """
     inputs = Inputs(nodes, edge_feats, w1, b1, w2, b2)
-    return apply_layers(inputs, edges, _form(activation, negative_slope), aggr)
+    return apply_layers(inputs, edges, _form(activation, negative_slope), aggr, _NAMES)
 
 
 def apply_layers(
-    inputs: Inputs, edges: Tensor | Graph, form: Form, aggr: str, name: str = "edges"
+    inputs: Inputs, edges: Tensor | Graph, form: Form, aggr: str, names: Names
 ) -> Tensor:
-    """Errors call the edges by `name`."""
     check_choice("aggr", aggr, AGGREGATIONS)
     aggr, nodes = "sum" if aggr == "add" else aggr, inputs.nodes
-    listed, autocast = _checked(inputs, edges, name)
+    listed, autocast = _checked(inputs, edges, names)
     if not _suits_kernels(inputs):
         return definition.edge_mlp(inputs, listed, form, aggr).to(autocast or nodes.dtype)
     if aggr != "max" and isinstance(edges, Tensor):  # A sum needs a fixed order. A maximum doesn't.
@@ -83,7 +85,7 @@ def winning_edges(
     `edge_index`; -1 where a node has no edge. With `differences`, w1 is an `EdgeConv`'s."""
     inputs = Inputs(nodes, edge_feats, w1, b1, w2, None)
     form = _form(activation, negative_slope)._replace(differences=differences)
-    listed, autocast = _checked(inputs, edges)
+    listed, autocast = _checked(inputs, edges, _NAMES)
     if _suits_kernels(inputs):
         padded = passes.edge_mlp(*inputs, *listed, *form, "max", autocast)[2]
         winners: Tensor = padded[:, : w2.shape[0]].long()
@@ -134,12 +136,12 @@ def _form(activation: str, negative_slope: float) -> Form:
 
 
 def _checked(
-    inputs: Inputs, edges: Tensor | Graph, name: str = "edges"
+    inputs: Inputs, edges: Tensor | Graph, names: Names
 ) -> tuple[Edges, torch.dtype | None]:
     """The edges, and the dtype that autocast asks for."""
-    check_nodes("nodes", inputs.nodes)
-    listed, autocast = list_edges(name, edges, inputs.nodes), autocast_dtype(inputs.nodes)
-    check_layers(*inputs, listed.targets.shape[0], autocast)
+    check_nodes(names.nodes, inputs.nodes)
+    listed, autocast = list_edges(names.edges, edges, inputs.nodes), autocast_dtype(inputs.nodes)
+    check_layers(*inputs, listed.targets.shape[0], autocast, names)
     return listed, autocast
 
 
