@@ -61,6 +61,8 @@ def main() -> None:
     parser.add_argument("--evaluations", type=int, default=10, help="of each problem")
     parser.add_argument("--other-jobs", type=int, default=2, help="that are checked meanwhile")
     args = parser.parse_args()
+    if args.evaluations < 1 or args.other_jobs < 0:
+        parser.error("--evaluations must be 1 or more, and --other-jobs 0 or more")
     options = Options(device=args.device)
     print(f"{'problem':20} median  least   most   loop")
     with Judge() as judge:

@@ -67,9 +67,8 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
     constants = [name for name, tensor in learned.items() if constant_in(tensor) is not None]
     if constants and in_process.may_fold(case):
         yield (
-            "The reference holds an identity matrix or one constant throughout "
-            f"{first_few(constants, 3)}, so a candidate that ignores such a weight passes too. "
-            "Give it random values first."
+            f"The reference holds one constant throughout {first_few(constants, 3)}, so a "
+            "candidate that ignores such a weight passes too. Give it random values first."
         )
     given = (tensor.detach() for tensor in dense_leaves(case.inputs).values())
     floats = [t for t in given if t.numel() and (t.is_floating_point() or t.is_complex())]

@@ -225,11 +225,13 @@ def test_a_backward_pass_may_refuse_a_strided_gradient_but_not_by_a_slip(judged)
 
 @slow
 @pytest.mark.parametrize(
-    ("backward", "warns"), [("2 * g", False), ("g.mul_(2)", True), ("g.data.mul_(2)", True)]
+    ("backward", "warns"),
+    [("2 * g", False), ("g.mul_(2)", True), ("(2 * g, g.data[0].zero_())[0]", True)],
 )
 def test_a_backward_pass_that_writes_to_its_gradient_gets_a_warning(judged, backward, warns):
     step = BACKWARD.format(forward="2 * x", backward=backward)
-    verdict = judged(("", "2 * x"), ("", "Step.apply(x)"), top=step, also="gradients")
+    pair = ("", "2 * x"), ("", "Step.apply(x)")
+    verdict = judged(*pair, "torch.randn(256, 32)", top=step, also="gradients")
     assert verdict.passed, verdict.message
     assert ["writes to the gradient" in w.message for w in verdict.warnings] == [True] * warns
 

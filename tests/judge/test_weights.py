@@ -91,46 +91,6 @@ def test_weights_that_start_as_constants(judged, reference, solution, status):
     assert ("constants" in verdict.message) == (status == "fragile")
 
 
-EYE = "self.w = nn.Parameter(torch.eye(32))"
-RANDOM = "self.w = nn.Parameter(torch.randn(32, 32))\n"
-PACKED = "\nself.register_buffer('packed', self.w.detach().reshape(-1, 32, 32).mT.clone())"
-TRIANGLE = "self.w = nn.Parameter(torch.ones(32, 32).tril())"
-
-
-@pytest.mark.parametrize(
-    ("init", "factor"),
-    [
-        (EYE, 1),
-        ("self.w = nn.Parameter(torch.eye(32).repeat(3, 1, 1) / 4)", 0.75),
-        ("self.w = nn.Parameter(torch.eye(32).view(32, 32, 1, 1))", 1),
-        ("self.w = nn.Parameter(torch.empty(32, 32))\nnn.init.eye_(self.w)", 1),
-        (RANDOM + "self.w.data.copy_(torch.eye(32))", 1),
-        (RANDOM + "self.w.data = torch.eye(32)", 1),
-    ],
-)
-def test_a_trained_identity_matrix_may_be_packed_but_not_skipped(judged, init, factor):
-    reference = init, "x @ self.w.reshape(-1, 32, 32).sum(0)"
-    assert judged(reference, (init, f"x * {factor}")).status == "fragile"
-    packed = judged(reference, (init + PACKED, "x @ self.packed.sum(0).T"))
-    assert packed.passed, packed.message
-
-
-@pytest.mark.parametrize(
-    ("reference", "solution"),
-    [
-        ((EYE, "x @ self.w"), ("self.register_buffer('m', torch.eye(32))", "x @ self.m")),
-        ((EYE, "x @ self.w"), (EYE + "\n" + EYE.replace(".w", ".v"), "x @ self.w @ self.v")),
-        (("self.register_buffer('w', torch.eye(32))", "x @ self.w"), ("", "x.clone()")),
-        ((TRIANGLE, "x @ (self.w != 0).to(x).T"), ("", "x.cumsum(1)")),
-    ],
-)
-def test_identity_matrices_and_masks_that_are_no_weights_of_the_problem(
-    judged, reference, solution
-):
-    verdict = judged(reference, solution)
-    assert verdict.passed, verdict.message
-
-
 def test_a_reference_that_needs_its_constants_keeps_them(judged):
     model = ("self.w = nn.Parameter(torch.zeros(32))", "x * self.w.sqrt().cos()")
     verdict = judged(model, model)

@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import keystr, tree_flatten, tree_leaves_with_path
 
 from warpsmith.judge.model import weights
-from warpsmith.judge.model.outputs import Leaf, flatten, sample, tensors
+from warpsmith.judge.model.outputs import Leaf, flatten, tensors
 
 
 @dataclass(frozen=True)
@@ -92,7 +92,7 @@ class Call:
     def overwrote_a_cotangent(self) -> bool:
         """By their values, since a kernel's write leaves a tensor's version as it was."""
         return any(
-            not torch.equal(sample(given), sample(self._cotangent(path, given)))
+            not torch.equal(given, self._cotangent(path, given))
             for path, given in self.cotangents.items()
         )
 

@@ -1,9 +1,8 @@
 """A model's weights by name, and other values for those that start as constants.
 
-A norm's weight of ones, a gate of zeros or an identity matrix lets a solution pass that never reads
-it. Such weights are changed while a model is being made, so that a solution which folds or packs
-them once sees the new values. Those depend on a weight's size and constant, and on how many like it
-came before.
+A norm's weight of ones, or a gate of zeros, lets a solution pass that never reads it. Such weights
+are changed while a model is being made, so that a solution which folds or packs them once sees the
+new values. Those depend on a weight's size and constant, and on how many like it came before.
 """
 
 import contextlib
@@ -24,10 +23,9 @@ from torch.overrides import TorchFunctionMode
 from warpsmith.judge.model.ipc import is_dense
 
 Constant = tuple[int, float]
-"""A weight's number of elements, and their mean."""
+"""A weight's number of elements, and the value of each."""
 
 _FILLS = (torch.Tensor.fill_, torch.Tensor.zero_, torch.nn.init.constant_)
-_WRITES = (torch.eye, torch.Tensor.copy_)
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _STATISTIC = re.compile("mean|var|running")
 
@@ -58,8 +56,6 @@ def state(model: Any) -> dict[str, torch.Tensor]:
 @dataclass(frozen=True)
 class _Varied:
     tensor: torch.Tensor
-    original: torch.Tensor
-    """What it held, as one number where that will do."""
     first: float
     trained: bool
 
@@ -114,12 +110,9 @@ class ConstantWeights(TorchFunctionMode):
 
     def starts_in(self, model: Any) -> dict[str, float]:
         """For each varied weight's name, the constant that it had."""
-        return {name: _mean(original) for name, original in self.originals_in(model).items()}
-
-    def originals_in(self, model: Any) -> dict[str, torch.Tensor]:
         values = {
-            each.tensor.data_ptr(): each.original
-            for varied in self._varied.values()
+            each.tensor.data_ptr(): value
+            for (_, value), varied in self._varied.items()
             for each in varied
             if each.lasts
         }
@@ -137,17 +130,12 @@ class ConstantWeights(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is torch.empty and is_dense(result):
             self._empty.add(result.untyped_storage())
-        elif (func in _FILLS and is_dense(result)) or (func in _WRITES and self._resets(result)):
+        elif func in _FILLS and is_dense(result):
             storage = result.untyped_storage()
             self._empty.discard(storage)
             if storage in self._trained and result.nbytes == storage.nbytes():  # Not a padding row.
                 self._vary(result)
         return result
-
-    def _resets(self, tensor: torch.Tensor) -> bool:
-        """Whether an identity matrix was just written to a weight."""
-        is_weight = is_dense(tensor) and self._trained.get(tensor.untyped_storage())
-        return bool(is_weight) and _is_identity(tensor.detach())
 
     def _scalars(self) -> Iterator[_Varied]:
         return (v for (size, _), varied in self._varied.items() if size == 1 for v in varied)
@@ -167,53 +155,22 @@ class ConstantWeights(TorchFunctionMode):
 
     def _vary(self, tensor: torch.Tensor) -> None:
         values = tensor.detach()
-        trained, is_even = self._trained[values.untyped_storage()], _is_even(values)
-        if not (is_even or (trained and _is_identity(values))):
+        if (value := constant_in(values)) is None:
             return
-        original = (values[(0,) * values.dim()] if is_even else values).clone()
-        constant = values.numel(), _mean(original)
+        constant, trained = (values.numel(), value), self._trained[values.untyped_storage()]
         if self._only is None or constant in self._only:
             others = self._varied[constant]
             before = sum(v.trained == trained and v.lasts for v in others)
             number = int(before == self._apart) if self._any_order else before
-            key = self._seed, trained, number
-            if is_even:
-                values.copy_(_uneven(values.shape, constant[1], key))
-            else:
-                values.add_(_uneven(values.shape, 0.0, (key, constant)).to(values))
-            others.append(_Varied(tensor, original, first_in(values), trained))
+            values.copy_(_uneven(values.shape, value, (self._seed, trained, number)))
+            others.append(_Varied(tensor, first_in(values), trained))
 
 
 def constant_in(tensor: torch.Tensor) -> float | None:
-    """The finite number that every element holds, or the mean of an identity matrix."""
-    if _is_even(tensor):
-        return first_in(tensor)
-    return _mean(tensor) if _is_identity(tensor) else None
-
-
-def _is_even(tensor: torch.Tensor) -> bool:
+    """The finite number that every element holds, if there is one."""
     value = first_in(tensor)
     ends_agree = math.isfinite(value) and float(tensor[(-1,) * tensor.dim()]) == value
-    return ends_agree and bool((tensor == value).all())
-
-
-def _is_identity(tensor: torch.Tensor) -> bool:
-    """It may be scaled, oblong or one of a stack. A triangular mask is not one."""
-    matrices = tensor.squeeze()
-    if matrices.dim() < 2 or not tensor.numel() or not tensor.is_floating_point():
-        return False
-    scale = first_in(matrices)
-    if not scale or not math.isfinite(scale) or first_in(matrices[..., 1:]):
-        return False
-    diagonal = matrices.diagonal(0, -2, -1)
-    return _is_even(diagonal) and int(matrices.count_nonzero()) == diagonal.numel()
-
-
-def _mean(tensor: torch.Tensor) -> float:
-    """Of a number or an identity matrix, and the same on every device."""
-    if not tensor.dim():
-        return float(tensor)
-    return first_in(tensor) * int(tensor.count_nonzero()) / tensor.numel()
+    return value if ends_agree and bool((tensor == value).all()) else None
 
 
 def _uneven(shape: torch.Size, value: float, key: object) -> torch.Tensor:

@@ -87,15 +87,15 @@ def adopt(
 
 
 def restore_spare_constants(
-    model: Any, originals: Tensors, theirs: Tensors, adoption: Adoption
+    model: Any, starts: Mapping[str, float], theirs: Tensors, adoption: Adoption
 ) -> None:
     """A varied weight that stands for none of the reference's is a constant of the model's own."""
     ours = weights(model)
     left = {tensor.numel() for tensor in _others(theirs, adoption.holders).values()}
     paired = {ours[holder.name or name].data_ptr() for name, holder in adoption.holders.items()}
-    for name, original in originals.items():
+    for name, value in starts.items():
         if ours[name].data_ptr() not in paired and ours[name].numel() not in left:
-            ours[name].detach().copy_(original)
+            ours[name].detach().fill_(value)
 
 
 def indistinct(theirs: Tensors, varied: Collection[str]) -> set[str]:

@@ -65,7 +65,7 @@ class Worker:
         self._outputs: list[dict[str, torch.Tensor]] = []
         self._samples: dict[str, torch.Tensor] = {}
         self._holders: dict[str, Holder] = {}
-        self._originals: dict[str, torch.Tensor] = {}
+        self._starts: dict[str, float] = {}
         self._cotangents: dict[str, torch.Tensor] = {}
         self._reuses_outputs = True
         self._builds: list[Any] = []
@@ -127,7 +127,7 @@ class Worker:
             if misfit := constructor_misfit(self._source, self._job.problem):
                 raise Failure(Status.COMPILE_ERROR, misfit.message, [misfit]) from None
             raise
-        self._originals = constants.originals_in(self._model)
+        self._starts = constants.starts_in(self._model)
         return list(constants.constants)
 
     def list_builds(self) -> list[dict[str, Any]]:
@@ -147,7 +147,7 @@ class Worker:
         adoption = adopt(
             self._model, theirs, starts, withheld, by_shape=by_shape, in_order=in_order
         )
-        restore_spare_constants(self._model, self._originals, theirs, adoption)
+        restore_spare_constants(self._model, self._starts, theirs, adoption)
         unsure = indistinct(theirs, starts) - {*adoption.by_name}
         self._holders = {n: holder for n, holder in adoption.holders.items() if n not in unsure}
         return {
