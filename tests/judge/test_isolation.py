@@ -221,18 +221,6 @@ def test_checks_share_the_gpu_and_a_waiting_timer_goes_first(lease):
     lease("checking")
 
 
-def test_no_check_starts_on_a_cpu_while_a_model_is_timed_there(lease, judge, files):
-    timer, said = lease("timing", "cpu"), []
-
-    def progress(text):
-        said.append(text.split()[0])
-        if text == "waiting for the device":
-            timer.end()
-
-    assert judge.check(files.problem("x + 1"), files.solution("x + 1"), CPU, progress).passed
-    assert said.index("waiting") < said.index("checking")
-
-
 def test_a_job_that_needs_all_the_memory_waits_even_for_idle_ones(lease):
     builder = lease("checking")
     builder.change("gpu", "none", _refuse)

@@ -55,7 +55,7 @@ def batch(
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="A Ray cluster's address, or `local`.")
     ] = None,
-    jobs: Annotated[int | None, Option(metavar="N", help="Checks that share a device.")] = None,
+    jobs: Annotated[int | None, Option(metavar="N", help="Checks that share a GPU.")] = None,
     builders: Annotated[int | None, Option(metavar="N", help="Builds at once.")] = None,
     as_json: JsonOption = False,
     *,

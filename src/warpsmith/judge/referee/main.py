@@ -121,8 +121,6 @@ class Referee:
     def _start_reference(self) -> Reference:
         context, options = self._context, self._options
         context.choose_device()
-        if context.device.type == "cpu" and context.job.stage is not Stage.BUILD:
-            context.caller.hold("checking")  # Even an import takes a core from a timing there.
         loading.set_tf32(options)
         context.findings.notes += (
             f"--env names {name}, which is not set."

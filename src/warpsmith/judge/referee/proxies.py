@@ -43,9 +43,10 @@ class Caller:
         self.channel.report(progress=progress)
 
     def hold(self, use: Use) -> None:
-        """Waits until the device is free for this use. All of a machine's cores count as one."""
+        """Waits until the GPU is free for this use. Checks share a CPU with no lock at all."""
         if use != self.use:
-            self.channel.report(gpu=self.gpu, use=use)
+            unlocked = use == "checking" and self.gpu == "cpu"
+            self.channel.report(gpu=self.gpu, use="none" if unlocked else use)
             self.channel.next_order()
             self.use = use
 
