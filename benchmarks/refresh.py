@@ -3,10 +3,11 @@
 import argparse
 import subprocess
 import sys
+from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
 
-from warpsmith.bench.report import Report, load_report
+from warpsmith.bench.report import Report, Result, load_report
 
 STORED = Path(__file__).with_name("results")
 
@@ -51,23 +52,36 @@ def measure(name: str, folder: Path, options: list[str]) -> bool:
 
 
 def findings(new: Report, stored: Report) -> Iterator[str]:
+    unmeasured = Counter[str]()
     for name, targets in [("the run", new.targets), *((r.name, r.targets) for r in new.results)]:
         for target in targets:
-            if not target.met and not target.stretch:
-                measured = "not measured" if target.measured is None else f"{target.measured:.3g}"
-                yield f"misses {target}: {name} ({measured})"
+            if target.measured is None:
+                unmeasured[str(target)] += 1
+            elif not target.met and not target.stretch:
+                yield f"misses {target}: {name} ({target.measured:.3g})"
+    yield from (f"not measured: {target} ({count})" for target, count in unmeasured.items())
     if not (new.card and stored.card and new.card.name == stored.card.name):
         yield "the times are not compared, since the stored ones are of another device"
         return
     if new.ceilings and stored.ceilings:
         yield f"a copy moves {new.ceilings.copy_gbps:,.0f} GB/s ({stored.ceilings.copy_gbps:,.0f})"
-    times = {result.name: result.time_us() for result in new.results}
+    results = {result.name: result for result in new.results}
     for old in stored.results:
-        now, before = times.get(old.name), old.time_us()
-        if before and not now:
-            yield f"not timed: {old.name}"
-        elif before and now and now > _NOISE * before:
-            yield f"{now / before - 1:.0%} slower: {old.name}, {now:,.1f} µs ({before:,.1f})"
+        yield from slowdown(results.get(old.name), old)
+
+
+def slowdown(new: Result | None, old: Result) -> Iterator[str]:
+    """A wall time follows the host, so it must also have risen more than eager's has."""
+    if not (before := old.time_us()):
+        return
+    if not (new and (now := new.time_us())):
+        yield f"not timed: {old.name}"
+        return
+    eager_now, eager_before = new.time_us("eager"), old.time_us("eager")
+    host = eager_now / eager_before if old.timer != "device" and eager_now and eager_before else 1
+    if now > _NOISE * max(host, 1) * before:
+        line = f"{now / before - 1:.0%} slower: {old.name}, {now:,.1f} µs ({before:,.1f})"
+        yield line + f", and eager {host - 1:.0%}" * (host > _NOISE)
 
 
 def main() -> int:

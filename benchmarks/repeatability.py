@@ -55,6 +55,11 @@ def checking_meanwhile(judge: Judge, options: Options, jobs: int) -> Iterator[No
         list(checks)
 
 
+def show(name: str, by: str, speedups: list[float]) -> None:
+    figures = statistics.median(speedups), min(speedups), max(speedups)
+    print(f"{name:20} {by:5}", *(f"{figure:6.2f}" for figure in figures), flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
@@ -63,15 +68,14 @@ def main() -> None:
     args = parser.parse_args()
     if args.evaluations < 1 or args.other_jobs < 0:
         parser.error("--evaluations must be 1 or more, and --other-jobs 0 or more")
-    options = Options(device=args.device)
-    print(f"{'problem':20} median  least   most   loop")
+    options, rounds = Options(device=args.device), range(args.evaluations)
+    print(f"{'problem':20} {'by':5} median  least   most")
     with Judge() as judge:
         for name in NAMES:
-            loop = loop_speedup(name, torch.device(args.device))
+            # The loop's own range shows how much of the judge's is the host's doing.
+            show(name, "loop", [loop_speedup(name, torch.device(args.device)) for _ in rounds])
             with checking_meanwhile(judge, options, args.other_jobs):
-                speedups = [judged_speedup(judge, name, options) for _ in range(args.evaluations)]
-            figures = statistics.median(speedups), min(speedups), max(speedups), loop
-            print(f"{name:20}", *(f"{figure:6.2f}" for figure in figures), flush=True)
+                show(name, "judge", [judged_speedup(judge, name, options) for _ in rounds])
 
 
 if __name__ == "__main__":

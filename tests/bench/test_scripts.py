@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from warpsmith.bench.report import load_report
+from warpsmith.bench.targets import AS_FAST_AS_COMPILED
 
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
 REFRESH = runpy.run_path(str(BENCHMARKS / "refresh.py"))
@@ -42,6 +43,32 @@ def test_what_is_slower_or_missing_is_listed(reports):
     assert [line.split(":")[0] for line in times] == ["3% slower", "9900% slower", "not timed"]
 
 
+@pytest.mark.parametrize(
+    ("timer", "ours", "eager", "listed"),
+    [
+        ("loop", 1.3, 1.3, False),
+        ("loop", 1.3, 1.1, True),
+        ("loop", 1, 0.5, False),
+        ("device", 1.3, 1.3, True),
+    ],
+)
+def test_a_slower_host_is_not_blamed_on_the_code(reports, timer, ours, eager, listed):
+    new, old = (report.results[0] for report in reports)
+    new.timer = old.timer = timer
+    new.measurements["ours"].time_us *= ours
+    new.measurements["eager"].time_us *= eager
+    assert bool(list(REFRESH["slowdown"](new, old))) == listed
+
+
+def test_a_target_whose_baseline_was_not_timed_is_no_miss(reports):
+    new, stored = reports
+    for result in new.results:
+        result.targets = [AS_FAST_AS_COMPILED]
+    new.judge()
+    unmeasured, _copy = REFRESH["findings"](new, stored)
+    assert unmeasured == f"not measured: {AS_FAST_AS_COMPILED} (4)"
+
+
 def test_times_from_another_gpu_are_not_compared(reports):
     new, stored = reports
     new.card = replace(new.card, name="another")
@@ -61,4 +88,5 @@ def test_speedups_are_given_beside_a_loops():
     run = _run("repeatability.py", "--device=cpu", "--evaluations=1", "--other-jobs=1")
     assert run.returncode == 0, run.stderr
     rows = [line.split()[1:] for line in run.stdout.splitlines()[1:]]
-    assert [[float(cell) > 0 for cell in row] for row in rows] == [[True] * 4] * 3
+    assert [by for by, *_ in rows] == ["loop", "judge"] * 3
+    assert all(0 < float(least) <= float(median) <= float(most) for _, median, least, most in rows)
