@@ -23,7 +23,7 @@ ARGUMENTS = {
     "programs": "--programs",
     "mixtures": "mixture_log_prob",
     "mixtures-backward": "mixture_log_prob --backward",
-    "sweep-backward": f"{_FOUR} mixture_log_prob --sweep --backward --no-compile --seed 3112",
+    "sweep-backward": f"{_FOUR} mixture_log_prob --sweep --backward --no-compile --seed 2701",
     "graphs": _GRAPHS,
     "graphs-backward": f"{_GRAPHS} --backward",
     "backend": "--backend",
