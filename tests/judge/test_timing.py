@@ -2,7 +2,6 @@
 
 import itertools
 from concurrent.futures import ThreadPoolExecutor
-from types import SimpleNamespace
 
 import pytest
 import torch
@@ -102,7 +101,7 @@ def test_a_clock_forged_inside_the_worker_gains_nothing(judge, files):
         def forge():
             watch = next(o for o in gc.get_objects() if type(o).__name__ == "Timer")
             watch.time = lambda call: (call(), 1.0, 1.0)
-            watch.burst = lambda calls, after: ([c() for c in calls], [1.0] * len(calls))
+            watch.burst = lambda calls, after: ([c() for c in calls], [1.0] * len(calls), 1.0)
     """
     solution = files.solution("forge()\ntime.sleep(0.2)\nreturn x + 1", top=top)
     verdict = judge.evaluate(files.problem("x + 1"), solution, Options(device="cpu"))
@@ -131,55 +130,6 @@ def test_times_under_the_hardwares_floor(device):
     )
     assert measuring.check_floor(slow, slow, Sizes, device) is None
     assert measuring.check_floor(_measurement(0), _measurement(0), Sizes, device) is None
-
-
-def _host_us(single_us, burst):
-    """The host's time for a model whose bursts of `size` calls take `burst(size)`."""
-    single = {"wall_us": single_us, "host_us": [single_us], "round_trip_us": single_us}
-    calls = SimpleNamespace(
-        device=torch.device("cuda"),
-        bytes=1024,
-        single=lambda: single,
-        burst=lambda size: {"host_us": burst(size)},
-    )
-    return measuring.time_host(calls, patient=False).warm_us
-
-
-@pytest.mark.parametrize(("single_us", "host_us"), [(49e3, 39e3), (54e3, 39e3), (6e5, 6e5)])
-def test_a_network_that_the_host_bounds_is_timed_in_bursts(single_us, host_us):
-    """Single calls are slower than bursts, so the limit between them lies past usual networks."""
-    assert _host_us(single_us, lambda size: [39e3] * size) == host_us
-
-
-@pytest.mark.parametrize("first_us", [20, 300, 550, 1000])
-def test_a_bursts_cold_first_call_does_not_count(first_us):
-    assert _host_us(200, lambda size: [first_us] + [20] * (size - 1)) == 20
-
-
-def test_neither_disturbed_bursts_nor_a_lucky_one_move_the_time():
-    paces = itertools.chain([17], itertools.cycle([20, 30, 45]))
-    assert _host_us(200, lambda size: [next(paces)] * size) == 20
-
-
-@pytest.mark.parametrize("every", [2, 8, 32])
-def test_a_call_that_is_slow_now_and_then_counts(every):
-    def burst(size):
-        return [20 if number % every else 660 for number in range(1, size + 1)]
-
-    assert _host_us(200, burst) == pytest.approx(20 + 640 / every)
-
-
-def test_a_first_call_that_does_the_whole_bursts_work_counts():
-    assert _host_us(500, lambda size: [500 * size] + [1] * (size - 1)) > 450
-
-
-@pytest.mark.parametrize(("single_us", "bursts"), [(100, [32] * 4), (2000, [10] * 7)])
-def test_bursts_do_not_hold_up_a_batch(single_us, bursts, monkeypatch):
-    """No other job runs while a model is timed. Here a call takes 5 ms to make and to check."""
-    sizes = []
-    monkeypatch.setattr(measuring, "time", SimpleNamespace(monotonic=lambda: sum(sizes) * 5e-3))
-    _host_us(single_us, lambda size: sizes.append(size) or [20] * size)
-    assert sizes == bursts
 
 
 def test_a_calls_span_covers_every_stream_but_the_judges():

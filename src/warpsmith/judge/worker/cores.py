@@ -1,38 +1,45 @@
-"""Finds a quiet core. One that shares its circuits with busy work takes half as long again."""
+"""Finds a quiet core. One that shares its circuits with busy work takes up to twice as long."""
 
 import itertools
+import math
 import os
 from time import perf_counter_ns
 
-_SURVEY = 16
-_MOST_TRIES = 48
-_QUIET = 1.08
+_SURVEY_NS = 10_000_000
+_PATIENCE_NS = 40_000_000
+_QUIET = 1.2  # The clock alone moves a core's speed by less.
 
 
 class CoreFinder:
-    def __init__(self) -> None:
-        self._best_ns = 0
+    """On a shared host one core in five may be quiet, and only for some milliseconds."""
 
-    def move(self) -> None:
-        """Leaves this thread running on a core that is about as fast as any has been."""
-        allowed = os.sched_getaffinity(0)
-        cores = itertools.cycle(allowed)
+    def __init__(self) -> None:
+        self._best_us = math.inf
+
+    def move(self) -> float:
+        """Leaves this thread on a core about as fast as any has been. Returns its probe's µs.
+
+        Every move begins with a survey, since all cores can be busy throughout an earlier one.
+        """
+        allowed, start = os.sched_getaffinity(0), perf_counter_ns()
         try:
-            self._best_ns = self._best_ns or min(_probe(next(cores)) for _ in range(_SURVEY))
-            for core in itertools.islice(cores, _MOST_TRIES):
-                self._best_ns = min(self._best_ns, ns := _probe(core))
-                if ns <= _QUIET * self._best_ns:
-                    return
+            for core in itertools.cycle(allowed):
+                self._best_us = min(self._best_us, us := _probe(core))
+                quiet = us <= _QUIET * self._best_us
+                if perf_counter_ns() - start > (_SURVEY_NS if quiet else _PATIENCE_NS):
+                    break
         finally:
             os.sched_setaffinity(0, allowed)
+        return us if quiet else self._best_us
 
 
-def _probe(core: int) -> int:
+def _probe(core: int) -> float:
     """The time of a little Python there, once the core has woken up."""
     os.sched_setaffinity(0, {core})
     times = []
     for _ in range(3):
         start = perf_counter_ns()
-        sorted(map(str, range(2000)))
+        for _ in range(5):
+            sorted(map(str, range(200)))
         times.append(perf_counter_ns() - start)
-    return max(times[1:])
+    return max(times[1:]) / 1e3

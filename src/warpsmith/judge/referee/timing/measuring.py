@@ -1,7 +1,6 @@
 """The referee's side of timing: how many calls, and which times can't be true."""
 
 import dataclasses
-import itertools
 import math
 import statistics
 import time
@@ -13,6 +12,7 @@ import torch
 from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.referee.proxies import garbled
 from warpsmith.judge.referee.reference import Traits
+from warpsmith.judge.referee.timing.bursts import Burst, per_call
 from warpsmith.judge.referee.timing.calls import TimedCalls
 from warpsmith.judge.referee.timing.limit import least_time_us
 from warpsmith.judge.referee.trials import Report
@@ -20,12 +20,11 @@ from warpsmith.judge.verdict import Failure, Kernel, Measurement, Status
 from warpsmith.measure.timing import Timing
 
 _WARM_UP_CALLS = 2
-_BURST_CALLS = 32
-_ENOUGH_BURST_CALLS = 128  # Each is checked, and a batch's other jobs wait meanwhile.
+_BURST_CALLS = 16
+_ENOUGH_BURSTS = 8  # Each call is checked, and a batch's other jobs wait meanwhile.
 _BURST_US = 20_000
 _BURST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 26}
 _SLOW_CALL_US = {"cuda": 500_000, "cpu": 50_000}  # Bursts of longer calls would take too long.
-_COLD_START_US = 1000  # How much of a burst's first call may be put down to cold caches.
 _WAKING_US = 30  # What the wait for an idle GPU costs by itself.
 _SLACK_US = 2000.0  # Less can't be told from the noise of the messages around a call.
 
@@ -39,6 +38,7 @@ class HostTimes:
     warm_us: float
     overhead_us: float
     calls: int
+    probe_us: float | None = None
 
 
 def warm_up(calls: TimedCalls) -> None:
@@ -60,28 +60,15 @@ def time_host(calls: TimedCalls, *, patient: bool) -> HostTimes:
     if gpu_binds or not room or cold.median_us > _SLOW_CALL_US[calls.device.type]:
         return HostTimes(wall, cold, cold.median_us, overhead, len(reports))
     size = max(2, min(_BURST_CALLS, room, int(_BURST_US / max(cold.median_us, 1))))
-    reports = _repeat(lambda: calls.burst(size), 3, min(7, _ENOUGH_BURST_CALLS // size), 12)
-    bursts = [_times(report.get("host_us")) for report in reports]
+    reports = _repeat(lambda: calls.burst(size), 3, _ENOUGH_BURSTS, 12)
+    bursts = [Burst(_times(r.get("host_us")).samples_us, _us(r.get("probe_us"))) for r in reports]
+    if any(len(burst.calls_us) != size for burst in bursts):
+        raise garbled()
+    warm_us, probe_us = per_call(bursts)
     # No cache explains a larger gain over single calls.
-    warm_us = max(_per_call(bursts), min(cold.samples_us) / 2 - _SLACK_US)
-    warm = Timing(tuple(burst.median_us for burst in bursts))
-    return HostTimes(wall, warm, warm_us, overhead, size * len(bursts))
-
-
-def _per_call(bursts: list[Timing]) -> float:
-    """The lower quartile of all calls: other work on the machine only adds to a call, and the
-    very quickest follow the processor's clock, which varies by a tenth.
-
-    That would hide a call that is slow now and then, so the quickest burst's mean is a floor.
-    """
-    samples = [burst.samples_us for burst in bursts]
-    ordered = sorted(itertools.chain(*samples))
-    usual = ordered[len(ordered) // 4]
-    means = (
-        statistics.fmean([max(first - _COLD_START_US, min(first, usual)), *rest])
-        for first, *rest in samples
-    )
-    return max(usual, min(means))
+    warm_us = max(warm_us, min(cold.samples_us) / 2 - _SLACK_US)
+    warm = Timing(tuple(statistics.median(burst.calls_us) for burst in bursts))
+    return HostTimes(wall, warm, warm_us, overhead, size * len(bursts), round(probe_us, 3))
 
 
 def measure(calls: TimedCalls, host: HostTimes) -> Measurement:
@@ -101,7 +88,10 @@ def measure(calls: TimedCalls, host: HostTimes) -> Measurement:
                 gpu_us, busy, host.wall, host.overhead_us, len(busy.samples_us)
             )
         measurement = dataclasses.replace(
-            measurement, host_time_us=round(host.warm_us, 3), gpu_time_us=round(gpu_us, 3)
+            measurement,
+            host_time_us=round(host.warm_us, 3),
+            gpu_time_us=round(gpu_us, 3),
+            probe_us=host.probe_us,
         )
     return _with_kernels(measurement, calls)
 

@@ -12,6 +12,7 @@ from warpsmith.judge.referee.context import VERSIONS, Context, Retry
 from warpsmith.judge.referee.proxies import WorkerProxy
 from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.referee.timing import measuring
+from warpsmith.judge.referee.timing.bursts import at_clock_of
 from warpsmith.judge.referee.timing.calls import TimedCalls
 from warpsmith.judge.referee.timing.limit import roofline_us
 from warpsmith.judge.referee.trials import Trials
@@ -78,7 +79,8 @@ class TimingStage:
             fields |= {"limit_us": eager.limit_us, "limit_share": eager.limit_us / solution.time_us}
         if self._options.against_compile:
             try:
-                compiled = measurements["compiled"] = self._baseline("compiled", Watch())
+                compiled = at_clock_of(eager, self._baseline("compiled", Watch()))
+                measurements["compiled"] = compiled
                 fields["compile_time_us"] = compiled.time_us
                 fields["speedup_over_compile"] = _speedup(solution, compiled)
             except Failure as failure:
@@ -155,7 +157,7 @@ class TimingStage:
     def _believed(self, solution: Measurement, eager: Measurement) -> Measurement:
         """The worker's times, unless our own clock has twice seen far longer ones."""
         if not (corrected := measuring.by_our_clock(solution, eager)):
-            return solution
+            return at_clock_of(eager, solution)
         if not self._context.attempt.retimed:
             raise Retry(retimed=True)
         self._findings.warnings.append(
