@@ -1,12 +1,9 @@
 """How well the judge's speedups repeat on the small bundled problems, beside a Python loop's."""
 
 import argparse
-import contextlib
 import functools
 import runpy
 import statistics
-import threading
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
@@ -38,23 +35,6 @@ def judged_speedup(judge: Judge, name: str, options: Options) -> float:
     return verdict.speedup
 
 
-@contextlib.contextmanager
-def checking_meanwhile(judge: Judge, options: Options, jobs: int) -> Iterator[None]:
-    done = threading.Event()
-
-    def check(name: str) -> None:
-        while not done.is_set():
-            judge.check(problem_path(name), solution_path(name), options)
-
-    with ThreadPoolExecutor(jobs + 1) as pool:
-        try:
-            checks = pool.map(check, (NAMES * jobs)[:jobs])
-            yield
-        finally:
-            done.set()
-        list(checks)
-
-
 def show(name: str, by: str, speedups: list[float]) -> None:
     figures = statistics.median(speedups), min(speedups), max(speedups)
     print(f"{name:20} {by:5}", *(f"{figure:6.2f}" for figure in figures), flush=True)
@@ -64,18 +44,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--evaluations", type=int, default=10, help="of each problem")
-    parser.add_argument("--other-jobs", type=int, default=2, help="that are checked meanwhile")
     args = parser.parse_args()
-    if args.evaluations < 1 or args.other_jobs < 0:
-        parser.error("--evaluations must be 1 or more, and --other-jobs 0 or more")
-    options, rounds = Options(device=args.device), range(args.evaluations)
+    if args.evaluations < 1:
+        parser.error("--evaluations must be 1 or more")
+    device, rounds = torch.device(args.device), range(args.evaluations)
+    options = Options(device=args.device)
     print(f"{'problem':20} {'by':5} median  least   most")
-    with Judge() as judge:
-        for name in NAMES:
-            # The loop's own range shows how much of the judge's is the host's doing.
-            show(name, "loop", [loop_speedup(name, torch.device(args.device)) for _ in rounds])
-            with checking_meanwhile(judge, options, args.other_jobs):
-                show(name, "judge", [judged_speedup(judge, name, options) for _ in rounds])
+    for name in NAMES:  # The loop's own range shows how much of the judge's is the host's doing.
+        show(name, "loop", [loop_speedup(name, device) for _ in rounds])
+    # On a GPU the problems are judged side by side, as a batch's jobs are.
+    with Judge() as judge, ThreadPoolExecutor(len(NAMES) if device.type == "cuda" else 1) as pool:
+        rows = pool.map(lambda name: [judged_speedup(judge, name, options) for _ in rounds], NAMES)
+        for name, speedups in zip(NAMES, rows, strict=True):
+            show(name, "judge", speedups)
 
 
 if __name__ == "__main__":

@@ -85,8 +85,8 @@ def test_reports_go_to_another_folder(tmp_path):
 
 @pytest.mark.slow
 def test_speedups_are_given_beside_a_loops():
-    run = _run("repeatability.py", "--device=cpu", "--evaluations=1", "--other-jobs=1")
+    run = _run("repeatability.py", "--device=cpu", "--evaluations=1")
     assert run.returncode == 0, run.stderr
     rows = [line.split()[1:] for line in run.stdout.splitlines()[1:]]
-    assert [by for by, *_ in rows] == ["loop", "judge"] * 3
+    assert [by for by, *_ in rows] == ["loop"] * 3 + ["judge"] * 3
     assert all(0 < float(least) <= float(median) <= float(most) for _, median, least, most in rows)
