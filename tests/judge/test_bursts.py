@@ -67,10 +67,23 @@ def test_bursts_do_not_hold_up_a_batch(single_us, bursts, monkeypatch):
 
 
 @pytest.mark.parametrize("single_us", [200, 20_000])
-def test_every_other_call_counts_even_if_it_is_only_twice_as_slow(single_us):
-    assert _host_us(single_us, lambda size: [single_us, 2 * single_us] * (size // 2)) == (
-        1.5 * single_us
-    )
+@pytest.mark.parametrize("factors", [(1, 2), (2, 1), (1, 5), (5, 1)])
+def test_every_other_call_counts(single_us, factors):
+    pair = [single_us * factor for factor in factors]
+    mean_us = sum(pair) / 2
+    assert _host_us(single_us, lambda size: pair * (size // 2)) == pytest.approx(mean_us, rel=0.05)
+
+
+@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("costs", [(200, 560), range(100, 300)], ids=["two", "many"])
+def test_a_cost_that_follows_the_data_is_not_taken_at_its_best(costs, seed):
+    draw = random.Random(seed)
+    host_us = _host_us(300, lambda size: draw.choices(costs, k=size))
+    assert host_us == pytest.approx(sum(costs) / len(costs), rel=0.2)
+
+
+def test_runs_of_quick_and_slow_calls_both_count():
+    assert _host_us(300, lambda size: ([200] * 4 + [560] * 4) * (size // 8)) == 380
 
 
 def test_a_burst_with_calls_missing_is_rejected():
@@ -80,9 +93,10 @@ def test_a_burst_with_calls_missing_is_rejected():
 
 @pytest.mark.parametrize("seed", range(20))
 def test_a_few_quiet_calls_are_enough(seed):
-    """The core is shared but for five calls, and a tenth of the others are interrupted."""
+    """The core is shared but for five calls, and one in twenty of the others is interrupted."""
     draw = random.Random(seed)
-    calls = [20 * draw.uniform(1.4, 2.2) + 40 * (draw.random() < 0.1) for _ in range(128)]
+    paces = [20 * draw.uniform(1.4, 2.2) for _ in range(8)]
+    calls = [pace + 40 * (draw.random() < 0.05) for pace in paces for _ in range(16)]
     start = 16 * draw.randrange(8) + draw.randrange(1, 12)
     calls[start : start + 5] = [20] * 5
     bursts = [

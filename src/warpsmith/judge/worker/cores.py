@@ -20,6 +20,7 @@ class CoreFinder:
         """Leaves this thread on a core about as fast as any has been. Returns its probe's µs.
 
         Every move begins with a survey, since all cores can be busy throughout an earlier one.
+        If no core is quiet in time, the probe returned is the quickest so far.
         """
         allowed, start = os.sched_getaffinity(0), perf_counter_ns()
         try:

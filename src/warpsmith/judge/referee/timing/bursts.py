@@ -2,6 +2,7 @@
 
 import dataclasses
 import itertools
+import math
 import statistics
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,6 +10,7 @@ from typing import NamedTuple
 from warpsmith.judge.verdict import Measurement
 
 _QUIET = 1.1  # How far an undisturbed burst may be behind the quickest.
+_EVEN = 1.2
 _COLD_START_US = 1000  # How much of a burst's first call may be put down to cold caches.
 _SHARED_CORE = 3  # A busy neighbour slows a call by less than this factor,
 _INTERRUPT_US = 50  # and an interrupt adds less than this.
@@ -18,19 +20,25 @@ _CLOCK_RANGE = 1.1
 class Burst(NamedTuple):
     calls_us: Sequence[float]
     probe_us: float
-    """The time of a fixed piece of Python on the same core, just before."""
+    """The time of a fixed piece of Python on a quiet core, as a rule its own and just before."""
 
     @property
     def warm_us(self) -> list[float]:
         """The calls, less what cold caches may have cost the first."""
         first, *rest = self.calls_us
-        return [max(first - _COLD_START_US, min(self.calls_us)), *rest]
+        return [max(first - _COLD_START_US, min(first, statistics.fmean(rest))), *rest]
 
     @property
     def quickest_us(self) -> float:
-        """The mean of its quickest stretch of calls, a quarter of the burst long."""
-        calls, length = self.warm_us, max(2, len(self.calls_us) // 4)
+        """The mean of its quickest stretch of calls after the first, a quarter of it long."""
+        calls, length = self.calls_us[1:], math.ceil(len(self.calls_us) / 4)
         return min(statistics.fmean(calls[i : i + length]) for i in range(len(calls) - length + 1))
+
+    @property
+    def is_even(self) -> bool:
+        """Whether its calls take much the same time once the caches have warmed up."""
+        calls = self.warm_us[len(self.calls_us) // 4 :]
+        return statistics.fmean(calls) <= _EVEN * min(calls)
 
     def with_stalls_us(self, usual_us: float) -> float:
         """Its mean, if the calls that other work can have slowed had taken `usual_us`."""
@@ -39,17 +47,29 @@ class Burst(NamedTuple):
 
 
 def per_call(bursts: Sequence[Burst]) -> tuple[float, float]:
-    """A call's µs and the probe's, from the quiet bursts: other work only ever adds to a time.
+    """A call's µs and the probe's.
 
-    That would hide a call that is slow now and then. Its stalls recur, where the machine's do not,
-    so the two successive bursts with the fewest are a floor.
+    Stalls that are the model's own recur, where the machine's do not, so the two successive
+    bursts with the fewest are a floor.
     """
-    quickest_us = min(burst.quickest_us for burst in bursts)
-    quiet = [burst for burst in bursts if burst.quickest_us <= _QUIET * quickest_us]
-    usual_us = statistics.median(burst.quickest_us for burst in quiet)
+    usual_us, probe_us = _usual(bursts)
     pairs = itertools.pairwise(burst.with_stalls_us(usual_us) for burst in bursts)
-    floor_us = min(map(statistics.fmean, pairs))
-    return max(usual_us, floor_us), statistics.median(burst.probe_us for burst in quiet)
+    return max(usual_us, min(map(statistics.fmean, pairs))), probe_us
+
+
+def _usual(bursts: Sequence[Burst]) -> tuple[float, float]:
+    """Other work only ever adds to a time, so the quickest calls tell the most.
+
+    But a busy core slows a whole burst as often as a part of one. If no burst is even, it is the
+    model whose calls differ, and all of them count.
+    """
+    if any(burst.is_even for burst in bursts):
+        quickest_us = min(burst.quickest_us for burst in bursts)
+        bursts = [burst for burst in bursts if burst.quickest_us <= _QUIET * quickest_us]
+        usual_us = statistics.median(burst.quickest_us for burst in bursts)
+    else:
+        usual_us = sorted(statistics.fmean(burst.warm_us) for burst in bursts)[len(bursts) // 4]
+    return usual_us, statistics.median(burst.probe_us for burst in bursts)
 
 
 def at_clock_of(reference: Measurement, model: Measurement) -> Measurement:
