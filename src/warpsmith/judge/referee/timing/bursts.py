@@ -10,11 +10,11 @@ from typing import NamedTuple
 from warpsmith.judge.verdict import Measurement
 
 _QUIET = 1.1  # How far an undisturbed burst may be behind the quickest.
-_EVEN = 1.2
+_EVEN = 1.2  # How far an even burst's mean may be above its quickest call.
 _COLD_START_US = 1000  # How much of a burst's first call may be put down to cold caches.
 _SHARED_CORE = 3  # A busy neighbour slows a call by less than this factor,
 _INTERRUPT_US = 50  # and an interrupt adds less than this.
-_CLOCK_RANGE = 1.1
+_CLOCK_RANGE = 1.1  # The most that a probe may change a time, since a solution can slow its own.
 
 
 class Burst(NamedTuple):

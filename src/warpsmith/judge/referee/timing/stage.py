@@ -155,7 +155,7 @@ class TimingStage:
         return measurement
 
     def _believed(self, solution: Measurement, eager: Measurement) -> Measurement:
-        """The worker's times, unless our own clock has twice seen far longer ones."""
+        """The worker's times at the reference's pace, unless we have twice seen far longer ones."""
         if not (corrected := measuring.by_our_clock(solution, eager)):
             return at_clock_of(eager, solution)
         if not self._context.attempt.retimed:
