@@ -8,9 +8,8 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from warpsmith.judge import Measurement
 from warpsmith.judge.referee.timing import measuring
-from warpsmith.judge.referee.timing.bursts import Burst, at_clock_of, per_call
+from warpsmith.judge.referee.timing.bursts import per_call_us
 from warpsmith.judge.verdict import Failure
 from warpsmith.judge.worker import cores
 
@@ -22,7 +21,7 @@ def _host_us(single_us, burst):
         device=torch.device("cuda"),
         bytes=1024,
         single=lambda: single,
-        burst=lambda size: {"host_us": burst(size), "probe_us": 100},
+        burst=lambda size: {"host_us": burst(size)},
     )
     return measuring.time_host(calls, patient=False).warm_us
 
@@ -38,9 +37,18 @@ def test_a_bursts_cold_first_call_does_not_count(first_us):
     assert _host_us(200, lambda size: [first_us] + [20] * (size - 1)) == 20
 
 
-def test_neither_disturbed_bursts_nor_a_lucky_one_move_the_time():
-    paces = itertools.chain([18.5], itertools.cycle([20, 30, 45]))
+@pytest.mark.parametrize("lucky_us", [10, 17, 18.5])
+def test_neither_disturbed_bursts_nor_a_lucky_one_move_the_time(lucky_us):
+    paces = itertools.chain([lucky_us], itertools.cycle([20, 30, 45]))
     assert _host_us(200, lambda size: [next(paces)] * size) == 20
+
+
+@pytest.mark.parametrize("calls", [[1] * 16, [1, 3] * 8], ids=["even", "uneven"])
+def test_one_of_three_bursts_does_not_set_the_time(calls):
+    def bursts(*paces):
+        return [[pace * call for call in calls] for pace in paces]
+
+    assert per_call_us(bursts(10, 20, 30)) == per_call_us(bursts(20, 20, 30))
 
 
 @pytest.mark.parametrize("every", [2, 8, 32])
@@ -53,8 +61,19 @@ def test_a_call_that_is_slow_now_and_then_counts(every):
     assert _host_us(200, burst) == pytest.approx(20 + 640 / every)
 
 
+@pytest.mark.parametrize("every", [5, 8, 16])
+@pytest.mark.parametrize("slow_us", [1700, 2900])
+def test_a_call_that_is_a_little_slow_now_and_then_counts(every, slow_us):
+    numbers = itertools.count(1)
+
+    def burst(size):
+        return [1000 if next(numbers) % every else slow_us for _ in range(size)]
+
+    assert _host_us(1000, burst) == pytest.approx(1000 + (slow_us - 1000) / every, rel=0.05)
+
+
 def test_a_first_call_that_does_the_whole_bursts_work_counts():
-    assert _host_us(500, lambda size: [500 * size] + [1] * (size - 1)) > 430
+    assert _host_us(500, lambda size: [500 * size] + [1] * (size - 1)) > 490
 
 
 @pytest.mark.parametrize(("single_us", "bursts"), [(100, [16] * 8), (2000, [10] * 8)])
@@ -92,37 +111,21 @@ def test_a_burst_with_calls_missing_is_rejected():
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_a_few_quiet_calls_are_enough(seed):
-    """The core is shared but for five calls, and one in twenty of the others is interrupted."""
+def test_a_few_quiet_calls_in_two_bursts_are_enough(seed):
+    """The core is shared but for those, and one in twenty of the others is interrupted."""
     draw = random.Random(seed)
     paces = [20 * draw.uniform(1.4, 2.2) for _ in range(8)]
-    calls = [pace + 40 * (draw.random() < 0.05) for pace in paces for _ in range(16)]
-    start = 16 * draw.randrange(8) + draw.randrange(1, 12)
-    calls[start : start + 5] = [20] * 5
-    bursts = [
-        Burst(calls[i : i + 16], 100 if i < start < i + 16 else 110) for i in range(0, 128, 16)
-    ]
-    assert per_call(bursts) == (20, 100)
+    bursts = [[pace + 40 * (draw.random() < 0.05) for _ in range(16)] for pace in paces]
+    for burst in draw.sample(bursts, 2):
+        start = draw.randrange(1, 12)
+        burst[start : start + 5] = [20] * 5
+    assert per_call_us(bursts) == 20
 
 
-@pytest.mark.parametrize(
-    ("host_us", "gpu_us", "probe_us", "expected_us"),
-    [
-        (25, 4, 105, 24),
-        (23, 4, 95, 24),
-        (1021, 1000, 105, 1020),  # It waits for the GPU.
-        (26, 4, 1000, 24),  # A slowed probe gains a tenth at most.
-        (20, 50, 105, 50),
-        (25, 4, None, 25),
-    ],
-)
-def test_a_solution_is_given_the_references_clock(host_us, gpu_us, probe_us, expected_us):
-    def measurement(host_us, gpu_us, probe_us):
-        time_us = max(host_us, gpu_us)
-        return Measurement(time_us, 0, 99, 0, 1, 0, (), 0, host_us, gpu_us, probe_us=probe_us)
-
-    solution = at_clock_of(measurement(70, 9, 100), measurement(host_us, gpu_us, probe_us))
-    assert solution.time_us == max(solution.host_time_us, solution.gpu_time_us) == expected_us
+@pytest.mark.parametrize("quiet", range(4, 13))
+def test_a_neighbour_that_wakes_in_every_burst_is_not_the_models_stall(quiet):
+    burst = [1000] * quiet + [2000] * (16 - quiet)
+    assert per_call_us([[2000] * 16, *[burst[::-1], burst[-1:] + burst[:-1]] * 4]) == 1000
 
 
 def test_a_quiet_core_is_found_though_none_was_at_first(monkeypatch):
@@ -131,10 +134,11 @@ def test_a_quiet_core_is_found_though_none_was_at_first(monkeypatch):
     monkeypatch.setattr(cores, "perf_counter_ns", lambda: len(probed) * 1_000_000)
     monkeypatch.setattr(cores, "_probe", lambda _: probed.append(next(paces)) or probed[-1])
     allowed, finder = os.sched_getaffinity(0), cores.CoreFinder()
-    assert finder.move() == 180
+    finder.move()
     paces = itertools.cycle([190, 170, 200, 100, 180])
-    assert finder.move() == probed[-1] == 100
+    finder.move()
+    assert probed[-1] == 100
     paces, before = itertools.repeat(180), len(probed)
-    assert finder.move() == 100
+    finder.move()
     assert len(probed) - before < 50
     assert os.sched_getaffinity(0) == allowed

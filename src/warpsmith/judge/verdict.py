@@ -9,7 +9,7 @@ from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.common.report import FORMAT, Report
 from warpsmith.common.report import Status as Status
 
-JUDGE_VERSION = 12
+JUDGE_VERSION = 13
 """Raised whenever the same job could get another verdict or time, so stored results go stale."""
 
 
@@ -43,8 +43,6 @@ class Measurement:
     """Neither is given on a CPU, or under KernelBench's protocol."""
     limit_us: float | None = None
     """The problem's roofline time, which is worked out and stored with the reference's timing."""
-    probe_us: float | None = None
-    """A fixed piece of Python's time beside the bursts. It shows how fast a GPU's host then ran."""
 
     @property
     def bound_by(self) -> str | None:

@@ -16,11 +16,10 @@ class CoreFinder:
     def __init__(self) -> None:
         self._best_us = math.inf
 
-    def move(self) -> float:
-        """Leaves this thread on a core about as fast as any has been. Returns its probe's µs.
+    def move(self) -> None:
+        """Leaves this thread on a core about as fast as any has been, if one is found in time.
 
         Every move begins with a survey, since all cores can be busy throughout an earlier one.
-        If no core is quiet in time, the probe returned is the quickest so far.
         """
         allowed, start = os.sched_getaffinity(0), perf_counter_ns()
         try:
@@ -31,7 +30,6 @@ class CoreFinder:
                     break
         finally:
             os.sched_setaffinity(0, allowed)
-        return us if quiet else self._best_us
 
 
 def _probe(core: int) -> float:

@@ -270,10 +270,10 @@ class Worker:
             if seeds and number + 1 < len(seeds):
                 loading.seed_everything(seeds[number + 1])
 
-        outputs, host_us, probe_us = self._timer.burst([call.run for call in calls], after)
+        outputs, host_us = self._timer.burst([call.run for call in calls], after)
         self._reuses_outputs = must_copy and len(set(places)) < len(places)
         results = copies or [call.leaves(out) for call, out in zip(calls, outputs, strict=True)]
-        return results, {"host_us": host_us, "probe_us": probe_us}
+        return results, {"host_us": host_us}
 
     def _keep(self, outputs: list[dict[str, torch.Tensor]]) -> None:
         for each in outputs:

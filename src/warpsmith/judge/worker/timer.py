@@ -79,10 +79,10 @@ class Timer:
 
     def burst(
         self, calls: Sequence[Call], after: Callable[[int, Any], None]
-    ) -> tuple[list[Any], list[float], float]:
-        """Calls back to back, as a program does: the results, their host µs, and the probe's."""
+    ) -> tuple[list[Any], list[float]]:
+        """Calls back to back, as a program does: the results, and their host µs."""
         results, host_us = [], []
-        probe_us = self._cores.move()
+        self._cores.move()
         for number, call in enumerate(calls):
             start = perf_counter_ns()
             result = call()
@@ -90,7 +90,7 @@ class Timer:
             results.append(result)
             after(number, result)
         synchronize(self._device)
-        return results, host_us, probe_us
+        return results, host_us
 
     def start_trace(self) -> None:
         self._cool_down()

@@ -1,32 +1,27 @@
 """The host's time for a call, from bursts of calls on a machine that other work disturbs."""
 
-import dataclasses
 import itertools
 import math
 import statistics
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Iterator, Sequence
 
-from warpsmith.judge.verdict import Measurement
-
-_QUIET = 1.1  # How far an undisturbed burst may be behind the quickest.
+_QUIET = 1.15  # How far an undisturbed burst may be behind the second quickest.
 _EVEN = 1.2  # How far an even burst's mean may be above its quickest call.
-_COLD_START_US = 1000  # How much of a burst's first call may be put down to cold caches.
-_SHARED_CORE = 3  # A busy neighbour slows a call by less than this factor,
-_INTERRUPT_US = 50  # and an interrupt adds less than this.
-_CLOCK_RANGE = 1.1  # The most that a probe may change a time, since a solution can slow its own.
+_COLD_START_US = 1000  # How much of a burst's first call may be put down to cold caches,
+_COLD_START_CALLS = 50  # and how many later calls' worth, lest the first do all their work.
+_SHARED_CORE = 3  # A busy neighbour slows a run of calls by less than this factor,
+_LONE_CALL = 1.5  # and one call alone by less than this one.
+_INTERRUPT_US = 50  # An interrupt adds less than this.
 
 
-class Burst(NamedTuple):
-    calls_us: Sequence[float]
-    probe_us: float
-    """The time of a fixed piece of Python on a quiet core, as a rule its own and just before."""
+class Burst:
+    """The times of two or more calls, less what cold caches may have cost the first."""
 
-    @property
-    def warm_us(self) -> list[float]:
-        """The calls, less what cold caches may have cost the first."""
-        first, *rest = self.calls_us
-        return [max(first - _COLD_START_US, min(first, statistics.fmean(rest))), *rest]
+    def __init__(self, calls_us: Sequence[float]) -> None:
+        first, *rest = calls_us
+        later_us = statistics.fmean(rest)
+        cold_us = min(_COLD_START_US, _COLD_START_CALLS * later_us)
+        self.calls_us = [max(first - cold_us, min(first, later_us)), *rest]
 
     @property
     def quickest_us(self) -> float:
@@ -37,50 +32,37 @@ class Burst(NamedTuple):
     @property
     def is_even(self) -> bool:
         """Whether its calls take much the same time once the caches have warmed up."""
-        calls = self.warm_us[len(self.calls_us) // 4 :]
+        calls = self.calls_us[len(self.calls_us) // 4 :]
         return statistics.fmean(calls) <= _EVEN * min(calls)
 
-    def with_stalls_us(self, usual_us: float) -> float:
-        """Its mean, if the calls that other work can have slowed had taken `usual_us`."""
-        stall_us = _SHARED_CORE * usual_us + _INTERRUPT_US
-        return statistics.fmean(us if us > stall_us else min(us, usual_us) for us in self.warm_us)
+    def undisturbed_us(self, usual_us: float) -> Iterator[float]:
+        """Its calls, with those that other work can have slowed at `usual_us`."""
+        calls = self.calls_us
+        for before, us, after in zip([math.inf, *calls], calls, [*calls[1:], 0], strict=False):
+            slowed_us = min(_SHARED_CORE * usual_us, _LONE_CALL * max(before, after))
+            yield us if us > slowed_us + _INTERRUPT_US else min(us, usual_us)
 
 
-def per_call(bursts: Sequence[Burst]) -> tuple[float, float]:
-    """A call's µs and the probe's.
+def per_call_us(samples_us: Sequence[Sequence[float]]) -> float:
+    """A call's time, from the calls of three or more bursts.
 
     Stalls that are the model's own recur, where the machine's do not, so the two successive
     bursts with the fewest are a floor.
     """
-    usual_us, probe_us = _usual(bursts)
-    pairs = itertools.pairwise(burst.with_stalls_us(usual_us) for burst in bursts)
-    return max(usual_us, min(map(statistics.fmean, pairs))), probe_us
+    bursts = list(map(Burst, samples_us))
+    usual_us = _usual_us(bursts)
+    means = (statistics.fmean(burst.undisturbed_us(usual_us)) for burst in bursts)
+    return max(usual_us, min(map(statistics.fmean, itertools.pairwise(means))))
 
 
-def _usual(bursts: Sequence[Burst]) -> tuple[float, float]:
+def _usual_us(bursts: Sequence[Burst]) -> float:
     """Other work only ever adds to a time, so the quickest calls tell the most.
 
-    But a busy core slows a whole burst as often as a part of one. If no burst is even, it is the
-    model whose calls differ, and all of them count.
+    But the other model may not have the luck of one burst, so a time must be reached twice. If no
+    burst is even, it is the model whose calls differ, and all of them count.
     """
-    if any(burst.is_even for burst in bursts):
-        quickest_us = min(burst.quickest_us for burst in bursts)
-        bursts = [burst for burst in bursts if burst.quickest_us <= _QUIET * quickest_us]
-        usual_us = statistics.median(burst.quickest_us for burst in bursts)
-    else:
-        usual_us = sorted(statistics.fmean(burst.warm_us) for burst in bursts)[len(bursts) // 4]
-    return usual_us, statistics.median(burst.probe_us for burst in bursts)
-
-
-def at_clock_of(reference: Measurement, model: Measurement) -> Measurement:
-    """The model's times if the processor had run as fast as it did for the reference.
-
-    Its clock follows the load on the whole host. Time that may have gone in waiting for the GPU
-    does not, so only the rest is scaled.
-    """
-    host_us, gpu_us = model.host_time_us, model.gpu_time_us or 0
-    if not (reference.probe_us and model.probe_us and host_us and host_us > gpu_us):
-        return model
-    scale = min(max(reference.probe_us / model.probe_us, 1 / _CLOCK_RANGE), _CLOCK_RANGE)
-    host_us = round(gpu_us + scale * (host_us - gpu_us), 3)
-    return dataclasses.replace(model, time_us=host_us, host_time_us=host_us)
+    if not any(burst.is_even for burst in bursts):
+        means = sorted(statistics.fmean(burst.calls_us) for burst in bursts)
+        return means[max(1, len(means) // 4)]
+    quickest = sorted(burst.quickest_us for burst in bursts)
+    return statistics.median_high(us for us in quickest if us <= _QUIET * quickest[1])

@@ -12,7 +12,7 @@ import torch
 from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.referee.proxies import garbled
 from warpsmith.judge.referee.reference import Traits
-from warpsmith.judge.referee.timing.bursts import Burst, per_call
+from warpsmith.judge.referee.timing.bursts import per_call_us
 from warpsmith.judge.referee.timing.calls import TimedCalls
 from warpsmith.judge.referee.timing.limit import least_time_us
 from warpsmith.judge.referee.trials import Report
@@ -38,7 +38,6 @@ class HostTimes:
     warm_us: float
     overhead_us: float
     calls: int
-    probe_us: float | None = None
 
 
 def warm_up(calls: TimedCalls) -> None:
@@ -61,14 +60,13 @@ def time_host(calls: TimedCalls, *, patient: bool) -> HostTimes:
         return HostTimes(wall, cold, cold.median_us, overhead, len(reports))
     size = max(2, min(_BURST_CALLS, room, int(_BURST_US / max(cold.median_us, 1))))
     reports = _repeat(lambda: calls.burst(size), 3, _ENOUGH_BURSTS, 12)
-    bursts = [Burst(_times(r.get("host_us")).samples_us, _us(r.get("probe_us"))) for r in reports]
-    if any(len(burst.calls_us) != size for burst in bursts):
+    bursts = [_times(report.get("host_us")).samples_us for report in reports]
+    if any(len(burst) != size for burst in bursts):
         raise garbled()
-    warm_us, probe_us = per_call(bursts)
     # No cache explains a larger gain over single calls.
-    warm_us = max(warm_us, min(cold.samples_us) / 2 - _SLACK_US)
-    warm = Timing(tuple(statistics.median(burst.calls_us) for burst in bursts))
-    return HostTimes(wall, warm, warm_us, overhead, size * len(bursts), round(probe_us, 3))
+    warm_us = max(per_call_us(bursts), min(cold.samples_us) / 2 - _SLACK_US)
+    warm = Timing(tuple(map(statistics.median, bursts)))
+    return HostTimes(wall, warm, warm_us, overhead, size * len(bursts))
 
 
 def measure(calls: TimedCalls, host: HostTimes) -> Measurement:
@@ -88,10 +86,7 @@ def measure(calls: TimedCalls, host: HostTimes) -> Measurement:
                 gpu_us, busy, host.wall, host.overhead_us, len(busy.samples_us)
             )
         measurement = dataclasses.replace(
-            measurement,
-            host_time_us=round(host.warm_us, 3),
-            gpu_time_us=round(gpu_us, 3),
-            probe_us=host.probe_us,
+            measurement, host_time_us=round(host.warm_us, 3), gpu_time_us=round(gpu_us, 3)
         )
     return _with_kernels(measurement, calls)
 

@@ -12,7 +12,6 @@ from warpsmith.judge.referee.context import VERSIONS, Context, Retry
 from warpsmith.judge.referee.proxies import WorkerProxy
 from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.referee.timing import measuring
-from warpsmith.judge.referee.timing.bursts import at_clock_of
 from warpsmith.judge.referee.timing.calls import TimedCalls
 from warpsmith.judge.referee.timing.limit import roofline_us
 from warpsmith.judge.referee.trials import Trials
@@ -79,8 +78,7 @@ class TimingStage:
             fields |= {"limit_us": eager.limit_us, "limit_share": eager.limit_us / solution.time_us}
         if self._options.against_compile:
             try:
-                compiled = at_clock_of(eager, self._baseline("compiled", Watch()))
-                measurements["compiled"] = compiled
+                measurements["compiled"] = compiled = self._baseline("compiled", Watch())
                 fields["compile_time_us"] = compiled.time_us
                 fields["speedup_over_compile"] = _speedup(solution, compiled)
             except Failure as failure:
@@ -155,9 +153,9 @@ class TimingStage:
         return measurement
 
     def _believed(self, solution: Measurement, eager: Measurement) -> Measurement:
-        """The worker's times at the reference's pace, unless we have twice seen far longer ones."""
+        """The worker's times, unless we have twice seen far longer ones."""
         if not (corrected := measuring.by_our_clock(solution, eager)):
-            return at_clock_of(eager, solution)
+            return solution
         if not self._context.attempt.retimed:
             raise Retry(retimed=True)
         self._findings.warnings.append(
