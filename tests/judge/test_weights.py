@@ -99,6 +99,46 @@ def test_a_reference_that_needs_its_constants_keeps_them(judged):
 
 
 @pytest.mark.parametrize(
+    ("constant", "use"),
+    [("torch.tensor(2.0)", "x**self.p"), ("torch.tensor([3.0])", "x.view(-1, int(self.p) + 29)")],
+    ids=["nan", "error"],
+)
+def test_one_constant_that_must_stay_excuses_no_other(judged, constant, use):
+    init = f"self.norm = nn.LayerNorm(32)\nself.p = nn.Parameter({constant})"
+    reference = init, f"return self.norm({use})"
+    verdict = judged(reference, reference)
+    assert verdict.passed, verdict.message
+    assert verdict.notes == ("Not tried with other values in p: the reference is undefined there.",)
+    verdict = judged(reference, (init, f"torch.layer_norm({use}, [32])"))
+    assert verdict.status == "fragile", verdict.message
+    assert "norm.weight" in verdict.message
+
+
+BOX = """
+self.box, self.norm = nn.Linear(32, 32, bias=False), nn.LayerNorm(32)
+nn.init.constant_(self.box.weight, 1 / 32)
+self.box.weight.requires_grad = False
+"""
+FROZEN = "\nself.requires_grad_(False)"
+
+
+@pytest.mark.parametrize(
+    ("reference", "forward", "status"),
+    [
+        ((BOX, "self.box(x) + self.norm(x)"), "x.mean(1, True) + self.norm(x)", "pass"),
+        ((BOX, "self.box(x) + self.norm(x)"), "x.sum(1, True) + self.norm(x)", "wrong"),
+        ((BOX, "self.box(x) + self.norm(x)"), "self.box(x) + torch.layer_norm(x, [32])", "fragile"),
+        ((NORM[0] + FROZEN, "self.norm(x)"), "torch.layer_norm(x, [32])", "fragile"),
+        ((GATED + FROZEN, "x + self.gate * self.fc(x)"), "x.clone()", "fragile"),
+    ],
+)
+def test_a_frozen_filter_may_be_built_in_but_no_frozen_norm(judged, reference, forward, status):
+    init, expected = reference
+    verdict = judged((init, f"return {expected}"), (init, f"return {forward}"))
+    assert verdict.status == status, verdict.message
+
+
+@pytest.mark.parametrize(
     ("name", "factor", "status", "note"),
     [("w", 3, "pass", "kept its own w"), ("folded", 3, "pass", ""), ("w", 2, "wrong", "makes w")],
 )

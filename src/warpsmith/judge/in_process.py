@@ -21,7 +21,6 @@ from warpsmith.judge.job import Job, Options, Stage
 from warpsmith.judge.model import exceptions
 from warpsmith.judge.model.ipc import Region
 from warpsmith.judge.model.weights import Constant, ConstantWeights, state, weights
-from warpsmith.judge.referee.build_stage import VARIED_WEIGHTS
 from warpsmith.judge.referee.context import Attempt, Context, Retry
 from warpsmith.judge.referee.inputs.nests import Inputs, dense_leaves
 from warpsmith.judge.referee.main import Referee
@@ -47,7 +46,7 @@ class Case:
 def check(case: Case, options: Options) -> Verdict:
     """Works on copies of the modules and the inputs. The options must have a seed."""
     job = Job(Source(""), Source(""), Stage.CHECK, options)
-    attempt: dict[str, Any] = {"alone": True, "skip": [VARIED_WEIGHTS] if may_fold(case) else []}
+    attempt: dict[str, Any] = {"alone": True, "constants": [] if may_fold(case) else None}
     while True:
         try:
             return Referee(_Context(case, job, Attempt(**attempt))).verdict()
@@ -122,10 +121,10 @@ class _Reference(Reference):
         self._case = case
         super().__init__(job, device, seed)
 
-    def construct(self, *, vary: bool, any_order: bool = False, apart: int | None = None) -> None:
-        constants = ConstantWeights(
-            self.seed, None if vary else (), any_order=any_order, apart=apart
-        )
+    def construct(
+        self, only: Collection[Constant] | None, any_order: bool = False, apart: int | None = None
+    ) -> None:
+        constants = ConstantWeights(self.seed, only, any_order=any_order, apart=apart)
         self.model = constants.vary(_copy(self._case.reference))
         self.constants, self.varied_weights = constants.constants, constants.starts_in(self.model)
 
@@ -167,7 +166,7 @@ class _Worker(Worker):
             on_gpu = self._device.type == "cuda"
             raise exceptions.explain(error, self._source, Status.RUNTIME_ERROR, on_gpu) from None
 
-    def load(self, seed: int, vary: bool) -> list[Constant]:
+    def load(self, seed: int, only: Collection[Constant] | None) -> list[Constant]:
         return self.construct(seed, ())
 
     def construct(

@@ -38,7 +38,7 @@ def record(job: Job) -> dict[str, Any]:
     torch.set_grad_enabled(False)
     try:
         reference = Reference(job, device, job.options.seed or 0)
-        reference.construct(vary=False)
+        reference.construct(only=())
         with holding("timing") if device.type == "cuda" else contextlib.nullcontext():
             reference.place()
             calls = [_record_call(reference, job.problem.filename) for _ in range(_CALLS)]

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -10,8 +10,9 @@ import torch
 from warpsmith.common.diagnostics import first_few, shorten
 from warpsmith.judge.job import Stage
 from warpsmith.judge.model.ipc import SharedTensors
-from warpsmith.judge.model.weights import weights
-from warpsmith.judge.referee.context import Context
+from warpsmith.judge.model.weights import Constant, weights
+from warpsmith.judge.referee.constants import without_definitions
+from warpsmith.judge.referee.context import Context, Retry
 from warpsmith.judge.referee.inputs.nests import dense_leaves
 from warpsmith.judge.referee.proxies import WorkerProxy, garbled
 from warpsmith.judge.referee.reference import Reference
@@ -86,6 +87,8 @@ class BuildStage:
         self._reference = reference
         self._worker = worker
         self._differences = Differences()
+        self._only: Collection[Constant] | None = None
+        """The constants that are varied, if not all are."""
         self._varies_its_own = False
         """Whether the solution makes any constant weight like one of the reference's."""
         self._tables: list[str] = []
@@ -95,16 +98,12 @@ class BuildStage:
         """Both models are made side by side, on the CPU, before the GPU is taken."""
         context, worker, reference = self._context, self._worker, self._reference
         context.findings.notes += worker.gaps
-        vary = context.job.options.strict and VARIED_WEIGHTS not in context.attempt.skip
-        worker.start("load", seed=reference.seed, vary=vary)
+        allowed = context.attempt.constants if context.job.options.strict else ()
+        self._only = None if allowed is None else {(int(size), value) for size, value in allowed}
+        worker.start("load", seed=reference.seed, only=self._only)
         if dense_leaves(reference.arguments):
             context.caller.hold("checking")
-        try:
-            reference.construct(vary=vary)
-        except Failure:
-            if vary:
-                context.retry_without(VARIED_WEIGHTS)
-            raise
+        self._make_reference()
         varied = worker.finish()
         # A constant of the solution's own, such as a scale of ones, is no weight of the problem's.
         if not isinstance(varied, list) or any(
@@ -126,6 +125,18 @@ class BuildStage:
             self._tables = reference.tables()
             worker("construct", seed=reference.seed, only=reference.constants)
             self._differences = self._give_weights(Pairing())
+
+    def _make_reference(self) -> None:
+        reference = self._reference
+        try:
+            reference.construct(self._only)
+        except Failure:
+            if self._only is None or self._only:
+                raise Retry(constants=[], kept=[]) from None
+            raise
+        if (learned := without_definitions(reference)) != reference.constants:
+            self._only = learned
+            reference.construct(learned)
 
     def list_builds(self) -> list[dict[str, Any]]:
         builds = self._worker("list_builds")
@@ -199,7 +210,7 @@ class BuildStage:
     ) -> Failure | None:
         """Makes both models again, and then the check."""
         reference, worker, any_order = self._reference, self._worker, pairing.any_order
-        reference.construct(vary=vary, any_order=any_order, apart=pairing.apart[0])
+        reference.construct(self._only if vary else (), any_order, pairing.apart[0])
         order = {"any_order": any_order, "apart": pairing.apart[1]}
         worker("construct", seed=reference.seed, only=reference.constants, **order)
         self._give_weights(pairing)

@@ -32,6 +32,10 @@ class Attempt:
     """Whether the job has the GPU to itself, after it ran out of memory beside others."""
     skip: Sequence[str] = ()
     """The trials that the reference did not survive."""
+    constants: Sequence[Sequence[float]] | None = None
+    """The sizes and values of the constant weights that may be varied, if not all may."""
+    kept: Sequence[str] = ()
+    """The names of the others, if any may."""
     retimed: bool = False
     """Whether the worker's clock and ours disagreed, which a busy host can cause too."""
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import torch
 
-from warpsmith.common.diagnostics import Diagnostic
+from warpsmith.common.diagnostics import Diagnostic, first_few, shorten
 from warpsmith.judge.job import FurtherCheck, Stage
 from warpsmith.judge.model import exceptions, loading
 from warpsmith.judge.model.calls import Watch
 from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.referee.build_stage import VARIED_WEIGHTS, BuildStage
 from warpsmith.judge.referee.checks import OWN, Checks
+from warpsmith.judge.referee.constants import retry_with_fewer
 from warpsmith.judge.referee.context import VERSIONS, Attempt, Context, Retry
 from warpsmith.judge.referee.further.kinds import FurtherChecks
 from warpsmith.judge.referee.proxies import Caller, WorkerProxy
@@ -171,13 +172,13 @@ class Referee:
         except Failure:
             if not reference.varied_weights:
                 raise
-            context.retry_without(VARIED_WEIGHTS)
+            retry_with_fewer(context, reference)
         if traits.gives_nan and reference.varied_weights:
-            context.retry_without(VARIED_WEIGHTS)
-        if VARIED_WEIGHTS in context.attempt.skip:
-            findings.notes.append(
-                f"Not tried with {VARIED_WEIGHTS}: the reference is undefined there."
-            )
+            retry_with_fewer(context, reference)
+        if context.attempt.constants is not None:
+            names = shorten(first_few(context.attempt.kept, 4), 200)
+            untried = f"other values in {names}" if names else VARIED_WEIGHTS
+            findings.notes.append(f"Not tried with {untried}: the reference is undefined there.")
         if traits.ignores_seed:
             findings.notes.append(
                 "get_inputs() gives other values for the same seed, so --seed can't repeat this "

@@ -7,7 +7,7 @@ import dis
 import enum
 import functools
 import signal
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -121,12 +121,14 @@ class Reference:
             self.has_inexact_default = torch.backends.cudnn.allow_tf32
             torch.backends.cudnn.allow_tf32 = False
 
-    def construct(self, *, vary: bool, any_order: bool = False, apart: int | None = None) -> None:
-        """With `vary`, the weights that start as constants get other values."""
+    def construct(
+        self, only: Collection[Constant] | None, any_order: bool = False, apart: int | None = None
+    ) -> None:
+        """The weights that start as constants get other values: all of them, or `only` these."""
         self.model = self._before_call = None
         with self.problem_code("fails in Model.__init__"):
-            constants = ConstantWeights(self.seed, any_order=any_order, apart=apart)
-            self.model = self._make(self.seed, constants if vary else None)
+            constants = ConstantWeights(self.seed, only, any_order=any_order, apart=apart)
+            self.model = self._make(self.seed, constants if only is None or only else None)
             self.constants = constants.constants
             self.varied_weights = constants.starts_in(self.model)
 
@@ -134,7 +136,8 @@ class Reference:
         """The weights that are neither trained nor drawn, such as a causal mask."""
         seed = self.seed + 1
         with self.problem_code("fails in Model.__init__"):
-            other = weights(self._make(seed, ConstantWeights(seed) if self.constants else None))
+            constants = ConstantWeights(seed, self.constants) if self.constants else None
+            other = weights(self._make(seed, constants))
         return [
             name
             for name, tensor in weights(self.model).items()

@@ -88,7 +88,7 @@ class Worker:
                 os._exit(0)
             self._channel.report(**report)
 
-    def load(self, seed: int, vary: bool) -> list[Constant]:
+    def load(self, seed: int, only: Collection[Constant] | None) -> list[Constant]:
         """Imports the model's file, and makes the model."""
         options = self._job.options
         make_importable(self._job, seed)
@@ -106,7 +106,7 @@ class Worker:
                 self._model_class = loading.import_solution(self._source, problem)
                 self._blame = Status.RUNTIME_ERROR
                 self._ask("imported")
-        return self.construct(seed, None if vary else ())
+        return self.construct(seed, only)
 
     def construct(
         self,

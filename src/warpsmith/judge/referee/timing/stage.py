@@ -128,7 +128,7 @@ class TimingStage:
         seconds = options.timeout + options.build_timeout
         try:
             with context.start_worker(contestant, seconds) as worker:
-                worker.start("load", seed=reference.seed, vary=bool(reference.constants))
+                worker.start("load", seed=reference.seed, only=reference.constants)
                 limit_us = roofline_us(reference) if options.strict else None
                 worker.finish()
                 worker("place")
