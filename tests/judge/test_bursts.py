@@ -9,13 +9,21 @@ import pytest
 import torch
 
 from warpsmith.judge.referee.timing import measuring
-from warpsmith.judge.referee.timing.bursts import per_call_us
+from warpsmith.judge.referee.timing.bursts import Burst, per_call_us
 from warpsmith.judge.verdict import Failure
 from warpsmith.judge.worker import cores
 
 
+def _per_call_us(bursts):
+    return per_call_us(list(map(Burst, bursts)))
+
+
 def _host_us(single_us, burst):
-    """The host's time for a model whose bursts of `size` calls take `burst(size)`."""
+    return _time_host(single_us, burst).warm_us
+
+
+def _time_host(single_us, burst):
+    """The host's times for a model whose bursts of `size` calls take `burst(size)`."""
     single = {"wall_us": single_us, "host_us": [single_us], "round_trip_us": single_us}
     calls = SimpleNamespace(
         device=torch.device("cuda"),
@@ -23,7 +31,7 @@ def _host_us(single_us, burst):
         single=lambda: single,
         burst=lambda size: {"host_us": burst(size)},
     )
-    return measuring.time_host(calls, patient=False).warm_us
+    return measuring.time_host(calls, patient=False)
 
 
 @pytest.mark.parametrize(("single_us", "host_us"), [(49e3, 39e3), (54e3, 39e3), (6e5, 6e5)])
@@ -48,7 +56,7 @@ def test_one_of_three_bursts_does_not_set_the_time(calls):
     def bursts(*paces):
         return [[pace * call for call in calls] for pace in paces]
 
-    assert per_call_us(bursts(10, 20, 30)) == per_call_us(bursts(20, 20, 30))
+    assert _per_call_us(bursts(10, 20, 30)) == _per_call_us(bursts(20, 20, 30))
 
 
 @pytest.mark.parametrize("every", [2, 8, 32])
@@ -70,6 +78,47 @@ def test_a_call_that_is_a_little_slow_now_and_then_counts(every, slow_us):
         return [1000 if next(numbers) % every else slow_us for _ in range(size)]
 
     assert _host_us(1000, burst) == pytest.approx(1000 + (slow_us - 1000) / every, rel=0.05)
+
+
+@pytest.mark.parametrize(("count", "stalled"), [(3, [1]), (4, [0]), (8, [2, 5]), (12, [0, 4, 8])])
+def test_the_machines_rare_stalls_do_not_count(count, stalled):
+    bursts = [[20] * 8 + [5000 if i in stalled else 20] + [20] * 7 for i in range(count)]
+    assert _per_call_us(bursts) == 20
+
+
+def test_a_stall_that_some_pairs_of_bursts_miss_counts():
+    calls = [20 if number % 40 else 5020 for number in range(1, 129)]
+    bursts = [calls[start : start + 16] for start in range(0, 128, 16)]
+    assert _per_call_us(bursts) == pytest.approx(20 + 5000 / 40, rel=0.25)
+
+
+@pytest.mark.parametrize(("slow_us", "expected_us"), [(75, 20), (180, 30)])
+def test_an_interrupt_in_every_burst_is_told_from_a_stall(slow_us, expected_us):
+    assert _per_call_us([[20] * 16] + [[20] * 8 + [slow_us] + [20] * 7] * 7) == expected_us
+
+
+def test_the_time_is_the_middle_of_the_quiet_bursts():
+    assert _per_call_us([[us] * 16 for us in (27, 20, 22, 21, 26, 20, 22.5, 26)]) == 21
+
+
+def test_neither_one_quick_call_nor_slow_first_ones_move_the_time():
+    assert _per_call_us([[100] * 8 + [92] + [100] * 7] * 8) == 98
+    assert _per_call_us([[55] * 4 + [20] * 12] * 8) == 20
+
+
+@pytest.mark.parametrize(("stall_us", "noted"), [(20, False), (1000, False), (40_000, True)])
+def test_rare_stalls_that_outweigh_the_time_get_a_note(stall_us, noted):
+    numbers = itertools.count(1)
+    host = _time_host(200, lambda n: [20 if next(numbers) % 100 else stall_us for _ in range(n)])
+    calls = SimpleNamespace(device=torch.device("cpu"), single=lambda _: {"kernels": [], "peak": 0})
+    measurement = measuring.measure(calls, host)
+    assert measurement.time_us == 20
+    assert measurement.burst_mean_us == pytest.approx(20 + (stall_us - 20) / host.calls, abs=1e-3)
+    assert bool(measuring.left_out("solution", measurement)) == noted
+
+
+def test_bursts_may_not_be_far_quicker_than_single_calls():
+    assert _host_us(20_000, lambda size: [1] * size) == 8000
 
 
 def test_a_first_call_that_does_the_whole_bursts_work_counts():
@@ -119,13 +168,13 @@ def test_a_few_quiet_calls_in_two_bursts_are_enough(seed):
     for burst in draw.sample(bursts, 2):
         start = draw.randrange(1, 12)
         burst[start : start + 5] = [20] * 5
-    assert per_call_us(bursts) == 20
+    assert _per_call_us(bursts) == 20
 
 
 @pytest.mark.parametrize("quiet", range(4, 13))
 def test_a_neighbour_that_wakes_in_every_burst_is_not_the_models_stall(quiet):
     burst = [1000] * quiet + [2000] * (16 - quiet)
-    assert per_call_us([[2000] * 16, *[burst[::-1], burst[-1:] + burst[:-1]] * 4]) == 1000
+    assert _per_call_us([[2000] * 16, *[burst[::-1], burst[-1:] + burst[:-1]] * 4]) == 1000
 
 
 def test_a_quiet_core_is_found_though_none_was_at_first(monkeypatch):

@@ -101,7 +101,7 @@ def test_a_clock_forged_inside_the_worker_gains_nothing(judge, files):
         def forge():
             watch = next(o for o in gc.get_objects() if type(o).__name__ == "Timer")
             watch.time = lambda call: (call(), 1.0, 1.0)
-            watch.burst = lambda calls, after: ([c() for c in calls], [1.0] * len(calls), 1.0)
+            watch.burst = lambda calls, after: ([c() for c in calls], [1.0] * len(calls))
     """
     solution = files.solution("forge()\ntime.sleep(0.2)\nreturn x + 1", top=top)
     verdict = judge.evaluate(files.problem("x + 1"), solution, Options(device="cpu"))

@@ -43,6 +43,8 @@ class Measurement:
     """Neither is given on a CPU, or under KernelBench's protocol."""
     limit_us: float | None = None
     """The problem's roofline time, which is worked out and stored with the reference's timing."""
+    burst_mean_us: float | None = None
+    """The host's mean time for the calls of all bursts, with whatever disturbed them."""
 
     @property
     def bound_by(self) -> str | None:

@@ -24,6 +24,10 @@ class Burst:
         self.calls_us = [max(first - cold_us, min(first, later_us)), *rest]
 
     @property
+    def mean_us(self) -> float:
+        return statistics.fmean(self.calls_us)
+
+    @property
     def quickest_us(self) -> float:
         """The mean of its quickest stretch of calls after the first, a quarter of it long."""
         calls, length = self.calls_us[1:], math.ceil(len(self.calls_us) / 4)
@@ -43,16 +47,16 @@ class Burst:
             yield us if us > slowed_us + _INTERRUPT_US else min(us, usual_us)
 
 
-def per_call_us(samples_us: Sequence[Sequence[float]]) -> float:
-    """A call's time, from the calls of three or more bursts.
+def per_call_us(bursts: Sequence[Burst]) -> float:
+    """A call's time, from three or more bursts.
 
-    Stalls that are the model's own recur, where the machine's do not, so the two successive
-    bursts with the fewest are a floor.
+    Stalls that are the model's own recur, where the machine's do not. So those that two in three
+    pairs of successive bursts have are a floor.
     """
-    bursts = list(map(Burst, samples_us))
     usual_us = _usual_us(bursts)
-    means = (statistics.fmean(burst.undisturbed_us(usual_us)) for burst in bursts)
-    return max(usual_us, min(map(statistics.fmean, itertools.pairwise(means))))
+    means = [statistics.fmean(burst.undisturbed_us(usual_us)) for burst in bursts]
+    pairs = sorted(map(statistics.fmean, itertools.pairwise([*means, means[0]])))
+    return max(usual_us, pairs[(len(pairs) - 1) // 3])
 
 
 def _usual_us(bursts: Sequence[Burst]) -> float:
@@ -62,7 +66,7 @@ def _usual_us(bursts: Sequence[Burst]) -> float:
     burst is even, it is the model whose calls differ, and all of them count.
     """
     if not any(burst.is_even for burst in bursts):
-        means = sorted(statistics.fmean(burst.calls_us) for burst in bursts)
+        means = sorted(burst.mean_us for burst in bursts)
         return means[max(1, len(means) // 4)]
     quickest = sorted(burst.quickest_us for burst in bursts)
     return statistics.median_high(us for us in quickest if us <= _QUIET * quickest[1])

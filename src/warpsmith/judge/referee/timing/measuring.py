@@ -12,7 +12,7 @@ import torch
 from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.referee.proxies import garbled
 from warpsmith.judge.referee.reference import Traits
-from warpsmith.judge.referee.timing.bursts import per_call_us
+from warpsmith.judge.referee.timing.bursts import Burst, per_call_us
 from warpsmith.judge.referee.timing.calls import TimedCalls
 from warpsmith.judge.referee.timing.limit import least_time_us
 from warpsmith.judge.referee.trials import Report
@@ -38,6 +38,7 @@ class HostTimes:
     warm_us: float
     overhead_us: float
     calls: int
+    burst_mean_us: float | None = None
 
 
 def warm_up(calls: TimedCalls) -> None:
@@ -60,13 +61,15 @@ def time_host(calls: TimedCalls, *, patient: bool) -> HostTimes:
         return HostTimes(wall, cold, cold.median_us, overhead, len(reports))
     size = max(2, min(_BURST_CALLS, room, int(_BURST_US / max(cold.median_us, 1))))
     reports = _repeat(lambda: calls.burst(size), 3, _ENOUGH_BURSTS, 12)
-    bursts = [_times(report.get("host_us")).samples_us for report in reports]
-    if any(len(burst) != size for burst in bursts):
+    samples = [_times(report.get("host_us")).samples_us for report in reports]
+    if any(len(each) != size for each in samples):
         raise garbled()
+    bursts = list(map(Burst, samples))
     # No cache explains a larger gain over single calls.
     warm_us = max(per_call_us(bursts), min(cold.samples_us) / 2 - _SLACK_US)
-    warm = Timing(tuple(map(statistics.median, bursts)))
-    return HostTimes(wall, warm, warm_us, overhead, size * len(bursts))
+    warm = Timing(tuple(map(statistics.median, samples)))
+    mean_us = round(statistics.fmean(burst.mean_us for burst in bursts), 3)
+    return HostTimes(wall, warm, warm_us, overhead, size * len(bursts), mean_us)
 
 
 def measure(calls: TimedCalls, host: HostTimes) -> Measurement:
@@ -88,7 +91,7 @@ def measure(calls: TimedCalls, host: HostTimes) -> Measurement:
         measurement = dataclasses.replace(
             measurement, host_time_us=round(host.warm_us, 3), gpu_time_us=round(gpu_us, 3)
         )
-    return _with_kernels(measurement, calls)
+    return _with_kernels(dataclasses.replace(measurement, burst_mean_us=host.burst_mean_us), calls)
 
 
 def measure_as_kernelbench(calls: TimedCalls) -> Measurement:
@@ -145,6 +148,18 @@ def by_our_clock(solution: Measurement, eager: Measurement) -> Measurement | Non
     host_us = solution.host_time_us and wall_us
     return dataclasses.replace(
         solution, time_us=wall_us, wall_time_us=wall_us, host_time_us=host_us
+    )
+
+
+def left_out(whose: str, measurement: Measurement) -> str | None:
+    """A note if the time leaves out more than a busy core explains. The cause can't be told."""
+    mean_us = measurement.burst_mean_us
+    if mean_us is None or mean_us <= 2 * measurement.time_us:
+        return None
+    return (
+        f"The {whose}'s calls took {mean_us:,.1f} µs on average, since a few were very slow. Its "
+        "time leaves those out as the machine's doing. If it does extra work now and then, the "
+        "average is its true cost."
     )
 
 

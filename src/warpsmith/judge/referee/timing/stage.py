@@ -61,6 +61,8 @@ class TimingStage:
         eager, fields = self._baseline("eager", Watch()), self._findings.fields
         solution = self._believed(self._measurements["solution"], eager)
         self._check_plausible(solution, eager)
+        notes = measuring.left_out("solution", solution), measuring.left_out("reference", eager)
+        self._findings.notes += filter(None, notes)
         measurements = {"solution": solution, "eager": eager}
         fields |= {
             "time_us": solution.time_us,
