@@ -287,6 +287,15 @@ def test_one_norm_does_not_pass_for_two(judged, solution):
     assert verdict.status == "fragile", verdict.message
 
 
+def test_a_slow_wrong_solution_is_not_tried_until_its_time_is_up(judge, files):
+    problem = files.problem("return self.norm(self.fc(x))", "torch.randn(16, 32)", init=LINEAR_NORM)
+    solution = files.solution("print('called')\ntime.sleep(2)\nreturn x + 1", init=FLAT_NAMES)
+    verdict = judge.check(problem, solution, Options(device="cpu", timeout=20))
+    assert verdict.status == "wrong"
+    assert verdict.output.count("called") == 2
+    assert any("raise --timeout" in note for note in verdict.notes)
+
+
 def test_a_norm_that_the_reference_does_not_use_may_be_left_out(judged):
     reference = TWO_NORMS, "x * self.b(x)"
     verdict = judged(reference, ("self.norm = nn.LayerNorm(32)", "x * self.norm(x)"))

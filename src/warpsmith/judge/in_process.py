@@ -7,6 +7,7 @@ import contextlib
 import copy
 import functools
 import os
+import sys
 import types
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
@@ -190,6 +191,8 @@ class _Worker(Worker):
 
 
 class _Proxy(WorkerProxy):
+    seconds_left = sys.float_info.max
+
     def __init__(self, worker: _Worker) -> None:
         self._worker = worker
         self._attached = {}

@@ -20,6 +20,7 @@ from warpsmith.judge.verdict import Failure, Status
 
 VARIED_WEIGHTS = "other values in constant weights"
 _MOST_SET_APART = 8  # Each makes both models again.
+_CALLS_FOR_A_PASS = 10  # Three on the problem's own inputs, and the varied ones.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -93,6 +94,8 @@ class BuildStage:
         """Whether the solution makes any constant weight like one of the reference's."""
         self._tables: list[str] = []
         """These are part of the model's definition, so the solution must make them itself."""
+        self._retry_seconds = 0.0
+        """What the solution took for its last check with other weights."""
 
     def run(self) -> None:
         """Both models are made side by side, on the CPU, before the GPU is taken."""
@@ -154,9 +157,13 @@ class BuildStage:
         notes, differences = self._context.findings.notes, self._differences
         varied, closest = list(self._reference.varied_weights), Pairing()
         for pairing in differences.other_pairings():
-            if pairing.any_order and self._leaves_one_out(pairing, check):
-                continue
-            if not (other := self._mismatch_with(pairing, check, vary=bool(varied))):
+            self._stop_if_slow(failure)
+            other = self._mismatch_with(pairing, check, vary=bool(varied))
+            if pairing.any_order and not other:
+                if self._leaves_one_out(pairing, check):
+                    continue
+                other = self._mismatch_with(pairing, check, vary=True)  # Its weights again.
+            if not other:
                 notes += differences.notes(pairing)
                 self._context.findings.warnings += differences.warnings(pairing)
                 return
@@ -166,6 +173,7 @@ class BuildStage:
             plain = []
             for pairing in Pairing(), *differences.other_pairings():
                 if not pairing.any_order:
+                    self._stop_if_slow(failure)
                     plain.append(self._mismatch_with(pairing, check, vary=False))
                     if not plain[-1]:
                         raise _needs_constants(failure, _names(varied))
@@ -185,6 +193,15 @@ class BuildStage:
                 "make the layers in Model's order."
             )
         raise failure
+
+    def _stop_if_slow(self, failure: Failure) -> None:
+        """A solution that has no time left to pass in is wrong, and holds up no other job."""
+        if _CALLS_FOR_A_PASS * self._retry_seconds > self._worker.seconds_left:
+            self._context.findings.notes.append(
+                "The weights may be the cause, but the solution is too slow to be tried with "
+                "others. Give them Model's names and use them all, or raise --timeout."
+            )
+            raise failure
 
     def _leaves_one_out(self, pairing: Pairing, check: Callable[[], None]) -> bool:
         """Whether the solution's output depends on fewer weights of one size than the reference's.
@@ -216,7 +233,10 @@ class BuildStage:
         self._give_weights(pairing)
         reference.place()
         worker("place")
-        return _mismatch(check)
+        before = worker.seconds_left
+        failure = _mismatch(check)
+        self._retry_seconds = before - worker.seconds_left
+        return failure
 
     def _give_weights(self, pairing: Pairing) -> Differences:
         theirs = weights(self._reference.model)

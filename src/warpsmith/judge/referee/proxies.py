@@ -85,6 +85,10 @@ class WorkerProxy:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    @property
+    def seconds_left(self) -> float:
+        return self._left["running"]
+
     def close(self) -> str:
         """Kills the worker, and returns the end of what it printed."""
         return _PROFILER_LOG.sub("", self._child.close().output)
