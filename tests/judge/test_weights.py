@@ -119,6 +119,7 @@ self.box, self.norm = nn.Linear(32, 32, bias=False), nn.LayerNorm(32)
 nn.init.constant_(self.box.weight, 1 / 32)
 self.box.weight.requires_grad = False
 """
+ODD = "self.a, self.b = (nn.Parameter(t, False) for t in (torch.empty(0), torch.ones(2) * 1j))"
 FROZEN = "\nself.requires_grad_(False)"
 
 
@@ -130,6 +131,15 @@ FROZEN = "\nself.requires_grad_(False)"
         ((BOX, "self.box(x) + self.norm(x)"), "self.box(x) + torch.layer_norm(x, [32])", "fragile"),
         ((NORM[0] + FROZEN, "self.norm(x)"), "torch.layer_norm(x, [32])", "fragile"),
         ((GATED + FROZEN, "x + self.gate * self.fc(x)"), "x.clone()", "fragile"),
+        ((SCALED + FROZEN, "x * self.scale"), "x.clone()", "fragile"),
+        (
+            ("self.weight = nn.Parameter(torch.ones(32))" + FROZEN, "x * self.weight"),
+            "+x",
+            "fragile",
+        ),
+        ((ZEROED + FROZEN, "x + self.fc(x)"), "x + self.fc.bias", "fragile"),
+        ((BOX + "self.twin = self.box", "self.twin(x)"), "x.mean(1, True) + 0 * x", "pass"),
+        ((BOX + ODD, "self.norm(x)"), "self.norm(x)", "pass"),
     ],
 )
 def test_a_frozen_filter_may_be_built_in_but_no_frozen_norm(judged, reference, forward, status):
@@ -292,8 +302,21 @@ def test_a_slow_wrong_solution_is_not_tried_until_its_time_is_up(judge, files):
     solution = files.solution("print('called')\ntime.sleep(2)\nreturn x + 1", init=FLAT_NAMES)
     verdict = judge.check(problem, solution, Options(device="cpu", timeout=20))
     assert verdict.status == "wrong"
-    assert verdict.output.count("called") == 2
+    assert verdict.output.count("called") == 3
     assert any("raise --timeout" in note for note in verdict.notes)
+
+
+def test_a_slow_first_call_does_not_end_the_tries(judge, files):
+    """The last layer pairs by its shape, which is tried first, and the others by their order."""
+    init = MLP + "\nself.c = nn.Linear(32, 8, False)"
+    problem = files.problem(
+        "return self.c(self.b(self.a(x).relu()))", "torch.randn(16, 32)", init=init
+    )
+    init = RAW + "self.w3, self.wait = nn.Parameter(torch.randn(8, 32)), [2]"
+    forward = f"time.sleep(self.wait.pop() if self.wait else 0)\nreturn ({BY_RAW}) @ self.w3.T"
+    solution = files.solution(forward.format("b2"), init=init)
+    verdict = judge.check(problem, solution, Options(device="cpu", timeout=20))
+    assert verdict.passed, verdict.message
 
 
 def test_a_norm_that_the_reference_does_not_use_may_be_left_out(judged):

@@ -11,7 +11,7 @@ from warpsmith.common.diagnostics import first_few, shorten
 from warpsmith.judge.job import Stage
 from warpsmith.judge.model.ipc import SharedTensors
 from warpsmith.judge.model.weights import Constant, weights
-from warpsmith.judge.referee.constants import without_definitions
+from warpsmith.judge.referee.constants import without_filters
 from warpsmith.judge.referee.context import Context, Retry
 from warpsmith.judge.referee.inputs.nests import dense_leaves
 from warpsmith.judge.referee.proxies import WorkerProxy, garbled
@@ -137,7 +137,7 @@ class BuildStage:
             if self._only is None or self._only:
                 raise Retry(constants=[], kept=[]) from None
             raise
-        if (learned := without_definitions(reference)) != reference.constants:
+        if (learned := without_filters(reference)) != reference.constants:
             self._only = learned
             reference.construct(learned)
 
@@ -157,7 +157,7 @@ class BuildStage:
         notes, differences = self._context.findings.notes, self._differences
         varied, closest = list(self._reference.varied_weights), Pairing()
         for pairing in differences.other_pairings():
-            self._stop_if_slow(failure)
+            self._stop_if_slow(failure, check)
             other = self._mismatch_with(pairing, check, vary=bool(varied))
             if pairing.any_order and not other:
                 if self._leaves_one_out(pairing, check):
@@ -173,7 +173,7 @@ class BuildStage:
             plain = []
             for pairing in Pairing(), *differences.other_pairings():
                 if not pairing.any_order:
-                    self._stop_if_slow(failure)
+                    self._stop_if_slow(failure, check)
                     plain.append(self._mismatch_with(pairing, check, vary=False))
                     if not plain[-1]:
                         raise _needs_constants(failure, _names(varied))
@@ -194,9 +194,15 @@ class BuildStage:
             )
         raise failure
 
-    def _stop_if_slow(self, failure: Failure) -> None:
+    @property
+    def _is_too_slow(self) -> bool:
+        return _CALLS_FOR_A_PASS * self._retry_seconds > self._worker.seconds_left
+
+    def _stop_if_slow(self, failure: Failure, check: Callable[[], None]) -> None:
         """A solution that has no time left to pass in is wrong, and holds up no other job."""
-        if _CALLS_FOR_A_PASS * self._retry_seconds > self._worker.seconds_left:
+        if self._is_too_slow:
+            self._retry(check)  # A new model's first call may have tuned or compiled it.
+        if self._is_too_slow:
             self._context.findings.notes.append(
                 "The weights may be the cause, but the solution is too slow to be tried with "
                 "others. Give them Model's names and use them all, or raise --timeout."
@@ -233,9 +239,12 @@ class BuildStage:
         self._give_weights(pairing)
         reference.place()
         worker("place")
-        before = worker.seconds_left
+        return self._retry(check)
+
+    def _retry(self, check: Callable[[], None]) -> Failure | None:
+        before = self._worker.seconds_left
         failure = _mismatch(check)
-        self._retry_seconds = before - worker.seconds_left
+        self._retry_seconds = before - self._worker.seconds_left
         return failure
 
     def _give_weights(self, pairing: Pairing) -> Differences:

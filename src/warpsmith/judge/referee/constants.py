@@ -4,27 +4,29 @@ import functools
 from collections.abc import Collection
 from typing import NoReturn
 
-from warpsmith.judge.model.weights import Constant, constant_in, weights
+import torch
+
+from warpsmith.judge.model.weights import Constant, weights
 from warpsmith.judge.referee.context import Context, Retry
 from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.referee.study import study
 from warpsmith.judge.verdict import Failure
 
+_FILTERS = torch.nn.modules.conv._ConvNd, torch.nn.Linear
 
-def without_definitions(reference: Reference) -> set[Constant]:
-    """The varied constants, less those that the model froze once it had filled them.
 
-    Such a one is part of its definition, as a box filter is. But a frozen norm, or a model that
-    freezes other values too, expects them from a checkpoint.
+def without_filters(reference: Reference) -> set[Constant]:
+    """The varied constants, less those of box filters, which are part of a model's definition.
+
+    Any other frozen constant, such as a norm's or a gate's, expects values from a checkpoint.
     """
-    model, varied = reference.model, _varied(reference)
-    parameters = dict(model.named_parameters()) if varied else {}
-    frozen = {name for name, tensor in parameters.items() if not tensor.requires_grad}
-    if any(constant_in(parameters[name]) is None for name in frozen - varied.keys()):
-        return reference.constants
-    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in frozen}
-    fixed = {name for name, owner in owners.items() if "Norm" not in type(owner).__name__}
-    learned = {constant for name, constant in varied.items() if name not in fixed}
+    varied, tensors, fixed = _varied(reference), weights(reference.model), set[str]()
+    for name, (_, value) in varied.items():
+        prefix, dot, attribute = name.rpartition(".")
+        is_filter = attribute == "weight" and value and not tensors[name].requires_grad
+        if is_filter and isinstance(reference.model.get_submodule(prefix), _FILTERS):
+            fixed |= {name, f"{prefix}{dot}bias"}
+    learned = {c for name, c in varied.items() if name not in fixed or tensors[name].requires_grad}
     return reference.constants - (set(varied.values()) - learned)
 
 
