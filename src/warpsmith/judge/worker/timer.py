@@ -29,6 +29,8 @@ Call = Callable[[], Any]
 
 # A kernel that starts right after other work on the GPU takes up to 5% longer, and unevenly so.
 _SETTLE_NS = 5_000_000
+# After the referee's work on a CPU its idle threads spin, on cores that the model's threads need.
+_OPENMP_SPIN_NS = 30_000_000
 _MARKER = "spin_kernel"  # What `torch.cuda._sleep` launches.
 # Kernels that are not the solution's own though no ATen operator launched them: those in a CUDA
 # graph, those of a library that it calls directly, and those that torch.compile wrote.
@@ -82,6 +84,8 @@ class Timer:
     ) -> tuple[list[Any], list[float]]:
         """Calls back to back, as a program does: the results, and their host µs."""
         results, host_us = [], []
+        if self._stream is None:
+            _spin(_OPENMP_SPIN_NS)
         self._cores.move()
         for number, call in enumerate(calls):
             start = perf_counter_ns()

@@ -26,6 +26,7 @@ _BURST_US = 20_000
 _BURST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 26}
 _SLOW_CALL_US = {"cuda": 500_000, "cpu": 50_000}  # Bursts of longer calls would take too long.
 _WAKING_US = 30  # What the wait for an idle GPU costs by itself.
+_WARMING_US = 30  # What the early calls of a burst can add to its mean.
 _SLACK_US = 2000.0  # Less can't be told from the noise of the messages around a call.
 
 
@@ -154,7 +155,7 @@ def by_our_clock(solution: Measurement, eager: Measurement) -> Measurement | Non
 def left_out(whose: str, measurement: Measurement) -> str | None:
     """A note if the time leaves out more than a busy core explains. The cause can't be told."""
     mean_us = measurement.burst_mean_us
-    if mean_us is None or mean_us <= 2 * measurement.time_us:
+    if mean_us is None or mean_us <= 2 * measurement.time_us + _WARMING_US:
         return None
     return (
         f"The {whose}'s calls took {mean_us:,.1f} µs on average, since a few were very slow. Its "
