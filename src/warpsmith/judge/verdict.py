@@ -44,7 +44,7 @@ class Measurement:
     limit_us: float | None = None
     """The problem's roofline time, which is worked out and stored with the reference's timing."""
     burst_mean_us: float | None = None
-    """The host's mean time for the calls of all bursts, with whatever disturbed them."""
+    """The host's mean time for the calls of all bursts, with stalls but not cold starts."""
 
     @property
     def bound_by(self) -> str | None:

@@ -89,6 +89,8 @@ class ConstantWeights(TorchFunctionMode):
         self._varied: defaultdict[Constant, list[_Varied]] = defaultdict(list)
 
     def vary_in(self, construct: Callable[[], Any]) -> Any:
+        if self._only is not None and not self._only:
+            return construct()
         with contextlib.ExitStack() as stack:
             stack.enter_context(hooks.register_module_parameter_registration_hook(self._register))
             stack.enter_context(hooks.register_module_buffer_registration_hook(self._register))

@@ -64,14 +64,14 @@ class Differences:
 
     def notes(self, pairing: Pairing) -> Iterator[str]:
         if pairing.by_shape:
-            yield f"ModelNew got the reference's {_names(self.by_shape)} by shape alone."
+            yield f"ModelNew got the reference's {listed(self.by_shape)} by shape alone."
         if pairing.keep_own:
-            yield f"ModelNew kept its own {_names(self.replaced)}, and can't load the reference's."
+            yield f"ModelNew kept its own {listed(self.replaced)}, and can't load the reference's."
 
     def warnings(self, pairing: Pairing) -> Iterator[str]:
         if pairing.in_order:
             yield (
-                f"ModelNew got the reference's {_names(self.in_order)} by their order and shapes, "
+                f"ModelNew got the reference's {listed(self.in_order)} by their order and shapes, "
                 "so the way in which its __init__ makes them is not checked."
             )
         if pairing.any_order:
@@ -176,19 +176,19 @@ class BuildStage:
                     self._stop_if_slow(failure, check)
                     plain.append(self._mismatch_with(pairing, check, vary=False))
                     if not plain[-1]:
-                        raise _needs_constants(failure, _names(varied))
+                        raise _needs_constants(failure, listed(varied))
             failure = min(filter(None, plain), key=_wrong)
         if closest.by_shape:
             notes += differences.notes(Pairing(by_shape=True))
         if differences.unpaired:
             notes.append(
                 "The weights may be the cause: none of ModelNew's has the name or values of "
-                f"{_names(differences.unpaired)}. To rule that out, make the same layers as Model, "
+                f"{listed(differences.unpaired)}. To rule that out, make the same layers as Model, "
                 "and pack or rearrange their weights afterwards."
             )
         if differences.replaced:
             notes.append(
-                f"ModelNew makes {_names(differences.replaced)} differently, and is wrong with the "
+                f"ModelNew makes {listed(differences.replaced)} differently, and is wrong with the "
                 "reference's values as with its own. If __init__ folds or rearranges a weight, "
                 "make the layers in Model's order."
             )
@@ -309,5 +309,5 @@ def _texts(names: list[object]) -> list[str]:
     return list(map(str, names))
 
 
-def _names(names: Sequence[str]) -> str:
+def listed(names: Sequence[str]) -> str:
     return shorten(first_few(names, 4), 200)

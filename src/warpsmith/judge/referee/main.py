@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from warpsmith.common.diagnostics import Diagnostic, first_few, shorten
+from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.judge.job import FurtherCheck, Stage
 from warpsmith.judge.model import exceptions, loading
 from warpsmith.judge.model.calls import Watch
 from warpsmith.judge.process.channel import Channel
-from warpsmith.judge.referee.build_stage import VARIED_WEIGHTS, BuildStage
+from warpsmith.judge.referee.build_stage import VARIED_WEIGHTS, BuildStage, listed
 from warpsmith.judge.referee.checks import OWN, Checks
 from warpsmith.judge.referee.constants import retry_with_fewer
 from warpsmith.judge.referee.context import VERSIONS, Attempt, Context, Retry
@@ -176,7 +176,7 @@ class Referee:
         if traits.gives_nan and reference.varied_weights:
             retry_with_fewer(context, reference)
         if context.attempt.constants is not None:
-            names = shorten(first_few(context.attempt.kept, 4), 200)
+            names = listed(context.attempt.kept)
             untried = f"other values in {names}" if names else VARIED_WEIGHTS
             findings.notes.append(f"Not tried with {untried}: the reference is undefined there.")
         if traits.ignores_seed:

@@ -128,7 +128,7 @@ class Reference:
         self.model = self._before_call = None
         with self.problem_code("fails in Model.__init__"):
             constants = ConstantWeights(self.seed, only, any_order=any_order, apart=apart)
-            self.model = self._make(self.seed, constants if only is None or only else None)
+            self.model = self._make(self.seed, constants)
             self.constants = constants.constants
             self.varied_weights = constants.starts_in(self.model)
 
@@ -136,8 +136,7 @@ class Reference:
         """The weights that are neither trained nor drawn, such as a causal mask."""
         seed = self.seed + 1
         with self.problem_code("fails in Model.__init__"):
-            constants = ConstantWeights(seed, self.constants) if self.constants else None
-            other = weights(self._make(seed, constants))
+            other = weights(self._make(seed, ConstantWeights(seed, self.constants)))
         return [
             name
             for name, tensor in weights(self.model).items()
@@ -266,10 +265,10 @@ class Reference:
         finally:
             self._set_alarm(0)
 
-    def _make(self, seed: int, constants: ConstantWeights | None) -> Any:
+    def _make(self, seed: int, constants: ConstantWeights) -> Any:
         arguments = loading.cast(self.arguments, self._dtype, self.device)
         make = functools.partial(loading.construct, self._problem.Model, arguments, seed)
-        return constants.vary_in(make) if constants else make()
+        return constants.vary_in(make)
 
     def _set_alarm(self, seconds: float) -> None:
         """Its default action ends this process, even inside a kernel that never returns."""

@@ -14,7 +14,7 @@ class CoreFinder:
     """On a shared host one core in five may be quiet, and only for some milliseconds."""
 
     def __init__(self) -> None:
-        self._best_us = math.inf
+        self._best_ns = math.inf
 
     def move(self) -> None:
         """Leaves this thread on a core about as fast as any has been, if one is found in time.
@@ -24,15 +24,15 @@ class CoreFinder:
         allowed, start = os.sched_getaffinity(0), perf_counter_ns()
         try:
             for core in itertools.cycle(allowed):
-                self._best_us = min(self._best_us, us := _probe(core))
-                quiet = us <= _QUIET * self._best_us
+                self._best_ns = min(self._best_ns, ns := _probe(core))
+                quiet = ns <= _QUIET * self._best_ns
                 if perf_counter_ns() - start > (_SURVEY_NS if quiet else _PATIENCE_NS):
                     break
         finally:
             os.sched_setaffinity(0, allowed)
 
 
-def _probe(core: int) -> float:
+def _probe(core: int) -> int:
     """The time of a little Python there, once the core has woken up."""
     os.sched_setaffinity(0, {core})
     times = []
@@ -41,4 +41,4 @@ def _probe(core: int) -> float:
         for _ in range(5):
             sorted(map(str, range(200)))
         times.append(perf_counter_ns() - start)
-    return max(times[1:]) / 1e3
+    return max(times[1:])

@@ -122,7 +122,7 @@ class Worker:
         self._model = None
         constants = ConstantWeights(seed, only, any_order=any_order, apart=apart)
         try:
-            self._model = constants.vary_in(make) if only is None or only else make()
+            self._model = constants.vary_in(make)
         except TypeError:
             if misfit := constructor_misfit(self._source, self._job.problem):
                 raise Failure(Status.COMPILE_ERROR, misfit.message, [misfit]) from None

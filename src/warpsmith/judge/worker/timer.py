@@ -82,7 +82,7 @@ class Timer:
     def burst(
         self, calls: Sequence[Call], after: Callable[[int, Any], None]
     ) -> tuple[list[Any], list[float]]:
-        """Calls back to back, as a program does: the results, and their host µs."""
+        """Calls back to back, as a program does: the results, and each one's host µs."""
         results, host_us = [], []
         if self._stream is None:
             _spin(_OPENMP_SPIN_NS)

@@ -80,7 +80,7 @@ class TimingStage:
             fields |= {"limit_us": eager.limit_us, "limit_share": eager.limit_us / solution.time_us}
         if self._options.against_compile:
             try:
-                measurements["compiled"] = compiled = self._baseline("compiled", Watch())
+                compiled = measurements["compiled"] = self._baseline("compiled", Watch())
                 fields["compile_time_us"] = compiled.time_us
                 fields["speedup_over_compile"] = _speedup(solution, compiled)
             except Failure as failure:
@@ -155,7 +155,7 @@ class TimingStage:
         return measurement
 
     def _believed(self, solution: Measurement, eager: Measurement) -> Measurement:
-        """The worker's times, unless we have twice seen far longer ones."""
+        """The worker's times, unless our own clock has twice seen far longer ones."""
         if not (corrected := measuring.by_our_clock(solution, eager)):
             return solution
         if not self._context.attempt.retimed:
