@@ -63,7 +63,11 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
         differs = is_buffer and not torch.allclose(buffer, other.to(buffer), equal_nan=True)
         if differs and name in case.reference.state_dict():
             yield f"The candidate's buffer {name} differs, and was replaced by the reference's."
-    learned = {name: t.detach() for name, t in theirs.items() if t.requires_grad and t.numel() > 1}
+    learned = {
+        name: t.detach()
+        for name, t in theirs.items()
+        if isinstance(t, torch.nn.Parameter) and t.numel() > 1
+    }
     constants = [name for name, tensor in learned.items() if constant_in(tensor) is not None]
     if constants and in_process.may_fold(case):
         yield (

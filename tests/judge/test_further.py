@@ -493,6 +493,20 @@ def test_degenerate_problems(check, forward, degenerate):
 
 
 @slow
+@pytest.mark.parametrize(
+    "state", ["self.h = (torch.zeros(32),)", "self.h = nn.Buffer(torch.zeros(1, 32))"]
+)
+def test_a_recurrent_state_need_not_be_detached(judged, state):
+    init = f"self.fc = nn.Linear(32, 32)\n{state}"
+    kept = "y[:1]" if "Buffer" in state else "(y[0],)"
+    forward = f"y = self.fc(x + self.h[0]).tanh()\nself.h = {kept}\nreturn y"
+    verdict = judged((init, forward), (init, forward), thorough=True, backward=True)
+    assert verdict.passed, verdict.message
+    assert verdict.backward_speedup
+    broken = forward.replace("x + ", "x.detach() + 0 * x + ")
+    assert judged((init, forward), (init, broken), also="gradients").status == "fragile"
+
+
 def test_one_value_in_every_drawn_shape_is_degenerate(check):
     inputs = "torch.randn(int(torch.randint(20, 900, ())), 8)"
     assert check("x.softmax(1).sum(1)", "x.new_ones(len(x))", inputs).degenerate

@@ -101,6 +101,16 @@ def test_a_function_may_use_the_references_own_weights(device):
         assert_matches(lambda x: torch.layer_norm(x, [9], norm.weight, norm.bias), norm, x)
 
 
+def test_a_frozen_norm_must_use_its_weights(device):
+    class Plain(nn.LayerNorm):
+        def forward(self, x):
+            return torch.layer_norm(x, [9])
+
+    plain, norm = (kind(9, device=device).requires_grad_(False) for kind in (Plain, nn.LayerNorm))
+    with pytest.raises(AssertionError, match="other values in weight, bias"):
+        assert_matches(plain, norm, torch.randn(8, 9, device=device))
+
+
 def test_a_buffer_that_no_checkpoint_holds_stays_the_candidates_own():
     class Scaled(nn.Module):
         def __init__(self, step):

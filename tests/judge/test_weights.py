@@ -32,6 +32,13 @@ self.weight, self.bias = nn.Parameter(torch.randn(32, 32)), nn.Parameter(torch.z
 self.norm_weight, self.norm_bias = nn.Parameter(torch.ones(32)), nn.Parameter(torch.zeros(32))
 """
 BY_HAND = "torch.layer_norm(x @ self.weight.T + self.bias, [32], self.norm_weight, {})"
+LATE_GATE = "self.fc = nn.Linear(32, 32)\nself.gate = nn.Parameter(torch.{})\nself.gate.data.{}"
+SCALED_GATE = LATE_GATE.format("ones(32)", "mul_(1e-6)")
+SCALED_SCALAR = LATE_GATE.format("ones(1)", "div_(1e6)")
+COPIED_GATE = LATE_GATE.format("empty(1)", "copy_(torch.zeros(1))")
+FOLDED_GATE = (
+    "\nself.w, self.b = (nn.Buffer((t.t() * self.gate).detach()) for t in self.fc.parameters())"
+)
 IN_PLACE = "\nself.fc.weight.data *= self.scale"
 
 
@@ -61,6 +68,14 @@ IN_PLACE = "\nself.fc.weight.data *= self.scale"
         (NORM, (BUFFERS, "torch.layer_norm(x, [32], self.g, self.b)"), "pass"),
         (NORM, (SPARE_ZEROS, "return self.norm(x + self.zero)"), "pass"),
         ((ASSIGNED, "x + self.g * x"), (ASSIGNED, "x.clone()"), "fragile"),
+        *(
+            ((init, "x + self.gate * self.fc(x)"), solution, status)
+            for init in (SCALED_GATE, SCALED_SCALAR, COPIED_GATE)
+            for solution, status in [
+                ((init, "x.clone()"), "fragile"),
+                ((init + FOLDED_GATE, "x + x @ self.w + self.b"), "pass"),
+            ]
+        ),
         ((LARGE, "x + self.w.sum(0)"), (LARGE + SUM, "x + self.total"), "pass"),
         (
             (SCALED, "return self.fc(x * self.scale)"),
@@ -121,6 +136,11 @@ self.box.weight.requires_grad = False
 """
 ODD = "self.a, self.b = (nn.Parameter(t, False) for t in (torch.empty(0), torch.ones(2) * 1j))"
 FROZEN = "\nself.requires_grad_(False)"
+DIVIDED = (
+    "self.box = nn.Linear(32, 32, False)\nself.box.weight.data.fill_(1)\nself.box.weight.data /= 32"
+)
+PATTERN = "self.d = nn.Linear(32, 1, False)\nself.d.weight.data.zero_()[0, 5] = 2"
+EXPONENT = "self.p = nn.Parameter(torch.tensor(3.0))"
 
 
 @pytest.mark.parametrize(
@@ -139,6 +159,12 @@ FROZEN = "\nself.requires_grad_(False)"
         ),
         ((ZEROED + FROZEN, "x + self.fc(x)"), "x + self.fc.bias", "fragile"),
         ((BOX + "self.twin = self.box", "self.twin(x)"), "x.mean(1, True) + 0 * x", "pass"),
+        ((DIVIDED + FROZEN, "self.box(x) + x"), "x.mean(1, True) + x", "pass"),
+        ((PATTERN + FROZEN, "self.d(x)"), "2 * x[:, 5:6]", "pass"),
+        ((EXPONENT + FROZEN, "x.abs() ** self.p"), "x.abs() ** 3", "pass"),
+        ((EXPONENT, "x.abs() ** self.p"), "x.abs() ** 3", "fragile"),
+        (("self.mean = nn.Buffer(torch.full([32], 0.5))", "x - self.mean"), "x - 0.5", "pass"),
+        ((SCALED_GATE + FROZEN, "x + self.gate * self.fc(x)"), "x.clone()", "fragile"),
         ((BOX + ODD, "self.norm(x)"), "self.norm(x)", "pass"),
     ],
 )
@@ -297,12 +323,13 @@ def test_one_norm_does_not_pass_for_two(judged, solution):
     assert verdict.status == "fragile", verdict.message
 
 
-def test_a_slow_wrong_solution_is_not_tried_until_its_time_is_up(judge, files):
+@pytest.mark.parametrize(("timeout", "calls"), [(20, 3), (3.9, 2)])
+def test_a_slow_wrong_solution_is_wrong_and_is_soon_given_up(judge, files, timeout, calls):
     problem = files.problem("return self.norm(self.fc(x))", "torch.randn(16, 32)", init=LINEAR_NORM)
     solution = files.solution("print('called')\ntime.sleep(2)\nreturn x + 1", init=FLAT_NAMES)
-    verdict = judge.check(problem, solution, Options(device="cpu", timeout=20))
+    verdict = judge.check(problem, solution, Options(device="cpu", timeout=timeout))
     assert verdict.status == "wrong"
-    assert verdict.output.count("called") == 3
+    assert verdict.output.count("called") == calls
     assert any("raise --timeout" in note for note in verdict.notes)
 
 

@@ -9,7 +9,7 @@ import functools
 import os
 import sys
 import types
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -123,7 +123,7 @@ class _Reference(Reference):
         super().__init__(job, device, seed)
 
     def construct(
-        self, only: Collection[Constant] | None, any_order: bool = False, apart: int | None = None
+        self, only: Container[Constant] | None, any_order: bool = False, apart: int | None = None
     ) -> None:
         constants = ConstantWeights(self.seed, only, any_order=any_order, apart=apart)
         self.model = constants.vary(_copy(self._case.reference))

@@ -7,7 +7,13 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import keystr, tree_flatten, tree_leaves_with_path
+from torch.utils._pytree import (
+    keystr,
+    tree_any_only,
+    tree_flatten,
+    tree_leaves_with_path,
+    tree_map_only,
+)
 
 from warpsmith.judge.model import weights
 from warpsmith.judge.model.outputs import Leaf, flatten, tensors
@@ -22,6 +28,8 @@ class Watch:
     input_gradients: tuple[int, ...] = ()
     weight_gradients: tuple[str, ...] = ()
     strided_cotangents: bool = False
+    keeps_state: bool = False
+    """Whether the model carries tensors over to its next call, whose gradients must stop there."""
 
     @property
     def has_gradients(self) -> bool:
@@ -71,6 +79,8 @@ class Call:
                 starts, given = list(self._sources.values()), [self.cotangents[p] for p in ends]
                 found = torch.autograd.grad(list(ends.values()), starts, given, allow_unused=True)
                 self._gradients = dict(zip(self._sources, found, strict=True))
+        if self._watch.keeps_state:
+            _detach_state(self._model)
         return output
 
     def leaves(self, output: Any) -> dict[str, Leaf]:
@@ -131,6 +141,18 @@ class Observer(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
+
+
+def _detach_state(model: Any) -> None:
+    """As a training loop does, since a graph can't be copied or gone through twice."""
+    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
+        for name, value in vars(module).items():
+            if tree_any_only(torch.Tensor, lambda tensor: not tensor.is_leaf, value):
+                vars(module)[name] = tree_map_only(
+                    torch.Tensor,
+                    lambda tensor: tensor if tensor.is_leaf else tensor.detach(),
+                    value,
+                )
 
 
 def inputs_by_path(inputs: list[Any]) -> list[tuple[str, Any]]:

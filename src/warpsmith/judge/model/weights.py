@@ -11,7 +11,7 @@ import random
 import re
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,8 +25,14 @@ from warpsmith.judge.model.ipc import is_dense
 Constant = tuple[int, float]
 """A weight's number of elements, and the value of each."""
 
-_FILLS = (torch.Tensor.fill_, torch.Tensor.zero_, torch.nn.init.constant_)
+# The functions that can leave a constant in a weight.
+_WRITES = (
+    torch.nn.init.constant_,
+    *(getattr(torch.Tensor, f"{name}_") for name in ("fill", "zero", "copy", "add", "mul", "div")),
+    torch.Tensor.__itruediv__,
+)
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_CAST = 2**-8  # How far rounding to bfloat16 can move a value.
 _STATISTIC = re.compile("mean|var|running")
 
 
@@ -56,13 +62,19 @@ def state(model: Any) -> dict[str, torch.Tensor]:
 @dataclass(frozen=True)
 class _Varied:
     tensor: torch.Tensor
-    first: float
+    values: torch.Tensor
     trained: bool
 
     @property
     def lasts(self) -> bool:
-        """Whether it still has the values that it was given. It may have been cast."""
-        return math.isclose(first_in(self.tensor.detach()), self.first, rel_tol=2**-8)
+        """Whether it still starts with the value that it was given. It may have been cast."""
+        return math.isclose(first_in(self.tensor.detach()), first_in(self.values), rel_tol=_CAST)
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether all of its values last, which they do not where a pattern was set over zeros."""
+        now, given = self.tensor.detach().flatten(), self.values.flatten()
+        return now.shape == given.shape and torch.allclose(now.to(given), given, _CAST, 0)
 
 
 class ConstantWeights(TorchFunctionMode):
@@ -71,7 +83,7 @@ class ConstantWeights(TorchFunctionMode):
     def __init__(
         self,
         seed: int,
-        only: Collection[Constant] | None = None,
+        only: Container[Constant] | None = None,
         *,
         any_order: bool = False,
         apart: int | None = None,
@@ -96,19 +108,28 @@ class ConstantWeights(TorchFunctionMode):
             stack.enter_context(hooks.register_module_buffer_registration_hook(self._register))
             with self:
                 model = construct()
-        return self.vary(model, scalars=False)  # By now a random scalar would pass for a constant.
-
-    def vary(self, model: Any, *, scalars: bool = True) -> Any:
-        """Those of a model that has been made."""
         for name, tensor in weights(model).items():
-            if _is_learned(name, tensor) and (scalars or tensor.numel() > 1):
+            # By now a random scalar would pass for a constant.
+            if _is_learned(name, tensor) and tensor.numel() > 1:
+                self._watch(tensor)
+        return model
+
+    def vary(self, model: Any) -> Any:
+        """Those of a model that has been made. Any of its parameters may have been frozen since."""
+        for name, tensor in weights(model).items():
+            if _is_learned(name, tensor, frozen=isinstance(tensor, torch.nn.Parameter)):
                 self._watch(tensor)
         return model
 
     @property
+    def touched(self) -> set[Constant]:
+        """Those that were varied."""
+        return set(self._varied)
+
+    @property
     def constants(self) -> set[Constant]:
         """Those that were varied, and were not overwritten afterwards."""
-        return {key for key, varied in self._varied.items() if any(v.lasts for v in varied)}
+        return {key for key, varied in self._varied.items() if any(v.is_whole for v in varied)}
 
     def starts_in(self, model: Any) -> dict[str, float]:
         """For each varied weight's name, the constant that it had."""
@@ -116,7 +137,7 @@ class ConstantWeights(TorchFunctionMode):
             each.tensor.data_ptr(): value
             for (_, value), varied in self._varied.items()
             for each in varied
-            if each.lasts
+            if each.is_whole
         }
         return {
             n: values[t.data_ptr()] for n, t in weights(model).items() if t.data_ptr() in values
@@ -132,11 +153,11 @@ class ConstantWeights(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is torch.empty and is_dense(result):
             self._empty.add(result.untyped_storage())
-        elif func in _FILLS and is_dense(result):
+        elif func in _WRITES and is_dense(result):
             storage = result.untyped_storage()
             self._empty.discard(storage)
             if storage in self._trained and result.nbytes == storage.nbytes():  # Not a padding row.
-                self._vary(result)
+                self._vary(result, self._trained[storage])
         return result
 
     def _scalars(self) -> Iterator[_Varied]:
@@ -152,20 +173,20 @@ class ConstantWeights(TorchFunctionMode):
             self._watch(tensor)
 
     def _watch(self, tensor: torch.Tensor) -> None:
+        self._vary(tensor, tensor.requires_grad)  # First, since its own write must go unwatched.
         self._trained[tensor.untyped_storage()] = tensor.requires_grad
-        self._vary(tensor)
 
-    def _vary(self, tensor: torch.Tensor) -> None:
+    def _vary(self, tensor: torch.Tensor, trained: bool) -> None:
         values = tensor.detach()
         if (value := constant_in(values)) is None:
             return
-        constant, trained = (values.numel(), value), self._trained[values.untyped_storage()]
+        constant = values.numel(), value
         if self._only is None or constant in self._only:
             others = self._varied[constant]
             before = sum(v.trained == trained and v.lasts for v in others)
             number = int(before == self._apart) if self._any_order else before
             values.copy_(_uneven(values.shape, value, (self._seed, trained, number)))
-            others.append(_Varied(tensor, first_in(values), trained))
+            others.append(_Varied(tensor, values.to("cpu", torch.float32, copy=True), trained))
 
 
 def constant_in(tensor: torch.Tensor) -> float | None:
@@ -185,11 +206,11 @@ def _uneven(shape: torch.Size, value: float, key: object) -> torch.Tensor:
     return torch.where(draws < 0.5, draws - 1, draws) / (2 * math.sqrt(fan_in))
 
 
-def _is_learned(name: str, tensor: torch.Tensor) -> bool:
+def _is_learned(name: str, tensor: torch.Tensor, *, frozen: bool = False) -> bool:
     """Any other constant may be part of the model's definition, as a box filter is."""
     if is_lazy(tensor) or not is_dense(tensor) or tensor.is_meta or 0 in tensor.stride():
         return False
-    learned = tensor.requires_grad or _STATISTIC.search(name.rpartition(".")[2])
+    learned = frozen or tensor.requires_grad or _STATISTIC.search(name.rpartition(".")[2])
     return bool(learned and tensor.is_floating_point() and tensor.numel())
 
 

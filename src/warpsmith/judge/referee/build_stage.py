@@ -3,7 +3,7 @@
 import dataclasses
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
@@ -11,7 +11,7 @@ from warpsmith.common.diagnostics import first_few, shorten
 from warpsmith.judge.job import Stage
 from warpsmith.judge.model.ipc import SharedTensors
 from warpsmith.judge.model.weights import Constant, weights
-from warpsmith.judge.referee.constants import without_filters
+from warpsmith.judge.referee.constants import construct_varied
 from warpsmith.judge.referee.context import Context, Retry
 from warpsmith.judge.referee.inputs.nests import dense_leaves
 from warpsmith.judge.referee.proxies import WorkerProxy, garbled
@@ -88,8 +88,8 @@ class BuildStage:
         self._reference = reference
         self._worker = worker
         self._differences = Differences()
-        self._only: Collection[Constant] | None = None
-        """The constants that are varied, if not all are."""
+        self._only: Collection[Constant] = ()
+        """The constants that are varied."""
         self._varies_its_own = False
         """Whether the solution makes any constant weight like one of the reference's."""
         self._tables: list[str] = []
@@ -102,11 +102,11 @@ class BuildStage:
         context, worker, reference = self._context, self._worker, self._reference
         context.findings.notes += worker.gaps
         allowed = context.attempt.constants if context.job.options.strict else ()
-        self._only = None if allowed is None else {(int(size), value) for size, value in allowed}
-        worker.start("load", seed=reference.seed, only=self._only)
+        only = None if allowed is None else {(int(size), value) for size, value in allowed}
+        worker.start("load", seed=reference.seed, only=only)
         if dense_leaves(reference.arguments):
             context.caller.hold("checking")
-        self._make_reference()
+        self._make_reference(only)
         varied = worker.finish()
         # A constant of the solution's own, such as a scale of ones, is no weight of the problem's.
         if not isinstance(varied, list) or any(
@@ -129,17 +129,14 @@ class BuildStage:
             worker("construct", seed=reference.seed, only=reference.constants)
             self._differences = self._give_weights(Pairing())
 
-    def _make_reference(self) -> None:
-        reference = self._reference
+    def _make_reference(self, only: Collection[Constant] | None) -> None:
         try:
-            reference.construct(self._only)
+            construct_varied(self._reference, only)
         except Failure:
-            if self._only is None or self._only:
+            if only is None or only:
                 raise Retry(constants=[], kept=[]) from None
             raise
-        if (learned := without_filters(reference)) != reference.constants:
-            self._only = learned
-            reference.construct(learned)
+        self._only = self._reference.constants
 
     def list_builds(self) -> list[dict[str, Any]]:
         builds = self._worker("list_builds")
@@ -154,6 +151,14 @@ class BuildStage:
         """Makes the check. After a mismatch it finds out whether the weights are the cause."""
         if not (failure := _mismatch(check)):
             return
+        try:
+            self._try_other_weights(failure, check)
+        except Failure as last:
+            if last.status is Status.TIMEOUT:
+                self._give_up(failure)
+            raise
+
+    def _try_other_weights(self, failure: Failure, check: Callable[[], None]) -> None:
         notes, differences = self._context.findings.notes, self._differences
         varied, closest = list(self._reference.varied_weights), Pairing()
         for pairing in differences.other_pairings():
@@ -203,11 +208,14 @@ class BuildStage:
         if self._is_too_slow:
             self._retry(check)  # A new model's first call may have tuned or compiled it.
         if self._is_too_slow:
-            self._context.findings.notes.append(
-                "The weights may be the cause, but the solution is too slow to be tried with "
-                "others. Give them Model's names and use them all, or raise --timeout."
-            )
-            raise failure
+            self._give_up(failure)
+
+    def _give_up(self, failure: Failure) -> NoReturn:
+        self._context.findings.notes.append(
+            "The weights may be the cause, but the solution is too slow to be tried with "
+            "others. Give them Model's names and use them all, or raise --timeout."
+        )
+        raise failure
 
     def _leaves_one_out(self, pairing: Pairing, check: Callable[[], None]) -> bool:
         """Whether the solution's output depends on fewer weights of one size than the reference's.
@@ -298,7 +306,9 @@ def _needs_constants(failure: Failure, names: str) -> Failure:
         f"Right with the constants that the weights start as, but wrong with other values in "
         f"{names}: {failure.message.partition(': ')[2]}"
     )
-    hint = "Training changes these weights, so hold each under the reference's name, and use it."
+    hint = (
+        "A trained model has other values there. Hold each under the reference's name, and use it."
+    )
     mismatch = dataclasses.replace(failure.mismatch, inputs=VARIED_WEIGHTS)
     cause = "A weight that starts as a constant is ignored, or taken for another."
     fault = dataclasses.replace(failure.diagnostics[0], message=cause, hint=hint)

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Collection
+from dataclasses import dataclass
 from typing import NoReturn
 
 import torch
@@ -13,21 +14,44 @@ from warpsmith.judge.referee.study import study
 from warpsmith.judge.verdict import Failure
 
 _FILTERS = torch.nn.modules.conv._ConvNd, torch.nn.Linear
+_SHUT_GATE = 1e-4
 
 
-def without_filters(reference: Reference) -> set[Constant]:
-    """The varied constants, less those of box filters, which are part of a model's definition.
+@dataclass(frozen=True)
+class _AllBut:
+    spared: Collection[Constant]
 
-    Any other frozen constant, such as a norm's or a gate's, expects values from a checkpoint.
+    def __contains__(self, constant: object) -> bool:
+        return constant not in self.spared
+
+
+def construct_varied(reference: Reference, only: Collection[Constant] | None) -> None:
+    """Makes the reference until it differs from the author's in its `varied_weights` alone.
+
+    A weight that `__init__` goes on to scale or edit is spared, and may then end as a new constant.
+    """
+    reference.construct(only)
+    spared = set[Constant]()
+    while more := (reference.overwritten | _definitions(reference)) - spared:
+        spared |= more
+        reference.construct(_AllBut(spared) if only is None else set(only) - spared)
+
+
+def _definitions(reference: Reference) -> set[Constant]:
+    """The frozen constants that are part of the model's definition, as a box filter's 1/9 is.
+
+    Other frozen ones and zeros, such as a norm's or a gate's, expect values from a checkpoint.
     """
     varied, tensors, fixed = _varied(reference), weights(reference.model), set[str]()
-    for name, (_, value) in varied.items():
-        prefix, dot, attribute = name.rpartition(".")
-        is_filter = attribute == "weight" and value and not tensors[name].requires_grad
+    frozen = {name for name in varied if not tensors[name].requires_grad}
+    for name in frozen:
+        (prefix, dot, attribute), value = name.rpartition("."), varied[name][1]
+        is_filter = attribute == "weight" and value
         if is_filter and isinstance(reference.model.get_submodule(prefix), _FILTERS):
-            fixed |= {name, f"{prefix}{dot}bias"}
-    learned = {c for name, c in varied.items() if name not in fixed or tensors[name].requires_grad}
-    return reference.constants - (set(varied.values()) - learned)
+            fixed |= {name, f"{prefix}{dot}bias"} & frozen
+        elif value != 1 and abs(value) > _SHUT_GATE:
+            fixed.add(name)
+    return {varied[name] for name in fixed} - {varied[name] for name in varied.keys() - fixed}
 
 
 def retry_with_fewer(context: Context, reference: Reference) -> NoReturn:

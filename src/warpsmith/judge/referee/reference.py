@@ -7,7 +7,7 @@ import dis
 import enum
 import functools
 import signal
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Container, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,6 +106,8 @@ class Reference:
         self.model: Any = None
         self.traits = Traits()
         self.constants: set[Constant] = set()
+        self.overwritten: set[Constant] = set()
+        """Those that were varied too, but that `__init__` changed afterwards."""
         self.varied_weights: dict[str, float] = {}
         """The constant that each had."""
         self.has_inexact_default = False
@@ -122,7 +124,7 @@ class Reference:
             torch.backends.cudnn.allow_tf32 = False
 
     def construct(
-        self, only: Collection[Constant] | None, any_order: bool = False, apart: int | None = None
+        self, only: Container[Constant] | None, any_order: bool = False, apart: int | None = None
     ) -> None:
         """The weights that start as constants get other values: all of them, or `only` these."""
         self.model = self._before_call = None
@@ -130,6 +132,7 @@ class Reference:
             constants = ConstantWeights(self.seed, only, any_order=any_order, apart=apart)
             self.model = self._make(self.seed, constants)
             self.constants = constants.constants
+            self.overwritten = constants.touched - self.constants
             self.varied_weights = constants.starts_in(self.model)
 
     def tables(self) -> list[str]:
@@ -176,7 +179,9 @@ class Reference:
 
     def watch(self, trial: Trial) -> Watch:
         written = self.traits.writes if self._job.options.strict else ()
-        return dataclasses.replace(trial.watch, written=written)
+        return dataclasses.replace(
+            trial.watch, written=written, keeps_state=self.traits.keeps_state
+        )
 
     def __call__(self, inputs: Inputs, trial: Trial) -> dict[str, Leaf]:
         """The one call that matches the solution's next."""

@@ -128,7 +128,7 @@ class Worker:
                 raise Failure(Status.COMPILE_ERROR, misfit.message, [misfit]) from None
             raise
         self._starts = constants.starts_in(self._model)
-        return list(constants.constants)
+        return list(constants.touched)
 
     def list_builds(self) -> list[dict[str, Any]]:
         return [dataclasses.asdict(build) for build in self._builds]
