@@ -10,11 +10,13 @@ import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
 
-import psutil
+import psutilfrom unittest import mock
+
 import pytest
 
 from warpsmith.judge import Judge, Options
 from warpsmith.judge.gpu_lock import Lease
+from warpsmith.judge.referee import proxies
 
 pytestmark = pytest.mark.slow
 
@@ -219,6 +221,44 @@ def test_checks_share_the_gpu_and_a_waiting_timer_goes_first(lease):
         lease("checking")
     timer.end()
     lease("checking")
+
+
+@pytest.mark.parametrize(
+    ("use", "seconds", "asked"),
+    [("checking", 1, []), ("checking", 9, ["none", "checking"]), ("timing", 9, [])],
+)
+def test_only_a_long_check_gives_way(monkeypatch, use, seconds, asked):
+    clock, channel = mock.Mock(), mock.Mock()
+    monkeypatch.setattr(proxies, "time", clock)
+    caller = proxies.Caller(channel, None)
+    caller.gpu, clock.monotonic.return_value = "gpu", 100
+    caller.hold(use)
+    clock.monotonic.return_value += seconds
+    caller.give_way()
+    caller.give_way()
+    assert [call.kwargs["use"] for call in channel.report.call_args_list] == [use, *asked]
+
+
+@pytest.mark.gpu
+def test_a_long_check_lets_another_job_be_timed(judge, files, tmp_path, monkeypatch, wait_until):
+    monkeypatch.setenv("WARPSMITH_LOCK_DIR", str(tmp_path))
+    started, timed = tmp_path / "started", tmp_path / "timed"
+    forward = f"""
+        open({str(started)!r}, "w").close()
+        if os.path.exists({str(timed)!r}):
+            print("called after the timing")
+        else:
+            time.sleep(5)
+        return x + 1
+    """
+    problem, options = files.problem("x + 1"), Options(device="cuda")
+    with ThreadPoolExecutor() as pool:
+        slow = pool.submit(judge.check, problem, files.solution(forward), options)
+        wait_until(started.exists)
+        assert judge.evaluate(problem, files.solution("x + 1"), options).passed
+        timed.touch()
+    assert slow.result().passed
+    assert "called after the timing" in slow.result().output
 
 
 def test_a_job_that_needs_all_the_memory_waits_even_for_idle_ones(lease):

@@ -323,13 +323,13 @@ def test_one_norm_does_not_pass_for_two(judged, solution):
     assert verdict.status == "fragile", verdict.message
 
 
-@pytest.mark.parametrize(("timeout", "calls"), [(20, 3), (3.9, 2)])
-def test_a_slow_wrong_solution_is_wrong_and_is_soon_given_up(judge, files, timeout, calls):
+@pytest.mark.parametrize("timeout", [20, 3.9])
+def test_a_slow_wrong_solution_is_wrong_and_is_soon_given_up(judge, files, timeout):
     problem = files.problem("return self.norm(self.fc(x))", "torch.randn(16, 32)", init=LINEAR_NORM)
     solution = files.solution("print('called')\ntime.sleep(2)\nreturn x + 1", init=FLAT_NAMES)
     verdict = judge.check(problem, solution, Options(device="cpu", timeout=timeout))
     assert verdict.status == "wrong"
-    assert verdict.output.count("called") == calls
+    assert verdict.output.count("called") == 2
     assert any("raise --timeout" in note for note in verdict.notes)
 
 

@@ -94,8 +94,8 @@ class BuildStage:
         """Whether the solution makes any constant weight like one of the reference's."""
         self._tables: list[str] = []
         """These are part of the model's definition, so the solution must make them itself."""
-        self._retry_seconds = 0.0
-        """What the solution took for its last check with other weights."""
+        self._check_seconds = 0.0
+        """What the solution took for its last check."""
 
     def run(self) -> None:
         """Both models are made side by side, on the CPU, before the GPU is taken."""
@@ -149,7 +149,7 @@ class BuildStage:
 
     def settle_weights(self, check: Callable[[], None]) -> None:
         """Makes the check. After a mismatch it finds out whether the weights are the cause."""
-        if not (failure := _mismatch(check)):
+        if not (failure := self._try(check)):
             return
         try:
             self._try_other_weights(failure, check)
@@ -201,12 +201,12 @@ class BuildStage:
 
     @property
     def _is_too_slow(self) -> bool:
-        return _CALLS_FOR_A_PASS * self._retry_seconds > self._worker.seconds_left
+        return _CALLS_FOR_A_PASS * self._check_seconds > self._worker.seconds_left
 
     def _stop_if_slow(self, failure: Failure, check: Callable[[], None]) -> None:
         """A solution that has no time left to pass in is wrong, and holds up no other job."""
         if self._is_too_slow:
-            self._retry(check)  # A new model's first call may have tuned or compiled it.
+            self._try(check)  # A new model's first call may have tuned or compiled it.
         if self._is_too_slow:
             self._give_up(failure)
 
@@ -247,12 +247,12 @@ class BuildStage:
         self._give_weights(pairing)
         reference.place()
         worker("place")
-        return self._retry(check)
+        return self._try(check)
 
-    def _retry(self, check: Callable[[], None]) -> Failure | None:
+    def _try(self, check: Callable[[], None]) -> Failure | None:
         before = self._worker.seconds_left
         failure = _mismatch(check)
-        self._retry_seconds = before - self._worker.seconds_left
+        self._check_seconds = before - self._worker.seconds_left
         return failure
 
     def _give_weights(self, pairing: Pairing) -> Differences:

@@ -26,6 +26,8 @@ _CONFESSIONS = {
     Status.REJECTED,
     Status.UNAVAILABLE,
 }
+# Most checks end within this. Shorter turns would stop a round while others are still starting.
+_TURN_SECONDS = 4
 # What PyTorch's profiler prints as it starts and stops.
 _PROFILER_LOG = re.compile(r"(USDT|STAGE):\d{4}-\d\d-\d\d \S+ \d+:\d+ \w+\.cpp:\d+\] .*\n?")
 
@@ -38,6 +40,7 @@ class Caller:
         self.server = server
         self.gpu = "cpu"
         self.use: Use = "none"
+        self._since = 0.0
 
     def say(self, progress: str) -> None:
         self.channel.report(progress=progress)
@@ -48,7 +51,13 @@ class Caller:
             unlocked = use == "checking" and self.gpu == "cpu"
             self.channel.report(gpu=self.gpu, use="none" if unlocked else use)
             self.channel.next_order()
-            self.use = use
+            self.use, self._since = use, time.monotonic()
+
+    def give_way(self) -> None:
+        """Lets the timings that wait for the GPU go first, so that a long check stalls no batch."""
+        if self.use == "checking" and time.monotonic() - self._since > _TURN_SECONDS:
+            self.hold("none")
+            self.hold("checking")
 
     def start_child(self, role: Role, job: Job) -> Child:
         # With no network, Hugging Face's libraries would retry for long before using their cache.

@@ -41,6 +41,7 @@ class Trials:
     """Holds the shared memory, and what the trials of one job have shown so far."""
 
     def __init__(self, context: Context, reference: Reference) -> None:
+        self._caller = context.caller
         self._reference = reference
         self._traits = reference.traits
         self._options = context.job.options
@@ -66,6 +67,8 @@ class Trials:
     def expect(self, trial: Trial) -> dict[str, Leaf]:
         """Puts the inputs in shared memory, and runs the reference."""
         self.assessor.accuracy.forget()
+        synchronize(self._device)
+        self._caller.give_way()
         guarded = self._options.strict and trial.kind is not Kind.TIMED
         self.share([inputs := trial.make()], guarded=guarded)
         if self._traits.input_bytes > LARGE_BYTES and not self._traits.writes:
