@@ -63,13 +63,17 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
         differs = is_buffer and not torch.allclose(buffer, other.to(buffer), equal_nan=True)
         if differs and name in case.reference.state_dict():
             yield f"The candidate's buffer {name} differs, and was replaced by the reference's."
-    learned = {
+    unvaried = {
         name: t.detach()
         for name, t in theirs.items()
-        if isinstance(t, torch.nn.Parameter) and t.numel() > 1
+        if isinstance(t, torch.nn.Parameter) and (not t.requires_grad or in_process.may_fold(case))
     }
-    constants = [name for name, tensor in learned.items() if constant_in(tensor) is not None]
-    if constants and in_process.may_fold(case):
+    constants = [
+        name
+        for name, t in unvaried.items()
+        if t.is_floating_point() and t.numel() > 1 and constant_in(t) is not None
+    ]
+    if constants:
         yield (
             f"The reference holds one constant throughout {first_few(constants, 3)}, so a "
             "candidate that ignores such a weight passes too. Give it random values first."

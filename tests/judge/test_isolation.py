@@ -9,9 +9,9 @@ import sys
 import threading
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from pathlib import Path
+from unittest import mock
 
-import psutilfrom unittest import mock
-
+import psutil
 import pytest
 
 from warpsmith.judge import Judge, Options

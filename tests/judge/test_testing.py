@@ -101,14 +101,11 @@ def test_a_function_may_use_the_references_own_weights(device):
         assert_matches(lambda x: torch.layer_norm(x, [9], norm.weight, norm.bias), norm, x)
 
 
-def test_a_frozen_norm_must_use_its_weights(device):
-    class Plain(nn.LayerNorm):
-        def forward(self, x):
-            return torch.layer_norm(x, [9])
-
-    plain, norm = (kind(9, device=device).requires_grad_(False) for kind in (Plain, nn.LayerNorm))
-    with pytest.raises(AssertionError, match="other values in weight, bias"):
-        assert_matches(plain, norm, torch.randn(8, 9, device=device))
+def test_frozen_constants_are_not_varied_and_get_a_warning(device):
+    norm = nn.LayerNorm(9, device=device).requires_grad_(False)
+    norm.phases = nn.Parameter(torch.full([4], 1j, device=device), requires_grad=False)
+    with pytest.warns(UserWarning, match="one constant throughout weight, bias,"):
+        assert_matches(norm, norm, torch.randn(8, 9, device=device))
 
 
 def test_a_buffer_that_no_checkpoint_holds_stays_the_candidates_own():

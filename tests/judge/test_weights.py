@@ -32,10 +32,12 @@ self.weight, self.bias = nn.Parameter(torch.randn(32, 32)), nn.Parameter(torch.z
 self.norm_weight, self.norm_bias = nn.Parameter(torch.ones(32)), nn.Parameter(torch.zeros(32))
 """
 BY_HAND = "torch.layer_norm(x @ self.weight.T + self.bias, [32], self.norm_weight, {})"
-LATE_GATE = "self.fc = nn.Linear(32, 32)\nself.gate = nn.Parameter(torch.{})\nself.gate.data.{}"
-SCALED_GATE = LATE_GATE.format("ones(32)", "mul_(1e-6)")
-SCALED_SCALAR = LATE_GATE.format("ones(1)", "div_(1e6)")
-COPIED_GATE = LATE_GATE.format("empty(1)", "copy_(torch.zeros(1))")
+SCALED_GATE = """
+self.fc, self.gate = nn.Linear(32, 32), nn.Parameter(torch.ones(32))
+self.gate.data.mul_(1e-6)
+"""
+PARTLY_SET = "self.b = nn.Parameter(torch.zeros(32))\nself.b.data[{}] = 1"
+HEAD = "self.fc = nn.Linear(32, 1)"
 FOLDED_GATE = (
     "\nself.w, self.b = (nn.Buffer((t.t() * self.gate).detach()) for t in self.fc.parameters())"
 )
@@ -68,13 +70,29 @@ IN_PLACE = "\nself.fc.weight.data *= self.scale"
         (NORM, (BUFFERS, "torch.layer_norm(x, [32], self.g, self.b)"), "pass"),
         (NORM, (SPARE_ZEROS, "return self.norm(x + self.zero)"), "pass"),
         ((ASSIGNED, "x + self.g * x"), (ASSIGNED, "x.clone()"), "fragile"),
-        *(
-            ((init, "x + self.gate * self.fc(x)"), solution, status)
-            for init in (SCALED_GATE, SCALED_SCALAR, COPIED_GATE)
-            for solution, status in [
-                ((init, "x.clone()"), "fragile"),
-                ((init + FOLDED_GATE, "x + x @ self.w + self.b"), "pass"),
-            ]
+        ((SCALED_GATE, "x + self.gate * self.fc(x)"), (SCALED_GATE, "x.clone()"), "fragile"),
+        (
+            (SCALED_GATE, "x + self.gate * self.fc(x)"),
+            (SCALED_GATE + FOLDED_GATE, "x + x @ self.w + self.b"),
+            "pass",
+        ),
+        (
+            (PARTLY_SET.format(":8"), "x + self.b"),
+            ("", "x + (x.new_ones(32).cumsum(0) < 9)"),
+            "fragile",
+        ),
+        (
+            (PARTLY_SET.format("8:"), "x + self.b"),
+            ("", "x + (x.new_ones(32).cumsum(0) > 8)"),
+            "fragile",
+        ),
+        (
+            (HEAD + "\nself.fc.bias.data.mul_(0.1)", "return self.fc(x)"),
+            (
+                HEAD + "\nself.b = nn.Buffer(self.fc.bias.detach() / 10)",
+                "x @ self.fc.weight.T + self.b",
+            ),
+            "pass",
         ),
         ((LARGE, "x + self.w.sum(0)"), (LARGE + SUM, "x + self.total"), "pass"),
         (
@@ -104,6 +122,19 @@ def test_weights_that_start_as_constants(judged, reference, solution, status):
     verdict = judged(reference, solution)
     assert verdict.status == status, verdict.message
     assert ("constants" in verdict.message) == (status == "fragile")
+
+
+def test_a_constant_that_differs_each_time_does_not_make_the_model_without_end(judged, tmp_path):
+    log = tmp_path / "made"
+    init = f"""
+        print(1, file=open({str(log)!r}, "a"))
+        self.w = nn.Parameter(torch.tensor(time.time_ns() % 9973 + 2.0))
+        self.w.data.uniform_()
+    """
+    assert judged(
+        (init, "x * self.w"), ("self.w = nn.Parameter(torch.rand(()))", "x * self.w")
+    ).passed
+    assert len(log.read_text().split()) <= 3
 
 
 def test_a_reference_that_needs_its_constants_keeps_them(judged):
@@ -331,6 +362,17 @@ def test_a_slow_wrong_solution_is_wrong_and_is_soon_given_up(judge, files, timeo
     assert verdict.status == "wrong"
     assert verdict.output.count("called") == 2
     assert any("raise --timeout" in note for note in verdict.notes)
+
+
+def test_integer_inputs_leave_time_for_more_tries(judge, files):
+    problem = files.problem(
+        "return self.e(x)", "torch.randint(9, [4])", init="self.e = nn.Embedding(9, 4)"
+    )
+    solution = files.solution(
+        "time.sleep(1)\nreturn self.w[x]", init="self.w = nn.Parameter(torch.rand(9, 4))"
+    )
+    verdict = judge.check(problem, solution, Options(device="cpu", timeout=10))
+    assert verdict.passed, verdict.message
 
 
 def test_a_slow_first_call_does_not_end_the_tries(judge, files):

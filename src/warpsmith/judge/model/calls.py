@@ -79,12 +79,17 @@ class Call:
                 starts, given = list(self._sources.values()), [self.cotangents[p] for p in ends]
                 found = torch.autograd.grad(list(ends.values()), starts, given, allow_unused=True)
                 self._gradients = dict(zip(self._sources, found, strict=True))
-        if self._watch.keeps_state:
-            _detach_state(self._model)
         return output
+
+    def detach_state(self) -> None:
+        """As a training loop does, since a graph can't be copied or gone through twice."""
+        if self._watch.keeps_state and self._watch.has_gradients:
+            for module in self._model.modules() if isinstance(self._model, torch.nn.Module) else ():
+                _detached(vars(module))
 
     def leaves(self, output: Any) -> dict[str, Leaf]:
         """By path: `output[0]`, `inputs[1]`, `self.norm.running_mean` or `inputs[0].grad`."""
+        self.detach_state()
         leaves = flatten(output)
         others: dict[str, torch.Tensor | None] = dict(self._gradients)
         if self._watch.written:
@@ -143,16 +148,15 @@ class Observer(TorchDispatchMode):
         return False
 
 
-def _detach_state(model: Any) -> None:
-    """As a training loop does, since a graph can't be copied or gone through twice."""
-    for module in model.modules() if isinstance(model, torch.nn.Module) else ():
-        for name, value in vars(module).items():
-            if tree_any_only(torch.Tensor, lambda tensor: not tensor.is_leaf, value):
-                vars(module)[name] = tree_map_only(
-                    torch.Tensor,
-                    lambda tensor: tensor if tensor.is_leaf else tensor.detach(),
-                    value,
-                )
+def _detached(value: Any) -> Any:
+    """Lists and dicts are changed in place, since modules may share them."""
+    if isinstance(value, list | dict):
+        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
+            if (new := _detached(item)) is not item:
+                value[key] = new
+    elif tree_any_only(torch.Tensor, lambda tensor: not tensor.is_leaf, value):
+        return tree_map_only(torch.Tensor, lambda t: t if t.is_leaf else t.detach(), value)
+    return value
 
 
 def inputs_by_path(inputs: list[Any]) -> list[tuple[str, Any]]:

@@ -25,13 +25,10 @@ from warpsmith.judge.model.ipc import is_dense
 Constant = tuple[int, float]
 """A weight's number of elements, and the value of each."""
 
-# The functions that can leave a constant in a weight.
-_WRITES = (
-    torch.nn.init.constant_,
-    *(getattr(torch.Tensor, f"{name}_") for name in ("fill", "zero", "copy", "add", "mul", "div")),
-    torch.Tensor.__itruediv__,
-)
+_FILLS = (torch.Tensor.fill_, torch.Tensor.zero_, torch.nn.init.constant_)
+_ARITHMETIC = (torch.Tensor.add_, torch.Tensor.mul_, torch.Tensor.div_, torch.Tensor.__itruediv__)
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
+_SOME = 1 / 8  # Far fewer values than this agree by chance.
 _CAST = 2**-8  # How far rounding to bfloat16 can move a value.
 _STATISTIC = re.compile("mean|var|running")
 
@@ -71,10 +68,12 @@ class _Varied:
         return math.isclose(first_in(self.tensor.detach()), first_in(self.values), rel_tol=_CAST)
 
     @property
-    def is_whole(self) -> bool:
-        """Whether all of its values last, which they do not where a pattern was set over zeros."""
+    def share_kept(self) -> float:
+        """How many of its values last. `__init__` may set a part, as in a forget gate's bias."""
         now, given = self.tensor.detach().flatten(), self.values.flatten()
-        return now.shape == given.shape and torch.allclose(now.to(given), given, _CAST, 0)
+        if now.shape != given.shape:
+            return 0.0
+        return int(torch.isclose(now.to(given), given, _CAST, 0).sum()) / given.numel()
 
 
 class ConstantWeights(TorchFunctionMode):
@@ -108,16 +107,12 @@ class ConstantWeights(TorchFunctionMode):
             stack.enter_context(hooks.register_module_buffer_registration_hook(self._register))
             with self:
                 model = construct()
-        for name, tensor in weights(model).items():
-            # By now a random scalar would pass for a constant.
-            if _is_learned(name, tensor) and tensor.numel() > 1:
-                self._watch(tensor)
-        return model
+        return self.vary(model, scalars=False)  # By now a random scalar would pass for a constant.
 
-    def vary(self, model: Any) -> Any:
-        """Those of a model that has been made. Any of its parameters may have been frozen since."""
+    def vary(self, model: Any, *, scalars: bool = True) -> Any:
+        """Those of a model that has been made."""
         for name, tensor in weights(model).items():
-            if _is_learned(name, tensor, frozen=isinstance(tensor, torch.nn.Parameter)):
+            if _is_learned(name, tensor) and (scalars or tensor.numel() > 1):
                 self._watch(tensor)
         return model
 
@@ -129,16 +124,12 @@ class ConstantWeights(TorchFunctionMode):
     @property
     def constants(self) -> set[Constant]:
         """Those that were varied, and were not overwritten afterwards."""
-        return {key for key, varied in self._varied.items() if any(v.is_whole for v in varied)}
+        return {constant for constant, _ in self._keeping(_SOME)}
 
-    def starts_in(self, model: Any) -> dict[str, float]:
-        """For each varied weight's name, the constant that it had."""
-        values = {
-            each.tensor.data_ptr(): value
-            for (_, value), varied in self._varied.items()
-            for each in varied
-            if each.is_whole
-        }
+    def starts_in(self, model: Any, *, whole: bool = False) -> dict[str, float]:
+        """For each varied weight's name, the constant that it had. `whole` ones were not edited."""
+        kept = self._keeping(1 if whole else _SOME)
+        values = {each.tensor.data_ptr(): value for (_, value), each in kept}
         return {
             n: values[t.data_ptr()] for n, t in weights(model).items() if t.data_ptr() in values
         }
@@ -153,12 +144,17 @@ class ConstantWeights(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is torch.empty and is_dense(result):
             self._empty.add(result.untyped_storage())
-        elif func in _WRITES and is_dense(result):
+        elif is_dense(result) and (func in _FILLS or (func in _ARITHMETIC and _is_many(result))):
             storage = result.untyped_storage()
             self._empty.discard(storage)
             if storage in self._trained and result.nbytes == storage.nbytes():  # Not a padding row.
                 self._vary(result, self._trained[storage])
         return result
+
+    def _keeping(self, share: float) -> list[tuple[Constant, _Varied]]:
+        return [
+            (c, v) for c, varied in self._varied.items() for v in varied if v.share_kept >= share
+        ]
 
     def _scalars(self) -> Iterator[_Varied]:
         return (v for (size, _), varied in self._varied.items() if size == 1 for v in varied)
@@ -206,12 +202,17 @@ def _uneven(shape: torch.Size, value: float, key: object) -> torch.Tensor:
     return torch.where(draws < 0.5, draws - 1, draws) / (2 * math.sqrt(fan_in))
 
 
-def _is_learned(name: str, tensor: torch.Tensor, *, frozen: bool = False) -> bool:
+def _is_learned(name: str, tensor: torch.Tensor) -> bool:
     """Any other constant may be part of the model's definition, as a box filter is."""
     if is_lazy(tensor) or not is_dense(tensor) or tensor.is_meta or 0 in tensor.stride():
         return False
-    learned = frozen or tensor.requires_grad or _STATISTIC.search(name.rpartition(".")[2])
+    learned = tensor.requires_grad or _STATISTIC.search(name.rpartition(".")[2])
     return bool(learned and tensor.is_floating_point() and tensor.numel())
+
+
+def _is_many(tensor: torch.Tensor) -> bool:
+    """Whether it holds several real numbers. Any scalar would pass for a constant."""
+    return tensor.is_floating_point() and tensor.numel() > 1
 
 
 def first_in(tensor: torch.Tensor) -> float:

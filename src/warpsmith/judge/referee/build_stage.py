@@ -11,6 +11,7 @@ from warpsmith.common.diagnostics import first_few, shorten
 from warpsmith.judge.job import Stage
 from warpsmith.judge.model.ipc import SharedTensors
 from warpsmith.judge.model.weights import Constant, weights
+from warpsmith.judge.referee.checks import OWN_TRIALS
 from warpsmith.judge.referee.constants import construct_varied
 from warpsmith.judge.referee.context import Context, Retry
 from warpsmith.judge.referee.inputs.nests import dense_leaves
@@ -20,7 +21,7 @@ from warpsmith.judge.verdict import Failure, Status
 
 VARIED_WEIGHTS = "other values in constant weights"
 _MOST_SET_APART = 8  # Each makes both models again.
-_CALLS_FOR_A_PASS = 10  # Three on the problem's own inputs, and the varied ones.
+_VARIED_TRIALS = 7  # At least this many follow the problem's own inputs, where those hold floats.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -201,7 +202,9 @@ class BuildStage:
 
     @property
     def _is_too_slow(self) -> bool:
-        return _CALLS_FOR_A_PASS * self._check_seconds > self._worker.seconds_left
+        inputs = self._reference.traits.stand_ins.values()
+        calls = OWN_TRIALS + _VARIED_TRIALS * any(t.is_floating_point() for t in inputs)
+        return calls * self._check_seconds > self._worker.seconds_left
 
     def _stop_if_slow(self, failure: Failure, check: Callable[[], None]) -> None:
         """A solution that has no time left to pass in is wrong, and holds up no other job."""

@@ -14,7 +14,7 @@ from warpsmith.judge.referee.study import study
 from warpsmith.judge.verdict import Failure
 
 _FILTERS = torch.nn.modules.conv._ConvNd, torch.nn.Linear
-_SHUT_GATE = 1e-4
+_SHUT_GATE = 2e-3  # A branch behind a smaller factor can hide under the tolerance.
 
 
 @dataclass(frozen=True)
@@ -26,15 +26,13 @@ class _AllBut:
 
 
 def construct_varied(reference: Reference, only: Collection[Constant] | None) -> None:
-    """Makes the reference until it differs from the author's in its `varied_weights` alone.
-
-    A weight that `__init__` goes on to scale or edit is spared, and may then end as a new constant.
-    """
+    """Makes the reference so that it differs from its author's in the `varied_weights` alone."""
     reference.construct(only)
-    spared = set[Constant]()
-    while more := (reference.overwritten | _definitions(reference)) - spared:
-        spared |= more
-        reference.construct(_AllBut(spared) if only is None else set(only) - spared)
+    if reference.overwritten and only is None:
+        # Once spared, a weight that `__init__` scales ends as another constant, which is varied.
+        reference.construct(_AllBut(reference.overwritten))
+    if (definitions := _definitions(reference)) or reference.overwritten:
+        reference.construct(reference.constants - definitions)
 
 
 def _definitions(reference: Reference) -> set[Constant]:
@@ -46,10 +44,11 @@ def _definitions(reference: Reference) -> set[Constant]:
     frozen = {name for name in varied if not tensors[name].requires_grad}
     for name in frozen:
         (prefix, dot, attribute), value = name.rpartition("."), varied[name][1]
-        is_filter = attribute == "weight" and value
+        is_pattern = name in reference.edited_weights
+        is_filter = attribute == "weight" and (value or is_pattern)
         if is_filter and isinstance(reference.model.get_submodule(prefix), _FILTERS):
             fixed |= {name, f"{prefix}{dot}bias"} & frozen
-        elif value != 1 and abs(value) > _SHUT_GATE:
+        elif is_pattern or (value != 1 and abs(value) > _SHUT_GATE):
             fixed.add(name)
     return {varied[name] for name in fixed} - {varied[name] for name in varied.keys() - fixed}
 

@@ -110,6 +110,8 @@ class Reference:
         """Those that were varied too, but that `__init__` changed afterwards."""
         self.varied_weights: dict[str, float] = {}
         """The constant that each had."""
+        self.edited_weights: set[str] = set()
+        """Those of them in which `__init__` went on to set a part."""
         self.has_inexact_default = False
         with self.problem_code("does not import"):
             self._problem, self.arguments = self._import_problem()
@@ -134,6 +136,8 @@ class Reference:
             self.constants = constants.constants
             self.overwritten = constants.touched - self.constants
             self.varied_weights = constants.starts_in(self.model)
+            whole = constants.starts_in(self.model, whole=True)
+            self.edited_weights = self.varied_weights.keys() - whole.keys()
 
     def tables(self) -> list[str]:
         """The weights that are neither trained nor drawn, such as a causal mask."""

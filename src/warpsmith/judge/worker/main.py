@@ -262,6 +262,7 @@ class Worker:
         must_copy = self._reuses_outputs
 
         def after(number: int, output: Any) -> None:
+            calls[number].detach_state()
             if must_copy:
                 leaves = calls[number].leaves(output)
                 _reject_subclasses(tensors(leaves))
