@@ -499,7 +499,7 @@ def test_degenerate_problems(check, forward, degenerate):
 def test_a_recurrent_state_need_not_be_detached(judged, state):
     init = f"self.fc = nn.Linear(32, 32)\n{state}"
     kept = "y[:1]" if "Buffer" in state else "(y[0],)"
-    forward = f"y = self.fc(x + self.h[0]).tanh()\nself.h = {kept}\nreturn y"
+    forward = f"y = self.fc(x + self.h[0].to(x)).tanh()\nself.h = {kept}\nreturn y"
     verdict = judged((init, forward), (init, forward), thorough=True, backward=True)
     assert verdict.passed, verdict.message
     assert verdict.backward_speedup
@@ -509,7 +509,7 @@ def test_a_recurrent_state_need_not_be_detached(judged, state):
 
 def test_modules_still_share_a_cache_after_a_backward_pass(judged):
     init = "self.fc = nn.Linear(32, 32)\nself.cache = self.fc.cache = {'h': torch.zeros(32)}"
-    forward = "y = self.fc(x + self.{}cache['h']).tanh()\nself.cache['h'] = y[0]\nreturn y"
+    forward = "y = self.fc(x + self.{}cache['h'].to(x)).tanh()\nself.cache['h'] = y[0]\nreturn y"
     verdict = judged((init, forward.format("fc.")), (init, forward.format("")), also="gradients")
     assert verdict.passed, verdict.message
 
