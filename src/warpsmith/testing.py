@@ -11,7 +11,7 @@ import torch
 
 from warpsmith.common.diagnostics import first_few
 from warpsmith.judge import FurtherCheck, Options, Status, in_process
-from warpsmith.judge.model.weights import constant_in, weights
+from warpsmith.judge.model.weights import constant_in, holds_several, weights
 from warpsmith.judge.referee.inputs import values
 from warpsmith.judge.referee.inputs.nests import dense_leaves
 from warpsmith.judge.verdict import Failure
@@ -63,15 +63,12 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
         differs = is_buffer and not torch.allclose(buffer, other.to(buffer), equal_nan=True)
         if differs and name in case.reference.state_dict():
             yield f"The candidate's buffer {name} differs, and was replaced by the reference's."
-    unvaried = {
-        name: t.detach()
-        for name, t in theirs.items()
-        if isinstance(t, torch.nn.Parameter) and (not t.requires_grad or in_process.may_fold(case))
-    }
+    may_fold = in_process.may_fold(case)
     constants = [
         name
-        for name, t in unvaried.items()
-        if t.is_floating_point() and t.numel() > 1 and constant_in(t) is not None
+        for name, t in theirs.items()
+        if isinstance(t, torch.nn.Parameter) and (may_fold or not t.requires_grad)
+        if holds_several(t) and constant_in(t.detach()) is not None
     ]
     if constants:
         yield (

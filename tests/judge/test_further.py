@@ -507,6 +507,7 @@ def test_a_recurrent_state_need_not_be_detached(judged, state):
     assert judged((init, forward), (init, broken), also="gradients").status == "fragile"
 
 
+@slow
 def test_modules_still_share_a_cache_after_a_backward_pass(judged):
     init = "self.fc = nn.Linear(32, 32)\nself.cache = self.fc.cache = {'h': torch.zeros(32)}"
     forward = "y = self.fc(x + self.{}cache['h'].to(x)).tanh()\nself.cache['h'] = y[0]\nreturn y"
@@ -514,6 +515,7 @@ def test_modules_still_share_a_cache_after_a_backward_pass(judged):
     assert verdict.passed, verdict.message
 
 
+@slow
 def test_one_value_in_every_drawn_shape_is_degenerate(check):
     inputs = "torch.randn(int(torch.randint(20, 900, ())), 8)"
     assert check("x.softmax(1).sum(1)", "x.new_ones(len(x))", inputs).degenerate

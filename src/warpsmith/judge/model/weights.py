@@ -144,11 +144,13 @@ class ConstantWeights(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is torch.empty and is_dense(result):
             self._empty.add(result.untyped_storage())
-        elif is_dense(result) and (func in _FILLS or (func in _ARITHMETIC and _is_many(result))):
+        elif is_dense(result) and (
+            func in _FILLS or (func in _ARITHMETIC and holds_several(result))
+        ):
             storage = result.untyped_storage()
             self._empty.discard(storage)
             if storage in self._trained and result.nbytes == storage.nbytes():  # Not a padding row.
-                self._vary(result, self._trained[storage])
+                self._vary(result)
         return result
 
     def _keeping(self, share: float) -> list[tuple[Constant, _Varied]]:
@@ -169,14 +171,14 @@ class ConstantWeights(TorchFunctionMode):
             self._watch(tensor)
 
     def _watch(self, tensor: torch.Tensor) -> None:
-        self._vary(tensor, tensor.requires_grad)  # First, since its own write must go unwatched.
         self._trained[tensor.untyped_storage()] = tensor.requires_grad
+        self._vary(tensor)
 
-    def _vary(self, tensor: torch.Tensor, trained: bool) -> None:
+    def _vary(self, tensor: torch.Tensor) -> None:
         values = tensor.detach()
         if (value := constant_in(values)) is None:
             return
-        constant = values.numel(), value
+        constant, trained = (values.numel(), value), self._trained[values.untyped_storage()]
         if self._only is None or constant in self._only:
             others = self._varied[constant]
             before = sum(v.trained == trained and v.lasts for v in others)
@@ -210,7 +212,7 @@ def _is_learned(name: str, tensor: torch.Tensor) -> bool:
     return bool(learned and tensor.is_floating_point() and tensor.numel())
 
 
-def _is_many(tensor: torch.Tensor) -> bool:
+def holds_several(tensor: torch.Tensor) -> bool:
     """Whether it holds several real numbers. Any scalar would pass for a constant."""
     return tensor.is_floating_point() and tensor.numel() > 1
 
