@@ -248,7 +248,7 @@ def test_a_long_check_lets_another_job_be_timed(judge, files, tmp_path, monkeypa
         if os.path.exists({str(timed)!r}):
             print("called after the timing")
         else:
-            time.sleep(5)
+            time.sleep(9)
         return x + 1
     """
     problem, options = files.problem("x + 1"), Options(device="cuda")

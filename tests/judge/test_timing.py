@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from warpsmith.judge import Judge, Measurement, Options
+from warpsmith.judge.gpu_lock import Lease
 from warpsmith.judge.referee.timing import measuring
 from warpsmith.judge.worker import timer
 from warpsmith.measure.activity import Activity, span_us
@@ -46,6 +47,26 @@ def test_a_reference_is_timed_again_when_its_helper_changes(judge, files, tmp_pa
         (tmp_path / "helper.py").write_text(f"STEP = {step}")
         assert judge.evaluate(*pair, Options(device="cpu"), steps.append).passed
     assert steps.count("timing the reference (eager)") == 2
+
+
+@pytest.mark.parametrize(
+    ("step", "uses"),
+    [(0, ["checking", "timing"]), (1, ["checking", "timing", "checking", "timing"])],
+)
+def test_both_models_are_timed_in_one_turn_unless_they_keep_a_state(
+    judge, files, device, monkeypatch, step, uses
+):
+    seen, change = [], Lease.change
+
+    def watch(lease, gpu, use, waiting):
+        seen.append("timing" if use == "timing" else "checking")
+        change(lease, gpu, use, waiting)
+
+    monkeypatch.setattr(Lease, "change", watch)
+    forward, init = f"self.n += {step}\nreturn x * self.n", "self.n = 23"
+    pair = files.problem(forward, init=init), files.solution(forward, init=init)
+    assert judge.evaluate(*pair, Options(device=device)).passed
+    assert [use for use, _ in itertools.groupby(seen)] == uses
 
 
 def test_timed_jobs_of_two_judges_take_turns(judge, files, device, tmp_path):
@@ -227,3 +248,11 @@ def test_the_output_holds_only_what_the_solution_printed(judge, files):
     solution = files.solution("x * 2", init="print('made')")
     verdict = judge.evaluate(files.problem("x * 2"), solution, Options(device="cpu", seed=1))
     assert verdict.output == "made\n"
+
+
+@pytest.mark.gpu
+def test_three_long_calls_give_the_gpus_time(judge, files):
+    pair = files.problem("x + 1"), files.solution("torch.cuda._sleep(10**9)\nreturn x + 1")
+    verdict = judge.evaluate(*pair, Options(device="cuda"))
+    assert verdict.bound_by == "gpu"
+    assert verdict.measurements["solution"].calls == 3

@@ -1,9 +1,10 @@
 """The referee's handles on the other processes: the caller above it, and a worker below."""
 
+import contextlib
 import re
 import socket
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Self
 
 import torch
@@ -27,7 +28,7 @@ _CONFESSIONS = {
     Status.UNAVAILABLE,
 }
 # Most checks end within this. Shorter turns would stop a round while others are still starting.
-_TURN_SECONDS = 4
+_TURN_SECONDS = 8
 # What PyTorch's profiler prints as it starts and stops.
 _PROFILER_LOG = re.compile(r"(USDT|STAGE):\d{4}-\d\d-\d\d \S+ \d+:\d+ \w+\.cpp:\d+\] .*\n?")
 
@@ -97,6 +98,16 @@ class WorkerProxy:
     @property
     def seconds_left(self) -> float:
         return self._left["running"]
+
+    @contextlib.contextmanager
+    def within(self, seconds: float) -> Iterator[None]:
+        """Meanwhile it has only this many of the seconds that are left."""
+        held_back = self.seconds_left - seconds
+        self._left["running"] -= held_back
+        try:
+            yield
+        finally:
+            self._left["running"] += held_back
 
     def close(self) -> str:
         """Kills the worker, and returns the end of what it printed."""

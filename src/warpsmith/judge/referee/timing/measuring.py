@@ -25,6 +25,7 @@ _ENOUGH_BURSTS = 8  # Each call is checked, and a batch's other jobs wait meanwh
 _BURST_US = 20_000
 _BURST_BYTES = {"cuda": 1 << 30, "cpu": 1 << 26}
 _SLOW_CALL_US = {"cuda": 500_000, "cpu": 50_000}  # Bursts of longer calls would take too long.
+_TRACE_US = 500_000  # Long calls hardly differ on the GPU, and a long trace is slow to read.
 _WAKING_US = 30  # What the wait for an idle GPU costs by itself.
 _WARMING_US = 30  # What the early calls of a burst can add to its mean.
 _SLACK_US = 2000.0  # Less can't be told from the noise of the messages around a call.
@@ -76,8 +77,9 @@ def time_host(calls: TimedCalls, *, patient: bool) -> HostTimes:
 def measure(calls: TimedCalls, host: HostTimes) -> Measurement:
     measurement = _measurement(host.warm_us, host.warm, host.wall, host.overhead_us, host.calls)
     if calls.device.type == "cuda":
+        most = max(3, min(50, int(_TRACE_US / max(host.wall.median_us, 1))))
         calls.worker("start_trace")
-        traced = _times([report.get("wall_us") for report in _repeat(calls.single, 5, 9, 50)])
+        traced = _times([report.get("wall_us") for report in _repeat(calls.single, 5, 9, most)])
         trace, busy = calls.worker("stop_trace"), host.wall
         if not isinstance(trace, dict):
             raise garbled()
@@ -191,7 +193,7 @@ def check_floor(
 
 
 def _repeat(step: Callable[[], Report], least: int, enough: int, most: int) -> list[Report]:
-    """`least` calls come what may, `enough` within 5 s, and `most` within 0.3 s."""
+    """Up to `most` calls: `least` come what may, `enough` within 5 s, and the rest in 0.3 s."""
     reports: list[Report] = []
     started = time.monotonic()
     while len(reports) < most:

@@ -1,9 +1,11 @@
 """The last stage: the solution and the reference are timed, each in a worker of its own."""
 
+import contextlib
 import dataclasses
 import hashlib
 import json
 import os
+from collections.abc import Iterator
 
 from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.model import loading
@@ -16,6 +18,8 @@ from warpsmith.judge.referee.timing.calls import TimedCalls
 from warpsmith.judge.referee.timing.limit import roofline_us
 from warpsmith.judge.referee.trials import Trials
 from warpsmith.judge.verdict import JUDGE_VERSION, Failure, Measurement, Status
+
+_MODEST_BYTES = {"cuda": 1 << 31, "cpu": 1 << 26}  # One more model of this size will find room.
 
 
 class TimingStage:
@@ -30,6 +34,7 @@ class TimingStage:
         self._measurements: dict[str, Measurement] = {}
         self._gradients = Watch()
         self._shapes: object = None
+        self._ready: tuple[TimedCalls, float | None] | None = None
 
     def time_solution(self, worker: WorkerProxy, gradients: Watch | None) -> None:
         """With `gradients`, the forward and the backward pass together are timed as well."""
@@ -39,10 +44,11 @@ class TimingStage:
             passes["solution+backward"] = self._calls(worker, gradients, trusted=False)
         for calls in passes.values():
             measuring.warm_up(calls)
+        self._shapes = self._trials.shapes
+        self._prepare_reference(passes["solution"].bytes)
         self._caller.hold("timing")
         self._caller.say("timing the solution")
         self._measurements = dict(zip(passes, self._measure(*passes.values()), strict=True))
-        self._shapes = self._trials.shapes
         self._findings.fields["kernels"] = self._measurements["solution"].kernels
         traits = self._reference.traits
         varies = traits.answer_can_change or traits.draws_random or traits.keeps_state
@@ -111,48 +117,87 @@ class TimingStage:
         hosts = [measuring.time_host(calls, patient=patient) for calls in passes]
         return list(map(measuring.measure, passes, hosts))
 
+    def _prepare_reference(self, size: int) -> None:
+        """Warms up its worker, so that both models are timed moments apart, in one turn on the GPU.
+
+        A reference with a state must stay in step with the solution, which has checks to come.
+        Under KernelBench's protocol, either model could change the inputs that the other gets.
+        """
+        traits = self._reference.traits
+        fits = size + traits.weight_bytes <= _MODEST_BYTES[self._device.type]
+        if not (fits and self._options.strict) or self._context.attempt.alone or traits.keeps_state:
+            return
+        if not self._stored(self._key("eager", Watch())):
+            with self._as_the_references_fault():
+                self._ready = self._start_reference("eager", Watch())
+
     def _baseline(self, contestant: str, watch: Watch) -> Measurement:
         """The reference's timing, from a worker of its own and by the solution's very steps."""
-        options, reference, context = self._options, self._reference, self._context
+        key, ready, self._ready = self._key(contestant, watch), self._ready, None
+        if not ready and (measurement := self._stored(key)):
+            return measurement
+        with self._as_the_references_fault():
+            calls, limit_us = ready or self._start_reference(contestant, watch)
+            with calls.worker:
+                self._caller.hold("timing")
+                if measurement := self._stored(key):  # Another job was quicker.
+                    return measurement
+                self._caller.say(f"timing the reference ({contestant})")
+                measurement = self._measure(calls)[0]
+        if not watch.has_gradients:
+            measurement = dataclasses.replace(measurement, limit_us=limit_us)
+        if not self._context.attempt.retimed:
+            self._caller.channel.report(baseline=key, measurement=dataclasses.asdict(measurement))
+        return measurement
+
+    def _start_reference(self, contestant: str, watch: Watch) -> tuple[TimedCalls, float | None]:
+        """Returns the calls of a warm worker, and the roofline time."""
+        options, reference = self._options, self._reference
+        self._caller.hold("checking")
+        with contextlib.ExitStack() as on_failure:
+            worker = self._context.start_worker(contestant, options.timeout + options.build_timeout)
+            on_failure.enter_context(worker)
+            worker.start("load", seed=reference.seed, only=reference.constants)
+            limit_us = roofline_us(reference) if options.strict else None
+            worker.finish()
+            worker("place")
+            calls = self._calls(worker, watch, trusted=True)
+            measuring.warm_up(calls)
+            on_failure.pop_all()
+        return calls, limit_us
+
+    @contextlib.contextmanager
+    def _as_the_references_fault(self) -> Iterator[None]:
+        try:
+            yield
+        except Failure as failure:
+            cause = failure.diagnostics[0].message if failure.diagnostics else failure.status.value
+            if failure.status is Status.OUT_OF_MEMORY:
+                self._context.retry_alone()
+            ours = failure.status in (Status.OUT_OF_MEMORY, Status.UNAVAILABLE)
+            status = Status.UNAVAILABLE if ours else Status.BAD_PROBLEM
+            raise Failure(status, f"The reference can't be timed: {shorten(cause, 300)}") from None
+
+    def _key(self, contestant: str, watch: Watch) -> str:
+        options = self._options
         facts = [
-            *(JUDGE_VERSION, contestant, watch.has_gradients, self._shapes, reference.traits.form),
-            *(context.job.problem.text, loading.helpers_digest()),
+            *(
+                JUDGE_VERSION,
+                contestant,
+                watch.has_gradients,
+                self._shapes,
+                self._reference.traits.form,
+            ),
+            *(self._context.job.problem.text, loading.helpers_digest()),
             *(options.protocol, options.precision, options.tf32),
             *(self._findings.fields["device_name"], self._caller.gpu, VERSIONS),
             [os.environ.get(name) for name in options.env],
         ]
-        key = hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+        return hashlib.sha256(json.dumps(facts).encode()).hexdigest()
+
+    def _stored(self, key: str) -> Measurement | None:
         # A time from a quieter moment would not show what a busy host adds to the messages.
-        stored = (lambda _: None) if context.attempt.retimed else self._caller.baseline
-        if measurement := stored(key):
-            return measurement
-        self._caller.hold("checking")
-        seconds = options.timeout + options.build_timeout
-        try:
-            with context.start_worker(contestant, seconds) as worker:
-                worker.start("load", seed=reference.seed, only=reference.constants)
-                limit_us = roofline_us(reference) if options.strict else None
-                worker.finish()
-                worker("place")
-                calls = self._calls(worker, watch, trusted=True)
-                measuring.warm_up(calls)
-                self._caller.hold("timing")
-                if measurement := stored(key):  # Another job was quicker.
-                    return measurement
-                self._caller.say(f"timing the reference ({contestant})")
-                measurement = self._measure(calls)[0]
-        except Failure as failure:
-            cause = failure.diagnostics[0].message if failure.diagnostics else failure.status.value
-            if failure.status is Status.OUT_OF_MEMORY:
-                context.retry_alone()
-            ours = failure.status in (Status.OUT_OF_MEMORY, Status.UNAVAILABLE)
-            status = Status.UNAVAILABLE if ours else Status.BAD_PROBLEM
-            raise Failure(status, f"The reference can't be timed: {shorten(cause, 300)}") from None
-        if not watch.has_gradients:
-            measurement = dataclasses.replace(measurement, limit_us=limit_us)
-        if not context.attempt.retimed:
-            self._caller.channel.report(baseline=key, measurement=dataclasses.asdict(measurement))
-        return measurement
+        return None if self._context.attempt.retimed else self._caller.baseline(key)
 
     def _believed(self, solution: Measurement, eager: Measurement) -> Measurement:
         """The worker's times, unless our own clock has twice seen far longer ones."""
