@@ -11,7 +11,7 @@ import torch
 
 from warpsmith.common.diagnostics import first_few
 from warpsmith.judge import FurtherCheck, Options, Status, in_process
-from warpsmith.judge.model.weights import constant_in, holds_several, weights
+from warpsmith.judge.model.weights import can_tell, constant_in, is_learned, weights
 from warpsmith.judge.referee.inputs import values
 from warpsmith.judge.referee.inputs.nests import dense_leaves
 from warpsmith.judge.verdict import Failure
@@ -67,8 +67,8 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
     constants = [
         name
         for name, t in theirs.items()
-        if isinstance(t, torch.nn.Parameter) and (may_fold or not t.requires_grad)
-        if holds_several(t) and constant_in(t.detach()) is not None
+        if (may_fold if is_learned(name, t) else isinstance(t, torch.nn.Parameter))
+        if can_tell(t) and constant_in(t.detach()) is not None
     ]
     if constants:
         yield (

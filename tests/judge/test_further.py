@@ -508,6 +508,32 @@ def test_a_recurrent_state_need_not_be_detached(judged, state):
 
 
 @slow
+@pytest.mark.parametrize(
+    ("state", "forward"),
+    [
+        (
+            "import types\nself.s = types.SimpleNamespace(h=torch.zeros(32))",
+            "y = self.fc(x + self.s.h.to(x)).tanh()\nself.s.h = y[0]\nreturn y",
+        ),
+        (
+            "self.h = nn.Buffer(torch.zeros(16, 32))",
+            "self.h.copy_(x)\nself.h = self.fc(self.h).tanh()\nreturn self.h * 2",
+        ),
+        (
+            "self.past = []",
+            "self.past = [*self.past[-3:], self.fc(x)]\nreturn torch.stack(self.past).amax(0)",
+        ),
+    ],
+    ids=["in an object", "overwritten in each call", "the same for a repeated input"],
+)
+def test_a_model_with_a_state_matches_itself_in_every_check(judged, state, forward):
+    model = f"self.fc = nn.Linear(32, 32)\n{state}", forward
+    verdict = judged(model, model, "torch.randn(16, 32)", also="gradients,layouts,shapes")
+    assert verdict.passed, verdict.message
+    assert "gradients" in verdict.checked
+
+
+@slow
 def test_modules_still_share_a_cache_after_a_backward_pass(judged):
     init = "self.fc = nn.Linear(32, 32)\nself.cache = self.fc.cache = {'h': torch.zeros(32)}"
     forward = "y = self.fc(x + self.{}cache['h'].to(x)).tanh()\nself.cache['h'] = y[0]\nreturn y"

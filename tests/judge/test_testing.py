@@ -108,6 +108,27 @@ def test_frozen_constants_are_not_varied_and_get_a_warning(device):
         assert_matches(norm, norm, torch.randn(8, 9, device=device))
 
 
+def test_statistics_and_a_scalar_gate_that_a_function_may_ignore_get_a_warning():
+    norm = nn.BatchNorm1d(9, affine=False).eval()
+    norm.gate = nn.Parameter(torch.zeros(1))
+    with pytest.warns(UserWarning, match="throughout gate, running_mean, running_var,"):
+        assert_matches(torch.clone, norm, torch.randn(8, 9))
+
+
+def test_a_recurrent_module_may_have_run_with_autograd():
+    class Recurrent(nn.GRUCell):
+        h = None
+
+        def forward(self, x):
+            self.h = super().forward(x, self.h)
+            return self.h
+
+    model, x = Recurrent(9, 9), torch.randn(8, 9)
+    state = model(x)
+    assert_matches(model, model, x)
+    assert model.h is state
+
+
 def test_a_buffer_that_no_checkpoint_holds_stays_the_candidates_own():
     class Scaled(nn.Module):
         def __init__(self, step):

@@ -41,6 +41,18 @@ HEAD = "self.fc = nn.Linear(32, 1)"
 FOLDED_GATE = (
     "\nself.w, self.b = (nn.Buffer((t.t() * self.gate).detach()) for t in self.fc.parameters())"
 )
+COPIED = """
+self.fc, self.gate = nn.Linear(32, 32), nn.Parameter(torch.empty({0}))
+self.gate.data.copy_(torch.zeros({0}))
+"""
+LOWERED = "self.fc, self.gate = nn.Linear(32, 32), nn.Parameter(torch.zeros(32))\nself.gate -= 2"
+NO_BIAS = "self.fc, self.norm = nn.Linear(32, 32, False), nn.LayerNorm(32)"
+ZERO_BIAS = """
+self.packed = nn.Linear(32, 32)
+self.packed.weight.copy_(self.fc.weight)
+self.packed.bias.copy_(torch.zeros(32))
+"""
+PADDED = "self.table = nn.Parameter(torch.zeros(16, 32))\nself.table.data[1].zero_()"
 IN_PLACE = "\nself.fc.weight.data *= self.scale"
 
 
@@ -94,6 +106,20 @@ IN_PLACE = "\nself.fc.weight.data *= self.scale"
             ),
             "pass",
         ),
+        *(
+            ((init, "x + self.gate * self.fc(x)"), solution, status)
+            for init in (COPIED.format(1), COPIED.format(32), LOWERED)
+            for solution, status in [
+                ((init + FOLDED_GATE, "x + x @ self.w + self.b"), "pass"),
+                ((init, f"x - {2 * (init is LOWERED)} * self.fc(x)"), "fragile"),
+            ]
+        ),
+        (
+            (NO_BIAS, "return self.norm(self.fc(x))"),
+            (NO_BIAS + ZERO_BIAS, "return self.norm(self.packed(x))"),
+            "pass",
+        ),
+        ((PADDED, "x + self.table"), (PADDED, "x.clone()"), "fragile"),
         ((LARGE, "x + self.w.sum(0)"), (LARGE + SUM, "x + self.total"), "pass"),
         (
             (SCALED, "return self.fc(x * self.scale)"),
@@ -354,13 +380,13 @@ def test_one_norm_does_not_pass_for_two(judged, solution):
     assert verdict.status == "fragile", verdict.message
 
 
-@pytest.mark.parametrize("timeout", [20, 3.9])
+@pytest.mark.parametrize("timeout", [12, 3.9])
 def test_a_slow_wrong_solution_is_wrong_and_is_soon_given_up(judge, files, timeout):
     problem = files.problem("return self.norm(self.fc(x))", "torch.randn(16, 32)", init=LINEAR_NORM)
-    solution = files.solution("print('called')\ntime.sleep(2)\nreturn x + 1", init=FLAT_NAMES)
+    solution = files.solution("time.sleep(2)\nprint('done')\nreturn x + 1", init=FLAT_NAMES)
     verdict = judge.check(problem, solution, Options(device="cpu", timeout=timeout))
     assert verdict.status == "wrong"
-    assert verdict.output.count("called") == 2
+    assert verdict.output.count("done") == 1
     assert any("raise --timeout" in note for note in verdict.notes)
 
 
@@ -392,3 +418,55 @@ def test_a_norm_that_the_reference_does_not_use_may_be_left_out(judged):
     reference = TWO_NORMS, "x * self.b(x)"
     verdict = judged(reference, ("self.norm = nn.LayerNorm(32)", "x * self.norm(x)"))
     assert verdict.status == "pass", verdict.message
+
+
+def test_a_solution_that_is_wrong_with_constants_too_is_not_tried_in_other_orders(judged):
+    solution = FLAT_NAMES + "print('made')", "x + 1"
+    verdict = judged((LINEAR_NORM, "return self.norm(self.fc(x))"), solution)
+    assert verdict.status == "wrong"
+    assert verdict.output.count("made") == 4  # By name and by shape, each varied and not.
+
+
+@pytest.mark.parametrize(("steps", "status"), [(100, "pass"), (64, "wrong")])
+def test_a_trainable_identity_stays_so_that_a_recurrence_hides_no_error(judged, steps, status):
+    init = "self.w = nn.Parameter(torch.zeros(32, 32))\nself.w.data.fill_diagonal_(1)"
+    forward = """
+        h = torch.zeros_like(x[0])
+        for step, row in enumerate(x):
+            h = (row * (step < {}) + {}).relu()
+        return h
+    """
+    reference, solution = forward.format(100, "h @ self.w"), forward.format(steps, "h")
+    verdict = judged((init, reference), ("", solution), "torch.randn(100, 4, 32)")
+    assert verdict.status == status, verdict.message
+
+
+@pytest.mark.parametrize(
+    ("init", "forward", "built_in"),
+    [
+        (
+            "self.k = nn.Parameter(torch.full([32, 32], 1e-3))\nself.k.requires_grad_(False)",
+            "x @ self.k",
+            "x.sum(1, keepdim=True).repeat(1, 32) / 1000",
+        ),
+        ("self.min_var = nn.Buffer(torch.tensor(1e-3))", "x.clamp(self.min_var)", "x.clamp(1e-3)"),
+    ],
+)
+def test_a_wide_filter_and_an_epsilon_are_no_gates(judged, init, forward, built_in):
+    verdict = judged((init, forward), ("", built_in))
+    assert verdict.passed, verdict.message
+
+
+def test_layers_that_start_as_copies_get_a_warning_unless_gradients_tell_them_apart(judged):
+    init = "import copy\nself.a = self.tied = nn.Linear(32, 32)\nself.b = copy.deepcopy(self.a)"
+    reference = init, "x * self.b(self.a(x))"
+    mixed_up = init, "x * self.a(self.a(x))"
+    [warning] = judged(reference, mixed_up).warnings
+    assert "starts b.weight, b.bias as copies" in warning.message
+    assert not judged(reference, reference, also="gradients").warnings
+
+
+def test_a_lazy_model_with_buffers_matches_itself(judged):
+    model = "self.net = nn.Sequential(nn.LazyLinear(8), nn.LazyBatchNorm1d())", "return self.net(x)"
+    verdict = judged(model, model)
+    assert verdict.passed, verdict.message

@@ -20,6 +20,7 @@ from warpsmith.common.source import Source
 from warpsmith.judge.gpu_lock import Use
 from warpsmith.judge.job import Job, Options, Stage
 from warpsmith.judge.model import exceptions
+from warpsmith.judge.model.graphs import copy_of
 from warpsmith.judge.model.ipc import Region
 from warpsmith.judge.model.weights import Constant, ConstantWeights, state, weights
 from warpsmith.judge.referee.context import Attempt, Context, Retry
@@ -71,10 +72,10 @@ def _copy(model: Any) -> Any:
     for module in owner.modules():
         for name in vars(module).keys() - vars(torch.nn.Module()).keys():
             try:
-                copy.deepcopy(value := vars(module)[name])
+                copy_of(value := vars(module)[name])
             except Exception:
                 shared[id(value)] = value
-    twin = copy.deepcopy(model, shared)
+    twin = copy_of(model, shared)
     # TorchScript copies a parameter by `clone`, which gives no leaf.
     for old, new in zip(
         owner.parameters(), getattr(twin, "__self__", twin).parameters(), strict=True
@@ -176,6 +177,7 @@ class _Worker(Worker):
         only: Collection[Constant] | None,
         any_order: bool = False,
         apart: int | None = None,
+        copied: Collection[Constant] = (),
     ) -> list[Constant]:
         """The varied weights come from the reference, by name."""
         self._model = _copy(self._case.candidate)

@@ -9,13 +9,11 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import (
     keystr,
-    tree_any_only,
     tree_flatten,
     tree_leaves_with_path,
-    tree_map_only,
 )
 
-from warpsmith.judge.model import weights
+from warpsmith.judge.model import graphs, weights
 from warpsmith.judge.model.outputs import Leaf, flatten, tensors
 
 
@@ -28,8 +26,6 @@ class Watch:
     input_gradients: tuple[int, ...] = ()
     weight_gradients: tuple[str, ...] = ()
     strided_cotangents: bool = False
-    keeps_state: bool = False
-    """Whether the model carries tensors over to its next call, whose gradients must stop there."""
 
     @property
     def has_gradients(self) -> bool:
@@ -82,10 +78,9 @@ class Call:
         return output
 
     def detach_state(self) -> None:
-        """As a training loop does, since a graph can't be copied or gone through twice."""
-        if self._watch.keeps_state and self._watch.has_gradients:
-            for module in self._model.modules() if isinstance(self._model, torch.nn.Module) else ():
-                _detached(vars(module))
+        """As a training loop does, since a graph can't be gone through twice."""
+        if self._watch.has_gradients:
+            graphs.detach_in(self._model)
 
     def leaves(self, output: Any) -> dict[str, Leaf]:
         """By path: `output[0]`, `inputs[1]`, `self.norm.running_mean` or `inputs[0].grad`."""
@@ -146,17 +141,6 @@ class Observer(TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False
-
-
-def _detached(value: Any) -> Any:
-    """Lists and dicts are changed in place, since modules may share them."""
-    if isinstance(value, list | dict):
-        for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-            if (new := _detached(item)) is not item:
-                value[key] = new
-    elif tree_any_only(torch.Tensor, lambda tensor: not tensor.is_leaf, value):
-        return tree_map_only(torch.Tensor, lambda t: t if t.is_leaf else t.detach(), value)
-    return value
 
 
 def inputs_by_path(inputs: list[Any]) -> list[tuple[str, Any]]:

@@ -26,7 +26,10 @@ Constant = tuple[int, float]
 """A weight's number of elements, and the value of each."""
 
 _FILLS = (torch.Tensor.fill_, torch.Tensor.zero_, torch.nn.init.constant_)
-_ARITHMETIC = (torch.Tensor.add_, torch.Tensor.mul_, torch.Tensor.div_, torch.Tensor.__itruediv__)
+_COMPUTES = (
+    *(getattr(torch.Tensor, f"{name}_") for name in ("add", "sub", "mul", "div", "copy")),
+    torch.Tensor.__itruediv__,
+)
 _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _SOME = 1 / 8  # Far fewer values than this agree by chance.
 _CAST = 2**-8  # How far rounding to bfloat16 can move a value.
@@ -70,10 +73,16 @@ class _Varied:
     @property
     def share_kept(self) -> float:
         """How many of its values last. `__init__` may set a part, as in a forget gate's bias."""
-        now, given = self.tensor.detach().flatten(), self.values.flatten()
-        if now.shape != given.shape:
+        if self.tensor.numel() != self.values.numel():
             return 0.0
-        return int(torch.isclose(now.to(given), given, _CAST, 0).sum()) / given.numel()
+        return 1 - len(self.edits) / self.values.numel()
+
+    @property
+    def edits(self) -> torch.Tensor:
+        """The values that have been set since."""
+        given = self.values.flatten()
+        now = self.tensor.detach().flatten().to(given)
+        return now[~torch.isclose(now, given, _CAST, 0)]
 
 
 class ConstantWeights(TorchFunctionMode):
@@ -86,13 +95,20 @@ class ConstantWeights(TorchFunctionMode):
         *,
         any_order: bool = False,
         apart: int | None = None,
+        copied: Container[Constant] | None = None,
     ) -> None:
         """With `any_order`, the values do not depend on the order in which the weights are made,
-        but for the weight that `apart` others like it came before."""
+        but for the weight that `apart` others like it came before.
+
+        A solution may use `copy_` to pack values that must stay, such as zeros for a bias that the
+        reference lacks. So it gets as `copied` the constants that the reference sets in this way.
+        """
         super().__init__()
         self._seed = seed
         self._only = only
         self._any_order, self._apart = any_order, apart
+        self._may_copy = copied
+        self.copied: set[Constant] = set()
         self._empty: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._trained: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = (
             weakref.WeakKeyDictionary()
@@ -112,7 +128,7 @@ class ConstantWeights(TorchFunctionMode):
     def vary(self, model: Any, *, scalars: bool = True) -> Any:
         """Those of a model that has been made."""
         for name, tensor in weights(model).items():
-            if _is_learned(name, tensor) and (scalars or tensor.numel() > 1):
+            if is_learned(name, tensor) and (scalars or can_tell(tensor)):
                 self._watch(tensor)
         return model
 
@@ -124,15 +140,15 @@ class ConstantWeights(TorchFunctionMode):
     @property
     def constants(self) -> set[Constant]:
         """Those that were varied, and were not overwritten afterwards."""
-        return {constant for constant, _ in self._keeping(_SOME)}
+        return {constant for constant, _ in self._lasting()}
 
-    def starts_in(self, model: Any, *, whole: bool = False) -> dict[str, float]:
-        """For each varied weight's name, the constant that it had. `whole` ones were not edited."""
-        kept = self._keeping(1 if whole else _SOME)
-        values = {each.tensor.data_ptr(): value for (_, value), each in kept}
-        return {
-            n: values[t.data_ptr()] for n, t in weights(model).items() if t.data_ptr() in values
-        }
+    def starts_in(self, model: Any) -> dict[str, float]:
+        """For each varied weight's name, the constant that it had."""
+        return {name: value for name, value, _ in self._named(model)}
+
+    def patterns_in(self, model: Any) -> set[str]:
+        """The varied weights in which `__init__` went on to set a part to another number."""
+        return {name for name, value, each in self._named(model) if (each.edits != value).any()}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func == _SET_DATA:
@@ -144,25 +160,30 @@ class ConstantWeights(TorchFunctionMode):
         result = func(*args, **(kwargs or {}))
         if func is torch.empty and is_dense(result):
             self._empty.add(result.untyped_storage())
-        elif is_dense(result) and (
-            func in _FILLS or (func in _ARITHMETIC and holds_several(result))
-        ):
+        elif is_dense(result) and (func in _FILLS or func in _COMPUTES):
             storage = result.untyped_storage()
             self._empty.discard(storage)
-            if storage in self._trained and result.nbytes == storage.nbytes():  # Not a padding row.
-                self._vary(result)
+            is_whole = result.nbytes == storage.nbytes()  # A padding row is not.
+            if storage in self._trained and is_whole and (func in _FILLS or can_tell(result)):
+                self._vary(result, by_copy=func is torch.Tensor.copy_)
         return result
 
-    def _keeping(self, share: float) -> list[tuple[Constant, _Varied]]:
+    def _lasting(self) -> list[tuple[Constant, _Varied]]:
         return [
-            (c, v) for c, varied in self._varied.items() for v in varied if v.share_kept >= share
+            (c, v) for c, varied in self._varied.items() for v in varied if v.share_kept >= _SOME
+        ]
+
+    def _named(self, model: Any) -> list[tuple[str, float, _Varied]]:
+        found = {each.tensor.data_ptr(): (value, each) for (_, value), each in self._lasting()}
+        return [
+            (n, *found[t.data_ptr()]) for n, t in weights(model).items() if t.data_ptr() in found
         ]
 
     def _scalars(self) -> Iterator[_Varied]:
         return (v for (size, _), varied in self._varied.items() if size == 1 for v in varied)
 
     def _register(self, module: object, name: str, tensor: torch.Tensor | None) -> None:
-        if tensor is None or not _is_learned(name, tensor):
+        if tensor is None or not is_learned(name, tensor):
             return
         storage = tensor.untyped_storage()
         if storage in self._empty:  # Its fresh pages may be zeros. Wait until it is filled.
@@ -174,12 +195,15 @@ class ConstantWeights(TorchFunctionMode):
         self._trained[tensor.untyped_storage()] = tensor.requires_grad
         self._vary(tensor)
 
-    def _vary(self, tensor: torch.Tensor) -> None:
+    def _vary(self, tensor: torch.Tensor, *, by_copy: bool = False) -> None:
         values = tensor.detach()
         if (value := constant_in(values)) is None:
             return
         constant, trained = (values.numel(), value), self._trained[values.untyped_storage()]
+        if by_copy and self._may_copy is not None and constant not in self._may_copy:
+            return
         if self._only is None or constant in self._only:
+            self.copied |= {constant} if by_copy else set()
             others = self._varied[constant]
             before = sum(v.trained == trained and v.lasts for v in others)
             number = int(before == self._apart) if self._any_order else before
@@ -204,7 +228,7 @@ def _uneven(shape: torch.Size, value: float, key: object) -> torch.Tensor:
     return torch.where(draws < 0.5, draws - 1, draws) / (2 * math.sqrt(fan_in))
 
 
-def _is_learned(name: str, tensor: torch.Tensor) -> bool:
+def is_learned(name: str, tensor: torch.Tensor) -> bool:
     """Any other constant may be part of the model's definition, as a box filter is."""
     if is_lazy(tensor) or not is_dense(tensor) or tensor.is_meta or 0 in tensor.stride():
         return False
@@ -212,9 +236,26 @@ def _is_learned(name: str, tensor: torch.Tensor) -> bool:
     return bool(learned and tensor.is_floating_point() and tensor.numel())
 
 
-def holds_several(tensor: torch.Tensor) -> bool:
-    """Whether it holds several real numbers. Any scalar would pass for a constant."""
-    return tensor.is_floating_point() and tensor.numel() > 1
+def can_tell(tensor: torch.Tensor) -> bool:
+    """Whether its values show if it is a constant. Any scalar but 0 and 1 may be a random one."""
+    if not tensor.is_floating_point() or not tensor.numel():
+        return False
+    return tensor.numel() > 1 or first_in(tensor.detach()) in (0, 1)
+
+
+def clones(tensors: dict[str, torch.Tensor]) -> list[str]:
+    """The random weights that start as copies of earlier ones, as `nn.TransformerEncoder`'s do."""
+    firsts: dict[object, torch.Tensor] = {}
+    names = []
+    for name, tensor in tensors.items():
+        if tensor.requires_grad and tensor.is_floating_point() and tensor.numel() > 1:
+            values = tensor.detach()
+            ends = first_in(values), float(values[(-1,) * values.dim()])
+            first = firsts.setdefault((values.shape, ends), values)
+            is_other = first.data_ptr() != values.data_ptr() and ends[0] != ends[1]
+            if is_other and torch.equal(first, values):
+                names.append(name)
+    return names
 
 
 def first_in(tensor: torch.Tensor) -> float:

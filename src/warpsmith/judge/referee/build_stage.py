@@ -1,6 +1,7 @@
 """The first stage: both models are made, and the solution's gets the reference's weights."""
 
 import dataclasses
+import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
@@ -110,10 +111,12 @@ class BuildStage:
         self._make_reference(only)
         varied = worker.finish()
         # A constant of the solution's own, such as a scale of ones, is no weight of the problem's.
-        if not isinstance(varied, list) or any(
-            c not in map(list, reference.constants) for c in varied
+        if (
+            reference.copied
+            or not isinstance(varied, list)
+            or any(c not in map(list, reference.constants) for c in varied)
         ):
-            worker("construct", seed=reference.seed, only=reference.constants)
+            self._make_solution(Pairing())
         self._varies_its_own = isinstance(varied, list) and any(
             list(constant) in varied for constant in reference.constants
         )
@@ -127,7 +130,7 @@ class BuildStage:
         frozen = {name for name, t in weights(reference.model).items() if not t.requires_grad}
         if (frozen - reference.varied_weights.keys()) & found.could_be_copied:
             self._tables = reference.tables()
-            worker("construct", seed=reference.seed, only=reference.constants)
+            self._make_solution(Pairing())
             self._differences = self._give_weights(Pairing())
 
     def _make_reference(self, only: Collection[Constant] | None) -> None:
@@ -138,6 +141,12 @@ class BuildStage:
                 raise Retry(constants=[], kept=[]) from None
             raise
         self._only = self._reference.constants
+
+    def _make_solution(self, pairing: Pairing) -> None:
+        reference = self._reference
+        order = {"any_order": pairing.any_order, "apart": pairing.apart[1]}
+        constants = {"only": reference.constants, "copied": reference.copied}
+        self._worker("construct", seed=reference.seed, **constants, **order)
 
     def list_builds(self) -> list[dict[str, Any]]:
         builds = self._worker("list_builds")
@@ -162,7 +171,10 @@ class BuildStage:
     def _try_other_weights(self, failure: Failure, check: Callable[[], None]) -> None:
         notes, differences = self._context.findings.notes, self._differences
         varied, closest = list(self._reference.varied_weights), Pairing()
+        with_constants = functools.cache(functools.partial(self._with_constants, failure, check))
         for pairing in differences.other_pairings():
+            if pairing.any_order and varied and with_constants():
+                break  # It is wrong whatever the order of its constant weights.
             self._stop_if_slow(failure, check)
             other = self._mismatch_with(pairing, check, vary=bool(varied))
             if pairing.any_order and not other:
@@ -176,14 +188,9 @@ class BuildStage:
             if _wrong(other) < _wrong(failure):
                 failure, closest = other, pairing
         if varied:
-            plain = []
-            for pairing in Pairing(), *differences.other_pairings():
-                if not pairing.any_order:
-                    self._stop_if_slow(failure, check)
-                    plain.append(self._mismatch_with(pairing, check, vary=False))
-                    if not plain[-1]:
-                        raise _needs_constants(failure, listed(varied))
-            failure = min(filter(None, plain), key=_wrong)
+            if not (plain := with_constants()):
+                raise _needs_constants(failure, listed(varied))
+            failure = plain
         if closest.by_shape:
             notes += differences.notes(Pairing(by_shape=True))
         if differences.unpaired:
@@ -200,17 +207,30 @@ class BuildStage:
             )
         raise failure
 
+    def _with_constants(self, failure: Failure, check: Callable[[], None]) -> Failure | None:
+        """The least mismatch when no weight is varied, or None if some pairing then passes."""
+        mismatches = []
+        for pairing in Pairing(), *self._differences.other_pairings():
+            if not pairing.any_order:
+                self._stop_if_slow(failure, check)
+                if not (mismatch := self._mismatch_with(pairing, check, vary=False)):
+                    return None
+                mismatches.append(mismatch)
+        return min(mismatches, key=_wrong)
+
     @property
-    def _is_too_slow(self) -> bool:
+    def _seconds_for_a_call(self) -> float:
+        """What each call that a pass still needs can take."""
         inputs = self._reference.traits.stand_ins.values()
         calls = OWN_TRIALS + _VARIED_TRIALS * any(t.is_floating_point() for t in inputs)
-        return calls * self._check_seconds > self._worker.seconds_left
+        return self._worker.seconds_left / calls
 
     def _stop_if_slow(self, failure: Failure, check: Callable[[], None]) -> None:
         """A solution that has no time left to pass in is wrong, and holds up no other job."""
-        if self._is_too_slow:
-            self._try(check)  # A new model's first call may have tuned or compiled it.
-        if self._is_too_slow:
+        if self._check_seconds > self._seconds_for_a_call:
+            with self._worker.within(self._seconds_for_a_call):
+                self._try(check)  # A new model's first call may have tuned or compiled it.
+        if self._check_seconds > self._seconds_for_a_call:
             self._give_up(failure)
 
     def _give_up(self, failure: Failure) -> NoReturn:
@@ -243,10 +263,9 @@ class BuildStage:
         self, pairing: Pairing, check: Callable[[], None], *, vary: bool
     ) -> Failure | None:
         """Makes both models again, and then the check."""
-        reference, worker, any_order = self._reference, self._worker, pairing.any_order
-        reference.construct(self._only if vary else (), any_order, pairing.apart[0])
-        order = {"any_order": any_order, "apart": pairing.apart[1]}
-        worker("construct", seed=reference.seed, only=reference.constants, **order)
+        reference, worker = self._reference, self._worker
+        reference.construct(self._only if vary else (), pairing.any_order, pairing.apart[0])
+        self._make_solution(pairing)
         self._give_weights(pairing)
         reference.place()
         worker("place")

@@ -36,21 +36,33 @@ def construct_varied(reference: Reference, only: Collection[Constant] | None) ->
 
 
 def _definitions(reference: Reference) -> set[Constant]:
-    """The frozen constants that are part of the model's definition, as a box filter's 1/9 is.
+    """The constants that are part of the model's definition, as a frozen box filter's 1/9 is.
 
     Other frozen ones and zeros, such as a norm's or a gate's, expect values from a checkpoint.
     """
-    varied, tensors, fixed = _varied(reference), weights(reference.model), set[str]()
+    varied, tensors = _varied(reference), weights(reference.model)
+    # With other values around an identity, a recurrence grows until it hides errors.
+    fixed = {name for name in reference.patterns if _is_matrix(tensors[name])}
     frozen = {name for name in varied if not tensors[name].requires_grad}
     for name in frozen:
         (prefix, dot, attribute), value = name.rpartition("."), varied[name][1]
-        is_pattern = name in reference.edited_weights
+        is_pattern = name in reference.patterns
         is_filter = attribute == "weight" and (value or is_pattern)
         if is_filter and isinstance(reference.model.get_submodule(prefix), _FILTERS):
             fixed |= {name, f"{prefix}{dot}bias"} & frozen
-        elif is_pattern or (value != 1 and abs(value) > _SHUT_GATE):
+        elif is_pattern or not (value in (0, 1) or _is_shut_gate(tensors[name], value)):
             fixed.add(name)
     return {varied[name] for name in fixed} - {varied[name] for name in varied.keys() - fixed}
+
+
+def _is_shut_gate(tensor: torch.Tensor, value: float) -> bool:
+    """A small buffer is an epsilon, and a small matrix is a wide filter."""
+    is_factor = isinstance(tensor, torch.nn.Parameter) and not _is_matrix(tensor)
+    return is_factor and abs(value) <= _SHUT_GATE
+
+
+def _is_matrix(tensor: torch.Tensor) -> bool:
+    return tensor.squeeze().dim() > 1
 
 
 def retry_with_fewer(context: Context, reference: Reference) -> NoReturn:

@@ -15,6 +15,7 @@ from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.judge.job import FurtherCheck, Stage
 from warpsmith.judge.model import exceptions, loading
 from warpsmith.judge.model.calls import Watch
+from warpsmith.judge.model.weights import clones, weights
 from warpsmith.judge.process.channel import Channel
 from warpsmith.judge.referee.build_stage import VARIED_WEIGHTS, BuildStage, listed
 from warpsmith.judge.referee.checks import OWN, Checks
@@ -107,6 +108,8 @@ class Referee:
             # Before the reference is timed, so that nothing of the solution can slow it.
             fields |= {"built": worker.imported, "output": worker.close()}
         untested = further.untested + self._sanitize(sanitizer, further)
+        if self._options.strict and FurtherCheck.GRADIENTS not in further.passed:
+            self._warn_of_clones(reference)
         sentences = [_right_on(len(checks.passed) - 1, further.passed)]
         checks.passed += (kind.value for kind in further.passed)
         if context.job.stage is Stage.EVAL:
@@ -142,6 +145,14 @@ class Referee:
             self._context.findings.notes.append("There is no backward pass to time.")
             return None
         return further.every_gradient
+
+    def _warn_of_clones(self, reference: Reference) -> None:
+        tensors = weights(reference.model).items()
+        if names := clones({n: t for n, t in tensors if n not in reference.varied_weights}):
+            self._context.findings.warnings.append(
+                f"The reference starts {listed(names)} as copies of other weights, so a solution "
+                "that takes one for another passes too. Give each layer values of its own."
+            )
 
     def _insist_on_a_kernel(self) -> None:
         fields = self._context.findings.fields

@@ -18,6 +18,7 @@ from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.job import FurtherCheck, Job
 from warpsmith.judge.model import exceptions, loading
 from warpsmith.judge.model.calls import Call, Watch
+from warpsmith.judge.model.graphs import copy_of
 from warpsmith.judge.model.ipc import is_dense
 from warpsmith.judge.model.outputs import Leaf, tensors
 from warpsmith.judge.model.weights import Constant, ConstantWeights, weights
@@ -108,10 +109,12 @@ class Reference:
         self.constants: set[Constant] = set()
         self.overwritten: set[Constant] = set()
         """Those that were varied too, but that `__init__` changed afterwards."""
+        self.copied: set[Constant] = set()
+        """Those that `__init__` sets by `copy_`."""
         self.varied_weights: dict[str, float] = {}
         """The constant that each had."""
-        self.edited_weights: set[str] = set()
-        """Those of them in which `__init__` went on to set a part."""
+        self.patterns: set[str] = set()
+        """Those of them in which `__init__` went on to set a part to another number."""
         self.has_inexact_default = False
         with self.problem_code("does not import"):
             self._problem, self.arguments = self._import_problem()
@@ -133,11 +136,10 @@ class Reference:
         with self.problem_code("fails in Model.__init__"):
             constants = ConstantWeights(self.seed, only, any_order=any_order, apart=apart)
             self.model = self._make(self.seed, constants)
-            self.constants = constants.constants
+            self.constants, self.copied = constants.constants, constants.copied
             self.overwritten = constants.touched - self.constants
             self.varied_weights = constants.starts_in(self.model)
-            whole = constants.starts_in(self.model, whole=True)
-            self.edited_weights = self.varied_weights.keys() - whole.keys()
+            self.patterns = constants.patterns_in(self.model)
 
     def tables(self) -> list[str]:
         """The weights that are neither trained nor drawn, such as a causal mask."""
@@ -183,9 +185,7 @@ class Reference:
 
     def watch(self, trial: Trial) -> Watch:
         written = self.traits.writes if self._job.options.strict else ()
-        return dataclasses.replace(
-            trial.watch, written=written, keeps_state=self.traits.keeps_state
-        )
+        return dataclasses.replace(trial.watch, written=written)
 
     def __call__(self, inputs: Inputs, trial: Trial) -> dict[str, Leaf]:
         """The one call that matches the solution's next."""
@@ -218,7 +218,7 @@ class Reference:
     ) -> dict[str, torch.Tensor]:
         """`move` may change the widened inputs and weights in place."""
         with self.problem_code("fails"):
-            model = copy.deepcopy(self._before_call)
+            model = copy_of(self._before_call)
             widen_weights(model)
             inputs[:] = tree_map_only(
                 torch.Tensor, lambda t: widen(t).requires_grad_(t.requires_grad), inputs
@@ -247,9 +247,7 @@ class Reference:
         if isinstance(model, torch.nn.Module):
             ready = [p for p in model.parameters() if not torch.nn.parameter.is_lazy(p)]
             with contextlib.suppress(Exception):
-                return copy.deepcopy(
-                    model, {id(p): p for p in ready if p.numel() > _SHARED_ELEMENTS}
-                )
+                return copy_of(model, {id(p): p for p in ready if p.numel() > _SHARED_ELEMENTS})
         return model
 
     @contextlib.contextmanager

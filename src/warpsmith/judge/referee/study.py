@@ -40,9 +40,8 @@ def study(reference: Reference, seeds: Callable[[int], int]) -> None:
         traits.ignores_seed = True
         study(reference, seeds)
         return
-    second = _samples(tensors(reference.call(twin, inputs, SHAPE_SEED)))
     del inputs
-    traits.keeps_state = not all_same(first, second, 1e-5)
+    traits.keeps_state = _keeps_state(reference, twin, first, seeds(0))
     others = _samples(reference.draw(seeds(0)))
     traits.fixed = frozenset(i for i in given if same(given[i], others.get(i), 0))
     if traits.fixed == given.keys() and traits.input_bytes <= LARGE_BYTES:
@@ -87,6 +86,18 @@ def _first_call(
     traits.gives_floats = bool(floats)
     traits.gives_nan = any(bool((part != part).any()) for part in floats)
     return samples, [path for path, t in outputs.items() if 0 < t.numel() < _FEW_ELEMENTS]
+
+
+def _keeps_state(reference: Reference, twin: Any, first: Samples, seed: int) -> bool:
+    """A window or a running maximum shows only once it has met other inputs."""
+
+    def answer(seed: int) -> Samples:
+        return _samples(tensors(reference.call(twin, reference.draw(seed), seed)))
+
+    if not all_same(first, answer(SHAPE_SEED), 1e-5):
+        return True
+    answer(seed)
+    return not all_same(first, answer(SHAPE_SEED), 1e-5)
 
 
 def _comparable(leaves: dict[str, Leaf]) -> dict[str, torch.Tensor]:

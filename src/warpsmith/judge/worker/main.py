@@ -114,13 +114,14 @@ class Worker:
         only: Collection[Constant] | None,
         any_order: bool = False,
         apart: int | None = None,
+        copied: Collection[Constant] = (),
     ) -> list[Constant]:
         """Returns the constant weights that were varied: all that there are, or `only` these."""
         dtype = loading.forced_dtype(self._job.options)
         arguments = loading.cast(self._arguments, dtype, self._device)
         make = functools.partial(loading.construct, self._model_class, arguments, seed)
         self._model = None
-        constants = ConstantWeights(seed, only, any_order=any_order, apart=apart)
+        constants = ConstantWeights(seed, only, any_order=any_order, apart=apart, copied=copied)
         try:
             self._model = constants.vary_in(make)
         except TypeError:
