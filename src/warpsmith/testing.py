@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.modules.batchnorm import _NormBase
 
 from warpsmith.common.diagnostics import first_few
 from warpsmith.judge import FurtherCheck, Options, Status, in_process
@@ -68,6 +69,7 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
         name
         for name, t in theirs.items()
         if (may_fold if is_learned(name, t) else isinstance(t, torch.nn.Parameter))
+        if not _is_unread(case.reference, name)
         if can_tell(t) and constant_in(t.detach()) is not None
     ]
     if constants:
@@ -82,6 +84,13 @@ def _blind_spots(case: in_process.Case, options: Options) -> Iterator[str]:
     trained = any(tensor.requires_grad for tensor in ours.values())
     if trained and not theirs and options.requires(FurtherCheck.GRADIENTS):
         yield "The gradients of the candidate's parameters are not checked: the reference has none."
+
+
+def _is_unread(model: Any, name: str) -> bool:
+    """In training, a norm only writes its running statistics."""
+    owner, _, attribute = name.rpartition(".")
+    module = model.get_submodule(owner)
+    return isinstance(module, _NormBase) and module.training and attribute.startswith("running_")
 
 
 @contextlib.contextmanager

@@ -113,6 +113,8 @@ def test_statistics_and_a_scalar_gate_that_a_function_may_ignore_get_a_warning()
     norm.gate = nn.Parameter(torch.zeros(1))
     with pytest.warns(UserWarning, match="throughout gate, running_mean, running_var,"):
         assert_matches(torch.clone, norm, torch.randn(8, 9))
+    with pytest.warns(UserWarning, match="throughout gate, so"):
+        assert_matches(nn.BatchNorm1d(9, affine=False).forward, norm.train(), torch.randn(8, 9))
 
 
 def test_a_recurrent_module_may_have_run_with_autograd():

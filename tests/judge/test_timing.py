@@ -49,12 +49,9 @@ def test_a_reference_is_timed_again_when_its_helper_changes(judge, files, tmp_pa
     assert steps.count("timing the reference (eager)") == 2
 
 
-@pytest.mark.parametrize(
-    ("step", "uses"),
-    [(0, ["checking", "timing"]), (1, ["checking", "timing", "checking", "timing"])],
-)
-def test_both_models_are_timed_in_one_turn_unless_they_keep_a_state(
-    judge, files, device, monkeypatch, step, uses
+@pytest.mark.parametrize("period", [1, 8])
+def test_both_models_are_timed_in_one_turn_and_stay_in_step(
+    judge, files, device, monkeypatch, period
 ):
     seen, change = [], Lease.change
 
@@ -63,10 +60,10 @@ def test_both_models_are_timed_in_one_turn_unless_they_keep_a_state(
         change(lease, gpu, use, waiting)
 
     monkeypatch.setattr(Lease, "change", watch)
-    forward, init = f"self.n += {step}\nreturn x * self.n", "self.n = 23"
+    forward, init = f"self.n += 1\nreturn x * (1 + self.n // {period})", "self.n = 0"
     pair = files.problem(forward, init=init), files.solution(forward, init=init)
     assert judge.evaluate(*pair, Options(device=device)).passed
-    assert [use for use, _ in itertools.groupby(seen)] == uses
+    assert [use for use, _ in itertools.groupby(seen)] == ["checking", "timing"]
 
 
 def test_timed_jobs_of_two_judges_take_turns(judge, files, device, tmp_path):

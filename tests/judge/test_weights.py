@@ -53,6 +53,7 @@ self.packed.weight.copy_(self.fc.weight)
 self.packed.bias.copy_(torch.zeros(32))
 """
 PADDED = "self.table = nn.Parameter(torch.zeros(16, 32))\nself.table.data[1].zero_()"
+ONE_ROW = PADDED.replace("zero_", "normal_")
 IN_PLACE = "\nself.fc.weight.data *= self.scale"
 
 
@@ -118,6 +119,11 @@ IN_PLACE = "\nself.fc.weight.data *= self.scale"
             (NO_BIAS, "return self.norm(self.fc(x))"),
             (NO_BIAS + ZERO_BIAS, "return self.norm(self.packed(x))"),
             "pass",
+        ),
+        (
+            (ONE_ROW, "x + self.table"),
+            (ONE_ROW, "x + self.table * torch.arange(16).to(x).eq(1)[:, None]"),
+            "fragile",
         ),
         ((PADDED, "x + self.table"), (PADDED, "x.clone()"), "fragile"),
         ((LARGE, "x + self.w.sum(0)"), (LARGE + SUM, "x + self.total"), "pass"),
@@ -420,8 +426,8 @@ def test_a_norm_that_the_reference_does_not_use_may_be_left_out(judged):
     assert verdict.status == "pass", verdict.message
 
 
-def test_a_solution_that_is_wrong_with_constants_too_is_not_tried_in_other_orders(judged):
-    solution = FLAT_NAMES + "print('made')", "x + 1"
+def test_other_orders_are_not_tried_where_no_two_constants_are_alike(judged):
+    solution = FLAT_NAMES.replace("zeros", "randn", 1) + "print('made')", "x + 1"
     verdict = judged((LINEAR_NORM, "return self.norm(self.fc(x))"), solution)
     assert verdict.status == "wrong"
     assert verdict.output.count("made") == 4  # By name and by shape, each varied and not.

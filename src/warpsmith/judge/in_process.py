@@ -129,6 +129,7 @@ class _Reference(Reference):
         constants = ConstantWeights(self.seed, only, any_order=any_order, apart=apart)
         self.model = constants.vary(_copy(self._case.reference))
         self.constants, self.varied_weights = constants.constants, constants.starts_in(self.model)
+        self.has_repeats = constants.has_repeats
 
     def tables(self) -> list[str]:
         """It can't be made again, so these are what a checkpoint would leave out."""

@@ -26,6 +26,8 @@ class Watch:
     input_gradients: tuple[int, ...] = ()
     weight_gradients: tuple[str, ...] = ()
     strided_cotangents: bool = False
+    keeps_state: bool = False
+    """Whether the model carries tensors over to its next call, whose gradients must stop there."""
 
     @property
     def has_gradients(self) -> bool:
@@ -79,7 +81,7 @@ class Call:
 
     def detach_state(self) -> None:
         """As a training loop does, since a graph can't be gone through twice."""
-        if self._watch.has_gradients:
+        if self._watch.keeps_state and self._watch.has_gradients:
             graphs.detach_in(self._model)
 
     def leaves(self, output: Any) -> dict[str, Leaf]:

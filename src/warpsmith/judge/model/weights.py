@@ -109,6 +109,8 @@ class ConstantWeights(TorchFunctionMode):
         self._any_order, self._apart = any_order, apart
         self._may_copy = copied
         self.copied: set[Constant] = set()
+        self.has_repeats = False
+        """Whether two weights were alike, so that their values depend on their order."""
         self._empty: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
         self._trained: weakref.WeakKeyDictionary[torch.UntypedStorage, bool] = (
             weakref.WeakKeyDictionary()
@@ -206,6 +208,7 @@ class ConstantWeights(TorchFunctionMode):
             self.copied |= {constant} if by_copy else set()
             others = self._varied[constant]
             before = sum(v.trained == trained and v.lasts for v in others)
+            self.has_repeats |= before > 0
             number = int(before == self._apart) if self._any_order else before
             values.copy_(_uneven(values.shape, value, (self._seed, trained, number)))
             others.append(_Varied(tensor, values.to("cpu", torch.float32, copy=True), trained))

@@ -1,7 +1,6 @@
 """The first stage: both models are made, and the solution's gets the reference's weights."""
 
 import dataclasses
-import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any, NoReturn
@@ -50,7 +49,7 @@ class Differences:
     in_order: Sequence[str] = ()
     unpaired: Sequence[str] = ()
     same_order: bool = True
-    """Whether the solution made each varied weight under its name, and in the same order."""
+    """Whether the order in which the solution made its varied weights can't have mattered."""
 
     @property
     def could_be_copied(self) -> set[str]:
@@ -171,10 +170,7 @@ class BuildStage:
     def _try_other_weights(self, failure: Failure, check: Callable[[], None]) -> None:
         notes, differences = self._context.findings.notes, self._differences
         varied, closest = list(self._reference.varied_weights), Pairing()
-        with_constants = functools.cache(functools.partial(self._with_constants, failure, check))
         for pairing in differences.other_pairings():
-            if pairing.any_order and varied and with_constants():
-                break  # It is wrong whatever the order of its constant weights.
             self._stop_if_slow(failure, check)
             other = self._mismatch_with(pairing, check, vary=bool(varied))
             if pairing.any_order and not other:
@@ -188,7 +184,7 @@ class BuildStage:
             if _wrong(other) < _wrong(failure):
                 failure, closest = other, pairing
         if varied:
-            if not (plain := with_constants()):
+            if not (plain := self._with_constants(failure, check)):
                 raise _needs_constants(failure, listed(varied))
             failure = plain
         if closest.by_shape:
@@ -290,6 +286,7 @@ class BuildStage:
             handle=shared.region.handle,
             layout=shared.layout,
             starts=self._reference.varied_weights,
+            has_repeats=self._reference.has_repeats,
             withheld=list(theirs) if pairing.keep_own else [*self._tables, *apart],
             by_shape=pairing.by_shape,
             in_order=pairing.in_order,

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import torch
 
-from warpsmith.judge.model.weights import Constant, weights
+from warpsmith.judge.model.weights import Constant, constant_in, weights
 from warpsmith.judge.referee.context import Context, Retry
 from warpsmith.judge.referee.reference import Reference
 from warpsmith.judge.referee.study import study
@@ -42,7 +42,7 @@ def _definitions(reference: Reference) -> set[Constant]:
     """
     varied, tensors = _varied(reference), weights(reference.model)
     # With other values around an identity, a recurrence grows until it hides errors.
-    fixed = {name for name in reference.patterns if _is_matrix(tensors[name])}
+    fixed = {name for name in reference.patterns if _has_set_diagonal(tensors[name])}
     frozen = {name for name in varied if not tensors[name].requires_grad}
     for name in frozen:
         (prefix, dot, attribute), value = name.rpartition("."), varied[name][1]
@@ -59,6 +59,11 @@ def _is_shut_gate(tensor: torch.Tensor, value: float) -> bool:
     """A small buffer is an epsilon, and a small matrix is a wide filter."""
     is_factor = isinstance(tensor, torch.nn.Parameter) and not _is_matrix(tensor)
     return is_factor and abs(value) <= _SHUT_GATE
+
+
+def _has_set_diagonal(tensor: torch.Tensor) -> bool:
+    is_square = tensor.dim() == 2 and len(tensor) == tensor.shape[1] > 1
+    return is_square and constant_in(tensor.detach().diagonal()) is not None
 
 
 def _is_matrix(tensor: torch.Tensor) -> bool:

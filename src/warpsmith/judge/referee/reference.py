@@ -115,6 +115,7 @@ class Reference:
         """The constant that each had."""
         self.patterns: set[str] = set()
         """Those of them in which `__init__` went on to set a part to another number."""
+        self.has_repeats = False
         self.has_inexact_default = False
         with self.problem_code("does not import"):
             self._problem, self.arguments = self._import_problem()
@@ -139,6 +140,7 @@ class Reference:
             self.constants, self.copied = constants.constants, constants.copied
             self.overwritten = constants.touched - self.constants
             self.varied_weights = constants.starts_in(self.model)
+            self.has_repeats = constants.has_repeats
             self.patterns = constants.patterns_in(self.model)
 
     def tables(self) -> list[str]:
@@ -185,7 +187,8 @@ class Reference:
 
     def watch(self, trial: Trial) -> Watch:
         written = self.traits.writes if self._job.options.strict else ()
-        return dataclasses.replace(trial.watch, written=written)
+        keeps_state = self.traits.keeps_state or bool(self.traits.updates)
+        return dataclasses.replace(trial.watch, written=written, keeps_state=keeps_state)
 
     def __call__(self, inputs: Inputs, trial: Trial) -> dict[str, Leaf]:
         """The one call that matches the solution's next."""

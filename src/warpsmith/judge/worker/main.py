@@ -65,6 +65,7 @@ class Worker:
         self._outputs: list[dict[str, torch.Tensor]] = []
         self._samples: dict[str, torch.Tensor] = {}
         self._holders: dict[str, Holder] = {}
+        self._has_repeats = False
         self._starts: dict[str, float] = {}
         self._cotangents: dict[str, torch.Tensor] = {}
         self._reuses_outputs = True
@@ -128,7 +129,7 @@ class Worker:
             if misfit := constructor_misfit(self._source, self._job.problem):
                 raise Failure(Status.COMPILE_ERROR, misfit.message, [misfit]) from None
             raise
-        self._starts = constants.starts_in(self._model)
+        self._starts, self._has_repeats = constants.starts_in(self._model), constants.has_repeats
         return list(constants.touched)
 
     def list_builds(self) -> list[dict[str, Any]]:
@@ -139,6 +140,7 @@ class Worker:
         handle: Handle,
         layout: Any,
         starts: dict[str, float],
+        has_repeats: bool,
         withheld: list[str],
         by_shape: bool,
         in_order: bool,
@@ -151,12 +153,13 @@ class Worker:
         restore_spare_constants(self._model, self._starts, theirs, adoption)
         unsure = indistinct(theirs, starts) - {*adoption.by_name}
         self._holders = {n: holder for n, holder in adoption.holders.items() if n not in unsure}
+        as_theirs = all(n in adoption.by_name and n not in adoption.replaced for n in starts)
         return {
             "replaced": adoption.replaced,
             "by_shape": adoption.by_shape,
             "in_order": adoption.in_order,
             "unpaired": adoption.unpaired,
-            "same_order": all(n in adoption.by_name and n not in adoption.replaced for n in starts),
+            "same_order": as_theirs or not (has_repeats or self._has_repeats),
         }
 
     def place(self) -> None:

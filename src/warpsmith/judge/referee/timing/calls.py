@@ -47,13 +47,24 @@ class TimedCalls:
         options = self._context.job.options
         if options.strict:
             return self._trials.run(self.worker, self._trial(), mode, trusted=self._trusted)
-        report = self._trials.call(self.worker, [options.seed or 0], mode, self._watch)
-        self.worker("release", trim=False)
-        return report
+        return self._unchecked(options.seed or 0, mode, self._watch)
+
+    def warm(self) -> Report:
+        """A trusted call is unchecked here, lest our own model get ahead of the solution."""
+        if not (self._trusted and self._context.job.options.strict):
+            return self.single()
+        trial = self._trial()
+        self._trials.share([trial.make()])
+        return self._unchecked(trial.seed, "time", self._reference.watch(trial))
 
     def burst(self, size: int) -> Report:
         trials = [self._trial() for _ in range(size)]
         return self._trials.burst(self.worker, trials, trusted=self._trusted)
+
+    def _unchecked(self, seed: int, mode: str, watch: Watch) -> Report:
+        report = self._trials.call(self.worker, [seed], mode, watch)
+        self.worker("release", trim=False)
+        return report
 
     def _trial(self) -> Trial:
         number, seed_for = next(self._numbers), self._context.seed_for

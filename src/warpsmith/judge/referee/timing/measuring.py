@@ -44,7 +44,7 @@ class HostTimes:
 
 
 def warm_up(calls: TimedCalls) -> None:
-    _repeat(calls.single, least=1, enough=_WARM_UP_CALLS, most=_WARM_UP_CALLS)
+    _repeat(calls.warm, least=1, enough=_WARM_UP_CALLS, most=_WARM_UP_CALLS)
 
 
 def time_host(calls: TimedCalls, *, patient: bool) -> HostTimes:

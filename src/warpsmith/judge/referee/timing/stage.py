@@ -7,6 +7,8 @@ import json
 import os
 from collections.abc import Iterator
 
+import torch
+
 from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.model import loading
 from warpsmith.judge.model.calls import Watch
@@ -18,8 +20,6 @@ from warpsmith.judge.referee.timing.calls import TimedCalls
 from warpsmith.judge.referee.timing.limit import roofline_us
 from warpsmith.judge.referee.trials import Trials
 from warpsmith.judge.verdict import JUDGE_VERSION, Failure, Measurement, Status
-
-_MODEST_BYTES = {"cuda": 1 << 31, "cpu": 1 << 26}  # One more model of this size will find room.
 
 
 class TimingStage:
@@ -120,14 +120,11 @@ class TimingStage:
     def _prepare_reference(self, size: int) -> None:
         """Warms up its worker, so that both models are timed moments apart, in one turn on the GPU.
 
-        A reference with a state must stay in step with the solution, which has checks to come.
         Under KernelBench's protocol, either model could change the inputs that the other gets.
         """
-        traits = self._reference.traits
-        fits = size + traits.weight_bytes <= _MODEST_BYTES[self._device.type]
-        if not (fits and self._options.strict) or self._context.attempt.alone or traits.keeps_state:
-            return
-        if not self._stored(self._key("eager", Watch())):
+        size += self._reference.traits.weight_bytes
+        has_room = size <= _modest_bytes(self._device) and not self._context.attempt.alone
+        if has_room and self._options.strict and not self._stored(self._key("eager", Watch())):
             with self._as_the_references_fault():
                 self._ready = self._start_reference("eager", Watch())
 
@@ -228,6 +225,13 @@ class TimingStage:
                 f"One kernel takes {busy_us:.0f} µs, more than the time given: KernelBench's timer "
                 "misses work on other streams. --protocol strict counts it."
             )
+
+
+def _modest_bytes(device: torch.device) -> int:
+    """One more model whose tensors take this much will find room, even beside other jobs."""
+    if device.type == "cpu":
+        return 1 << 26
+    return int(torch.cuda.get_device_properties(device).total_memory) // 32
 
 
 def _speedup(solution: Measurement, baseline: Measurement) -> float:
