@@ -178,13 +178,8 @@ class TimingStage:
     def _key(self, contestant: str, watch: Watch) -> str:
         options = self._options
         facts = [
-            *(
-                JUDGE_VERSION,
-                contestant,
-                watch.has_gradients,
-                self._shapes,
-                self._reference.traits.form,
-            ),
+            *(JUDGE_VERSION, contestant, watch.has_gradients),
+            *(self._shapes, self._reference.traits.form),
             *(self._context.job.problem.text, loading.helpers_digest()),
             *(options.protocol, options.precision, options.tf32),
             *(self._findings.fields["device_name"], self._caller.gpu, VERSIONS),
