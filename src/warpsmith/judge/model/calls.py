@@ -7,11 +7,7 @@ from typing import Any
 
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import (
-    keystr,
-    tree_flatten,
-    tree_leaves_with_path,
-)
+from torch.utils._pytree import keystr, tree_flatten, tree_leaves_with_path
 
 from warpsmith.judge.model import graphs, weights
 from warpsmith.judge.model.outputs import Leaf, flatten, tensors

@@ -6,6 +6,7 @@ new values. Those depend on a weight's size and constant, and on how many like i
 """
 
 import contextlib
+import functools
 import math
 import random
 import re
@@ -142,7 +143,7 @@ class ConstantWeights(TorchFunctionMode):
     @property
     def constants(self) -> set[Constant]:
         """Those that were varied, and were not overwritten afterwards."""
-        return {constant for constant, _ in self._lasting()}
+        return {constant for constant, _ in self._lasting}
 
     def starts_in(self, model: Any) -> dict[str, float]:
         """For each varied weight's name, the constant that it had."""
@@ -170,13 +171,15 @@ class ConstantWeights(TorchFunctionMode):
                 self._vary(result, by_copy=func is torch.Tensor.copy_)
         return result
 
+    @functools.cached_property
     def _lasting(self) -> list[tuple[Constant, _Varied]]:
+        """It reads every varied weight, and is first asked for once the model has been made."""
         return [
             (c, v) for c, varied in self._varied.items() for v in varied if v.share_kept >= _SOME
         ]
 
     def _named(self, model: Any) -> list[tuple[str, float, _Varied]]:
-        found = {each.tensor.data_ptr(): (value, each) for (_, value), each in self._lasting()}
+        found = {each.tensor.data_ptr(): (value, each) for (_, value), each in self._lasting}
         return [
             (n, *found[t.data_ptr()]) for n, t in weights(model).items() if t.data_ptr() in found
         ]
@@ -205,7 +208,8 @@ class ConstantWeights(TorchFunctionMode):
         if by_copy and self._may_copy is not None and constant not in self._may_copy:
             return
         if self._only is None or constant in self._only:
-            self.copied |= {constant} if by_copy else set()
+            if by_copy:
+                self.copied.add(constant)
             others = self._varied[constant]
             before = sum(v.trained == trained and v.lasts for v in others)
             self.has_repeats |= before > 0
@@ -217,7 +221,7 @@ class ConstantWeights(TorchFunctionMode):
 def constant_in(tensor: torch.Tensor) -> float | None:
     """The finite number that every element holds, if there is one."""
     value = first_in(tensor)
-    ends_agree = math.isfinite(value) and float(tensor[(-1,) * tensor.dim()]) == value
+    ends_agree = math.isfinite(value) and _last_in(tensor) == value
     return value if ends_agree and bool((tensor == value).all()) else None
 
 
@@ -253,7 +257,7 @@ def clones(tensors: dict[str, torch.Tensor]) -> list[str]:
     for name, tensor in tensors.items():
         if tensor.requires_grad and tensor.is_floating_point() and tensor.numel() > 1:
             values = tensor.detach()
-            ends = first_in(values), float(values[(-1,) * values.dim()])
+            ends = first_in(values), _last_in(values)
             first = firsts.setdefault((values.shape, ends), values)
             is_other = first.data_ptr() != values.data_ptr() and ends[0] != ends[1]
             if is_other and torch.equal(first, values):
@@ -263,3 +267,7 @@ def clones(tensors: dict[str, torch.Tensor]) -> list[str]:
 
 def first_in(tensor: torch.Tensor) -> float:
     return float(tensor[(0,) * tensor.dim()])
+
+
+def _last_in(tensor: torch.Tensor) -> float:
+    return float(tensor[(-1,) * tensor.dim()])

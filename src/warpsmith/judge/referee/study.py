@@ -40,9 +40,17 @@ def study(reference: Reference, seeds: Callable[[int], int]) -> None:
         traits.ignores_seed = True
         study(reference, seeds)
         return
+    traits.keeps_state = not all_same(first, _answer(reference, twin, inputs), 1e-5)
     del inputs
-    traits.keeps_state = _keeps_state(reference, twin, first, seeds(0))
-    others = _samples(reference.draw(seeds(0)))
+
+    inputs = reference.draw(seeds(0))
+    others = _samples(inputs)
+    if not traits.keeps_state:  # A window or a running maximum shows only after other inputs.
+        reference.call(twin, inputs, seeds(0))
+        inputs.clear()
+        again = _answer(reference, twin, reference.draw(SHAPE_SEED))
+        traits.keeps_state = not all_same(first, again, 1e-5)
+    del inputs
     traits.fixed = frozenset(i for i in given if same(given[i], others.get(i), 0))
     if traits.fixed == given.keys() and traits.input_bytes <= LARGE_BYTES:
         by_seed = _differ(reference.draw(SHAPE_SEED), reference.draw(seeds(0)))
@@ -88,16 +96,8 @@ def _first_call(
     return samples, [path for path, t in outputs.items() if 0 < t.numel() < _FEW_ELEMENTS]
 
 
-def _keeps_state(reference: Reference, twin: Any, first: Samples, seed: int) -> bool:
-    """A window or a running maximum shows only once it has met other inputs."""
-
-    def answer(seed: int) -> Samples:
-        return _samples(tensors(reference.call(twin, reference.draw(seed), seed)))
-
-    if not all_same(first, answer(SHAPE_SEED), 1e-5):
-        return True
-    answer(seed)
-    return not all_same(first, answer(SHAPE_SEED), 1e-5)
+def _answer(reference: Reference, twin: Any, inputs: Inputs) -> Samples:
+    return _samples(tensors(reference.call(twin, inputs, SHAPE_SEED)))
 
 
 def _comparable(leaves: dict[str, Leaf]) -> dict[str, torch.Tensor]:
@@ -126,10 +126,10 @@ def _minds_scale(reference: Reference, twin: Any, answer: Samples) -> bool:
     """Whether the answer changes with the scale of the inputs, as a normalised one does not."""
     halved = values.rescale(reference.draw(SHAPE_SEED), reference.traits.fixed, 0.5)
     try:
-        outputs = tensors(reference.call(twin, halved, SHAPE_SEED))
+        other = _answer(reference, twin, halved)
     except Failure:
         return True
-    return not all_same(answer, _samples(outputs), 1e-3)
+    return not all_same(answer, other, 1e-3)
 
 
 def _typical_scales(
