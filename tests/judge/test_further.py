@@ -523,14 +523,53 @@ def test_a_recurrent_state_need_not_be_detached(judged, state):
             "self.past = []",
             "self.past = [*self.past[-3:], self.fc(x)]\nreturn torch.stack(self.past).amax(0)",
         ),
+        (
+            "self.line = []",
+            "self.line.append(y := self.fc(x).tanh())\n"
+            "return y + self.line.pop(0) if len(self.line) > 4 else y",
+        ),
     ],
-    ids=["in an object", "overwritten in each call", "the same for a repeated input"],
+    ids=["in an object", "overwritten in each call", "the same for a repeated input", "delayed"],
 )
 def test_a_model_with_a_state_matches_itself_in_every_check(judged, state, forward):
     model = f"self.fc = nn.Linear(32, 32)\n{state}", forward
     verdict = judged(model, model, "torch.randn(16, 32)", also="gradients,layouts,shapes")
     assert verdict.passed, verdict.message
     assert "gradients" in verdict.checked
+
+
+@slow
+def test_gradients_are_checked_in_a_model_whose_state_shows_only_after_a_warm_up(judged):
+    init = "self.fc, self.mean, self.calls = nn.Linear(32, 32), 0, 0"
+    forward = """
+        y = self.fc({})
+        self.mean, self.calls = 0.9 * self.mean + 0.1 * y.mean(0), self.calls + 1
+        return y - self.mean if self.calls > 4 else y
+    """
+    clamped = init, forward.format("x.clamp(-6, 6)")
+    straight_through = init, forward.format("x + (x.clamp(-6, 6) - x).detach()")
+    assert judged(clamped, clamped, backward=True).backward_speedup
+    assert judged(clamped, straight_through, also="gradients").status == "fragile"
+
+
+@slow
+def test_a_note_says_if_gradients_could_be_tried_on_no_other_values(judged):
+    model = "", "return x.log()"
+    verdict = judged(model, model, "torch.rand(16, 32) + 1", also="gradients")
+    assert verdict.passed, verdict.message
+    assert any("not tried on other values" in note for note in verdict.notes)
+
+
+@slow
+@pytest.mark.parametrize(("share", "status"), [(0.1, "pass"), (0.2, "wrong")])
+def test_a_reference_may_update_a_large_parameter(judged, share, status):
+    init = "self.student, self.teacher = nn.Linear(32, 4096), nn.Linear(32, 4096)"
+    forward = (
+        "self.teacher.weight.data.lerp_(self.student.weight.data, {})\n"
+        "return self.student(x) - self.teacher(x)"
+    )
+    verdict = judged((init, forward.format(0.1)), (init, forward.format(share)), also="buffers")
+    assert verdict.status == status, verdict.message
 
 
 @slow

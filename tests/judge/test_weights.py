@@ -433,9 +433,18 @@ def test_other_orders_are_not_tried_where_no_two_constants_are_alike(judged):
     assert verdict.output.count("made") == 4  # By name and by shape, each varied and not.
 
 
+def test_a_matrix_with_zeros_on_its_diagonal_is_no_identity(judged):
+    init = "self.edges = nn.Parameter(torch.ones(32, 32))\nself.edges.data.fill_diagonal_(0)"
+    verdict = judged((init, "x @ self.edges"), (init, "x.sum(1, keepdim=True) - x"))
+    assert verdict.status == "fragile", verdict.message
+
+
+@pytest.mark.parametrize("shape", [(32, 32), (2, 32, 32)])
 @pytest.mark.parametrize(("steps", "status"), [(100, "pass"), (64, "wrong")])
-def test_a_trainable_identity_stays_so_that_a_recurrence_hides_no_error(judged, steps, status):
-    init = "self.w = nn.Parameter(torch.zeros(32, 32))\nself.w.data.fill_diagonal_(1)"
+def test_a_trainable_identity_stays_so_that_a_recurrence_hides_no_error(
+    judged, shape, steps, status
+):
+    init = f"self.w = nn.Parameter(torch.zeros{shape})\nself.w.data.diagonal(0, -2, -1).fill_(1)"
     forward = """
         h = torch.zeros_like(x[0])
         for step, row in enumerate(x):
@@ -443,7 +452,7 @@ def test_a_trainable_identity_stays_so_that_a_recurrence_hides_no_error(judged, 
         return h
     """
     reference, solution = forward.format(100, "h @ self.w"), forward.format(steps, "h")
-    verdict = judged((init, reference), ("", solution), "torch.randn(100, 4, 32)")
+    verdict = judged((init, reference), ("", solution), "torch.randn(100, 2, 4, 32)")
     assert verdict.status == status, verdict.message
 
 

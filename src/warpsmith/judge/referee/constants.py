@@ -62,8 +62,8 @@ def _is_shut_gate(tensor: torch.Tensor, value: float) -> bool:
 
 
 def _has_set_diagonal(tensor: torch.Tensor) -> bool:
-    is_square = tensor.dim() == 2 and len(tensor) == tensor.shape[1] > 1
-    return is_square and constant_in(tensor.detach().diagonal()) is not None
+    is_square = tensor.dim() > 1 and tensor.shape[-2] == tensor.shape[-1] > 1
+    return is_square and bool(constant_in(tensor.detach().diagonal(dim1=-2, dim2=-1)))
 
 
 def _is_matrix(tensor: torch.Tensor) -> bool:

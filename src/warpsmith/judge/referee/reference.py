@@ -68,7 +68,7 @@ class Traits:
 
     draws_random: bool = False
     keeps_state: bool = False
-    """Whether a call's result depends on the calls before it."""
+    """Whether a call's result can depend on the calls before it."""
     updates: tuple[str, ...] = ()
     """The model's tensors that a call changes."""
     writes: tuple[int, ...] = ()
@@ -244,13 +244,21 @@ class Reference:
             synchronize(self.device)
         return {path: leaf.detach() for path, leaf in leaves.items()}
 
-    def twin(self, model: Any = None) -> Any:
-        """A copy with a state of its own, if one can be made. Large parameters are shared."""
+    def twin(self, model: Any = None, *, whole: bool = False) -> Any:
+        """A copy with a state of its own, if one can be made.
+
+        Unless it is `whole`, it shares the large parameters that no call changes.
+        """
         model = self.model if model is None else model
         if isinstance(model, torch.nn.Module):
-            ready = [p for p in model.parameters() if not torch.nn.parameter.is_lazy(p)]
+            shared = {
+                id(p): p
+                for name, p in model.named_parameters()
+                if not (whole or name in self.traits.updates or torch.nn.parameter.is_lazy(p))
+                and p.numel() > _SHARED_ELEMENTS
+            }
             with contextlib.suppress(Exception):
-                return copy_of(model, {id(p): p for p in ready if p.numel() > _SHARED_ELEMENTS})
+                return copy_of(model, shared)
         return model
 
     @contextlib.contextmanager

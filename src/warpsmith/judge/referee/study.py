@@ -23,11 +23,14 @@ Samples = dict[int, torch.Tensor]
 
 _FEW_ELEMENTS = 32
 _DRAWS_FOR_FEW = 6
+_COPIED_BYTES = 1 << 30  # Beyond this, large parameters are taken to stay as they are.
 
 
 def study(reference: Reference, seeds: Callable[[int], int]) -> None:
     """Fills in `reference.traits`."""
-    traits, twin = reference.traits, reference.twin()
+    traits = reference.traits
+    traits.weight_bytes = bytes_of(weights(reference.model))
+    twin = reference.twin(whole=traits.weight_bytes <= _COPIED_BYTES)
     inputs = reference.draw(SHAPE_SEED)
     given, numbers = _samples(inputs), _numbers(inputs)
     first, few = _first_call(reference, twin, inputs, given)
@@ -45,11 +48,7 @@ def study(reference: Reference, seeds: Callable[[int], int]) -> None:
 
     inputs = reference.draw(seeds(0))
     others = _samples(inputs)
-    if not traits.keeps_state:  # A window or a running maximum shows only after other inputs.
-        reference.call(twin, inputs, seeds(0))
-        inputs.clear()
-        again = _answer(reference, twin, reference.draw(SHAPE_SEED))
-        traits.keeps_state = not all_same(first, again, 1e-5)
+    traits.keeps_state = traits.keeps_state or _remembers(reference, twin, first, inputs, seeds(0))
     del inputs
     traits.fixed = frozenset(i for i in given if same(given[i], others.get(i), 0))
     if traits.fixed == given.keys() and traits.input_bytes <= LARGE_BYTES:
@@ -72,7 +71,6 @@ def _first_call(
         for i, t in dense_leaves(inputs).items()
     }
     traits.form, traits.input_bytes = form_of(inputs), bytes_of(inputs)
-    traits.weight_bytes = bytes_of(weights(reference.model))
     loading.seed_everything(SHAPE_SEED)
     streams = _random_streams(reference.device)
     outputs = _comparable(reference.call(twin, inputs, SHAPE_SEED))
@@ -94,6 +92,33 @@ def _first_call(
     traits.gives_floats = bool(floats)
     traits.gives_nan = any(bool((part != part).any()) for part in floats)
     return samples, [path for path, t in outputs.items() if 0 < t.numel() < _FEW_ELEMENTS]
+
+
+def _remembers(reference: Reference, twin: Any, first: Samples, inputs: Inputs, seed: int) -> bool:
+    """Whether other inputs leave a trace, as in a running maximum.
+
+    A delay line or a warm-up shows in the output only after many calls, but in attributes at once.
+    """
+    held = _attributes(twin)  # While they live, no new tensor gets the id of one.
+    marks = _marks(held)
+    reference.call(twin, inputs, seed)
+    inputs.clear()
+    if marks != _marks(_attributes(twin)):
+        return True
+    return not all_same(first, _answer(reference, twin, reference.draw(SHAPE_SEED)), 1e-5)
+
+
+def _attributes(model: Any) -> list[Any]:
+    """All that its modules hold beside their weights, out of any containers."""
+    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
+    own = vars(torch.nn.Module())
+    return tree_leaves([v for each in modules for name, v in vars(each).items() if name not in own])
+
+
+def _marks(leaves: list[Any]) -> list[object]:
+    """They change with a number, and as a tensor is added, replaced or written to."""
+    held = dense_leaves(leaves).values()
+    return [*_numbers(leaves), *((id(t), t.is_inference() or t._version) for t in held)]
 
 
 def _answer(reference: Reference, twin: Any, inputs: Inputs) -> Samples:

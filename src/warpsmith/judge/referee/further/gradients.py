@@ -93,12 +93,18 @@ class Gradients:
     def _at_other_values(self, watch: Watch) -> None:
         """A backward pass has branches of its own."""
         targets = values.continuous_in(self._checks.draw())
+        reports = []
         for name, factor in _SCALES.items() if targets else ():
             change = functools.partial(values.both_signs, factor=factor, targets=targets)
-            if self._attempt(f"{name} in training", change, watch) is None:
+            reports.append(self._attempt(f"{name} in training", change, watch))
+            if reports[-1] is None:
                 for i in singles(targets):  # One may be bound to its domain, like a variance.
                     change = functools.partial(change, targets=[i])
-                    self._attempt(f"{name} in input {i} in training", change, watch)
+                    reports.append(self._attempt(f"{name} in input {i} in training", change, watch))
+        if reports and all(report is None for report in reports):
+            self._findings.notes.append(
+                "Gradients were not tried on other values: the reference gives none there."
+            )
 
     def _from_strided_cotangents(self, watch: Watch) -> None:
         name = "a gradient of the output that is not contiguous"
