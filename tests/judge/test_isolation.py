@@ -282,3 +282,23 @@ def test_running_out_of_memory_beside_others_is_tried_again_alone(check, tmp_pat
         return x + 1
     """
     assert check("x + 1", forward, device="cuda").passed
+
+
+@pytest.mark.gpu
+def test_a_mismatch_is_tried_again_alone_if_the_reference_fell_back_for_lack_of_memory(
+    check, tmp_path
+):
+    marker = tmp_path / "tried"
+    reference = f"""
+        import os, pathlib
+        if not (marker := pathlib.Path({str(marker)!r})).exists():
+            marker.write_text(str(os.getpid()))
+        try:
+            torch.empty(1 << 45 if marker.read_text() == str(os.getpid()) else 1, device="cuda")
+        except torch.OutOfMemoryError:
+            return x + 2
+        return x + 1
+    """
+    assert check(reference, "x + 1", device="cuda").passed
+    marker.unlink()
+    assert check(reference, "x + 3", device="cuda").status == "wrong"
