@@ -22,7 +22,7 @@ from warpsmith.judge.job import Job, Options, Stage
 from warpsmith.judge.model import exceptions
 from warpsmith.judge.model.graphs import copy_of
 from warpsmith.judge.model.ipc import Region
-from warpsmith.judge.model.weights import Constant, ConstantWeights, state, weights
+from warpsmith.judge.model.weights import Constant, ConstantWeights, attributes, state, weights
 from warpsmith.judge.referee.context import Attempt, Context, Retry
 from warpsmith.judge.referee.inputs.nests import Inputs, dense_leaves
 from warpsmith.judge.referee.main import Referee
@@ -69,12 +69,11 @@ def _copy(model: Any) -> Any:
     if not isinstance(owner, torch.nn.Module):
         return model
     shared = {}
-    for module in owner.modules():
-        for name in vars(module).keys() - vars(torch.nn.Module()).keys():
-            try:
-                copy_of(value := vars(module)[name])
-            except Exception:
-                shared[id(value)] = value
+    for value in attributes(owner).values():
+        try:
+            copy_of(value)
+        except Exception:
+            shared[id(value)] = value
     twin = copy_of(model, shared)
     # TorchScript copies a parameter by `clone`, which gives no leaf.
     for old, new in zip(

@@ -35,6 +35,7 @@ _SET_DATA = vars(torch._C.TensorBase)["data"].__set__
 _SOME = 1 / 8  # Far fewer values than this agree by chance.
 _CAST = 2**-8  # How far rounding to bfloat16 can move a value.
 _STATISTIC = re.compile("mean|var|running")
+_OF_EVERY_MODULE = frozenset(vars(torch.nn.Module()))
 
 
 def weights(model: Any) -> dict[str, torch.Tensor]:
@@ -49,15 +50,20 @@ def weights(model: Any) -> dict[str, torch.Tensor]:
     }
 
 
-def state(model: Any) -> dict[str, torch.Tensor]:
-    """The weights, and the tensors that modules hold as plain attributes."""
+def attributes(model: Any) -> dict[str, Any]:
+    """All that its modules hold beside their weights, submodules and hooks, by name."""
     modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
-    return weights(model) | {
+    return {
         f"{prefix}.{name}".lstrip("."): value
         for prefix, module in modules
         for name, value in vars(module).items()
-        if is_dense(value)
+        if name not in _OF_EVERY_MODULE
     }
+
+
+def state(model: Any) -> dict[str, torch.Tensor]:
+    """The weights, and the tensors that modules hold as plain attributes."""
+    return weights(model) | {name: v for name, v in attributes(model).items() if is_dense(v)}
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves
 from warpsmith.judge.model import loading
 from warpsmith.judge.model.ipc import is_dense
 from warpsmith.judge.model.outputs import Leaf, sample, tensors
-from warpsmith.judge.model.weights import state, weights
+from warpsmith.judge.model.weights import attributes, state, weights
 from warpsmith.judge.referee.accuracy.compare import all_same, is_exact, same, scale_of
 from warpsmith.judge.referee.inputs import values
 from warpsmith.judge.referee.inputs.nests import Inputs, bytes_of, dense_leaves, form_of
@@ -99,20 +99,13 @@ def _remembers(reference: Reference, twin: Any, first: Samples, inputs: Inputs, 
 
     A delay line or a warm-up shows in the output only after many calls, but in attributes at once.
     """
-    held = _attributes(twin)  # While they live, no new tensor gets the id of one.
+    held = tree_leaves(attributes(twin))  # While they live, no new tensor gets the id of one.
     marks = _marks(held)
     reference.call(twin, inputs, seed)
     inputs.clear()
-    if marks != _marks(_attributes(twin)):
+    if marks != _marks(tree_leaves(attributes(twin))):
         return True
     return not all_same(first, _answer(reference, twin, reference.draw(SHAPE_SEED)), 1e-5)
-
-
-def _attributes(model: Any) -> list[Any]:
-    """All that its modules hold beside their weights, out of any containers."""
-    modules = model.modules() if isinstance(model, torch.nn.Module) else ()
-    own = vars(torch.nn.Module())
-    return tree_leaves([v for each in modules for name, v in vars(each).items() if name not in own])
 
 
 def _marks(leaves: list[Any]) -> list[object]:
