@@ -284,21 +284,47 @@ def test_running_out_of_memory_beside_others_is_tried_again_alone(check, tmp_pat
     assert check("x + 1", forward, device="cuda").passed
 
 
-@pytest.mark.gpu
-def test_a_mismatch_is_tried_again_alone_if_the_reference_fell_back_for_lack_of_memory(
-    check, tmp_path
-):
-    marker = tmp_path / "tried"
-    reference = f"""
-        import os, pathlib
-        if not (marker := pathlib.Path({str(marker)!r})).exists():
-            marker.write_text(str(os.getpid()))
+def _falls_back(log, fallback, processes=1):
+    """A `forward` that returns `fallback` in the first processes, which are short of memory."""
+    return f"""
+        import os
+        with open({str(log)!r}, "a+") as log:
+            print(os.getpid(), file=log)
+            log.seek(0)
+            short = os.getpid() in list(dict.fromkeys(map(int, log)))[:{processes}]
         try:
-            torch.empty(1 << 45 if marker.read_text() == str(os.getpid()) else 1, device="cuda")
+            torch.empty(1 << 45 if short else 1, device="cuda")
         except torch.OutOfMemoryError:
-            return x + 2
+            return {fallback}
         return x + 1
     """
-    assert check(reference, "x + 1", device="cuda").passed
-    marker.unlink()
-    assert check(reference, "x + 3", device="cuda").status == "wrong"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("short", "other", "status"),
+    [
+        ("reference", "x + 1", "pass"),
+        ("solution", "x + 1", "pass"),
+        ("reference", "x + 3", "wrong"),
+    ],
+)
+def test_a_mismatch_is_tried_again_alone_if_a_model_fell_back_for_lack_of_memory(
+    check, tmp_path, short, other, status
+):
+    models = {"reference": other, "solution": other, short: _falls_back(tmp_path / "log", "x + 2")}
+    assert check(**models, device="cuda").status == status
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("short", ["solution", "eager"])
+def test_a_model_that_fell_back_for_lack_of_memory_is_timed_again_alone(
+    judge, files, tmp_path, short
+):
+    # The referee runs the reference too, before the worker that times it.
+    forward = _falls_back(tmp_path / "log", "x.neg().neg() + 1", 2 if short == "eager" else 1)
+    bodies = {"eager": "x + 1", "solution": "x + 1", short: forward}
+    problem, solution = files.problem(bodies["eager"]), files.solution(bodies["solution"])
+    verdict = judge.evaluate(problem, solution, Options(device="cuda", seed=1))
+    assert verdict.passed
+    assert sum(kernel.launches for kernel in verdict.measurements[short].kernels) == 1

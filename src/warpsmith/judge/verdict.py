@@ -9,7 +9,7 @@ from warpsmith.common.diagnostics import Diagnostic
 from warpsmith.common.report import FORMAT, Report
 from warpsmith.common.report import Status as Status
 
-JUDGE_VERSION = 16
+JUDGE_VERSION = 17
 """Raised whenever the same job could get another verdict or time, so stored results go stale."""
 
 

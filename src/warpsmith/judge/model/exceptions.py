@@ -54,6 +54,14 @@ def is_out_of_memory(error: BaseException) -> bool:
     )
 
 
+def was_short_of_memory(device: torch.device) -> bool:
+    """Whether an allocation of this process has failed, even if no exception came of it.
+
+    With no room for a workspace, cuDNN takes an algorithm of another speed and error, and keeps it.
+    """
+    return device.type == "cuda" and torch.cuda.memory_stats(device)["num_ooms"] > 0
+
+
 def diagnose(error: BaseException, source: Source) -> Diagnostic:
     """The error, at the innermost line of `source` that led to it."""
     if isinstance(error, CompileError):

@@ -59,8 +59,6 @@ class Referee:
         try:
             message = self._judge()
         except Failure as failure:
-            if failure.mismatch and _was_short_of_memory(self._context.device):
-                self._context.retry_alone()
             no_room = failure.status is Status.OUT_OF_MEMORY
             fault = self._out_of_memory(failure) if no_room else failure
         except Exception as error:
@@ -106,6 +104,12 @@ class Referee:
             build.list_builds()  # Some build in their first call.
             if sanitizer.wanted:
                 sanitizer.cut_inputs(reference, checks, further)
+        except Failure as failure:
+            if failure.mismatch and (
+                exceptions.was_short_of_memory(context.device) or worker.was_short_of_memory()
+            ):
+                context.retry_alone()
+            raise
         finally:
             # Before the reference is timed, so that nothing of the solution can slow it.
             fields |= {"built": worker.imported, "output": worker.close()}
@@ -232,11 +236,6 @@ def _right_on(varied: int, further: list[FurtherCheck]) -> str:
     kinds = f" and on {varied} varied kind{'s' * (varied > 1)}" if varied else ""
     more = f" It also passed these checks: {', '.join(further)}." if further else ""
     return f"Right on {OWN}{kinds}.{more}"
-
-
-def _was_short_of_memory(device: torch.device) -> bool:
-    """With no room for a workspace, cuDNN silently takes an algorithm that has another error."""
-    return device.type == "cuda" and torch.cuda.memory_stats(device)["num_ooms"] > 0
 
 
 def _taken_share(device: torch.device) -> float:

@@ -139,6 +139,13 @@ class WorkerProxy:
             return False
         return True
 
+    def was_short_of_memory(self) -> bool:
+        """A worker that can no longer say keeps the verdict that it has earned."""
+        try:
+            return bool(self("was_short_of_memory"))
+        except (Failure, OSError, ValueError):
+            return False
+
     def attach(self, name: str, region: Region) -> None:
         if self._attached.get(name) is not region:
             self("attach", region.fds, name=name, handle=region.handle)

@@ -231,6 +231,9 @@ class Worker:
         """Fails if an earlier error has left the GPU unusable."""
         synchronize(self._device)
 
+    def was_short_of_memory(self) -> bool:
+        return exceptions.was_short_of_memory(self._device)
+
     def start_trace(self) -> None:
         self._timer.start_trace()
 

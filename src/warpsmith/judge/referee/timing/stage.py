@@ -115,7 +115,10 @@ class TimingStage:
             return list(map(measuring.measure_as_kernelbench, passes))
         patient = self._context.attempt.retimed
         hosts = [measuring.time_host(calls, patient=patient) for calls in passes]
-        return list(map(measuring.measure, passes, hosts))
+        measurements = list(map(measuring.measure, passes, hosts))
+        if passes[0].worker.was_short_of_memory():
+            self._context.retry_alone()
+        return measurements
 
     def _prepare_reference(self, size: int) -> None:
         """Warms up its worker, so that both models are timed moments apart, in one turn on the GPU.
