@@ -328,3 +328,12 @@ def test_a_model_that_fell_back_for_lack_of_memory_is_timed_again_alone(
     verdict = judge.evaluate(problem, solution, Options(device="cuda", seed=1))
     assert verdict.passed
     assert sum(kernel.launches for kernel in verdict.measurements[short].kernels) == 1
+    assert not verdict.warnings
+
+
+@pytest.mark.gpu
+def test_a_time_has_a_warning_if_memory_is_short_even_alone(judge, files, tmp_path):
+    problem = files.problem(_falls_back(tmp_path / "log", "x + 1", processes=None))
+    for _ in range(2):  # A stored time of the reference would come without it.
+        verdict = judge.evaluate(problem, files.solution("x + 1"), Options(device="cuda", seed=1))
+        assert any("ran short" in warning.message for warning in verdict.warnings)

@@ -20,7 +20,7 @@ from warpsmith.common.source import Source
 from warpsmith.judge.gpu_lock import Use
 from warpsmith.judge.job import Job, Options, Stage
 from warpsmith.judge.model import exceptions
-from warpsmith.judge.model.graphs import copy_of
+from warpsmith.judge.model.copies import copy_of
 from warpsmith.judge.model.ipc import Region
 from warpsmith.judge.model.weights import Constant, ConstantWeights, attributes, state, weights
 from warpsmith.judge.referee.context import Attempt, Context, Retry

@@ -59,7 +59,7 @@ def was_short_of_memory(device: torch.device) -> bool:
 
     With no room for a workspace, cuDNN takes an algorithm of another speed and error, and keeps it.
     """
-    return device.type == "cuda" and torch.cuda.memory_stats(device)["num_ooms"] > 0
+    return device.type == "cuda" and torch.cuda.memory_stats_as_nested_dict(device)["num_ooms"] > 0
 
 
 def diagnose(error: BaseException, source: Source) -> Diagnostic:

@@ -113,6 +113,12 @@ class Checks:
         self._reference.undo()
         return None
 
+    def reference_still_runs(self) -> bool:
+        trial = Trial(Kind.OWN, OWN, self.draw, self._context.seed_for("last call"))
+        if runs := self.expect(trial) is not None:
+            self._reference.undo()
+        return runs
+
     def run(self, trial: Trial, expected: dict[str, Leaf], mode: str = "check") -> Report:
         """A solution that crashes on inputs which the problem never draws is `fragile`."""
         try:

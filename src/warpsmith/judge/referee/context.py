@@ -36,6 +36,8 @@ class Attempt:
     """The sizes and values of the constant weights that may be varied, if not all may."""
     kept: Sequence[str] = ()
     """The names of the others, if any may."""
+    cuts_last: bool = False
+    """Whether other shapes left the reference in a state in which its own no longer run."""
     retimed: bool = False
     """Whether the worker's clock and ours disagreed, which a busy host can cause too."""
 

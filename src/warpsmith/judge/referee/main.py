@@ -97,16 +97,14 @@ class Referee:
             elif self._options.require_kernel or sanitizer.wanted:
                 timing.list_kernels(worker)
             # After the timing, since other shapes can make a solution compile itself anew.
-            further.run(FurtherCheck.SHAPES, FurtherCheck.LAYOUTS, FurtherCheck.INTEGERS)
-            if reference.traits.keeps_state:
-                checks.varied()
+            self._try_other_inputs(reference, checks, further)
             self._insist_on_a_kernel()
             build.list_builds()  # Some build in their first call.
             if sanitizer.wanted:
                 sanitizer.cut_inputs(reference, checks, further)
         except Failure as failure:
             if failure.mismatch and (
-                exceptions.was_short_of_memory(context.device) or worker.was_short_of_memory()
+                exceptions.was_short_of_memory(context.device) or worker.was_short_of_memory
             ):
                 context.retry_alone()
             raise
@@ -143,6 +141,21 @@ class Referee:
             reference.forgo_tf32()
         torch.set_grad_enabled(False)
         return reference
+
+    def _try_other_inputs(
+        self, reference: Reference, checks: Checks, further: FurtherChecks
+    ) -> None:
+        cuts_last = self._context.attempt.cuts_last
+        if not cuts_last:
+            further.run(FurtherCheck.SHAPES)
+        further.run(FurtherCheck.LAYOUTS, FurtherCheck.INTEGERS)
+        if reference.traits.keeps_state:
+            checks.varied()
+            # An odd batch can leave a queue's pointer where no full batch fits.
+            if FurtherCheck.SHAPES in further.passed and not checks.reference_still_runs():
+                raise Retry(cuts_last=True)
+        if cuts_last:
+            further.run(FurtherCheck.SHAPES)
 
     def _timed_gradients(self, further: FurtherChecks) -> Watch | None:
         if not self._options.backward:

@@ -75,6 +75,8 @@ class Caller:
 class WorkerProxy:
     """A worker. Whatever goes wrong there comes out as a `Failure`."""
 
+    was_short_of_memory = False
+
     def __init__(
         self, caller: Caller, job: Job, contestant: str, device: torch.device, seconds: float
     ) -> None:
@@ -138,13 +140,6 @@ class WorkerProxy:
         except (Failure, OSError, ValueError):
             return False
         return True
-
-    def was_short_of_memory(self) -> bool:
-        """A worker that can no longer say keeps the verdict that it has earned."""
-        try:
-            return bool(self("was_short_of_memory"))
-        except (Failure, OSError, ValueError):
-            return False
 
     def attach(self, name: str, region: Region) -> None:
         if self._attached.get(name) is not region:

@@ -18,7 +18,7 @@ from warpsmith.common.diagnostics import shorten
 from warpsmith.judge.job import FurtherCheck, Job
 from warpsmith.judge.model import exceptions, loading
 from warpsmith.judge.model.calls import Call, Watch
-from warpsmith.judge.model.graphs import copy_of
+from warpsmith.judge.model.copies import copy_of
 from warpsmith.judge.model.ipc import is_dense
 from warpsmith.judge.model.outputs import Leaf, tensors
 from warpsmith.judge.model.weights import Constant, ConstantWeights, weights
@@ -39,6 +39,8 @@ SHAPE_SEED = 0
 """Its draw has the shapes that are timed. It is the same in every job, so that times compare."""
 
 _SHARED_ELEMENTS = 1 << 16
+_COPIED_BYTES = 1 << 30  # Beyond this, large parameters are taken to stay as they are.
+_MANY_CALLS = " It keeps a state, which must last for the 200 or so calls of an evaluation."
 
 
 class Kind(enum.Enum):
@@ -70,7 +72,7 @@ class Traits:
     keeps_state: bool = False
     """Whether a call's result can depend on the calls before it."""
     updates: tuple[str, ...] = ()
-    """The model's tensors that a call changes."""
+    """The model's tensors that its first calls change."""
     writes: tuple[int, ...] = ()
     """The inputs that a call changes."""
     fixed: frozenset[int] = frozenset()
@@ -235,9 +237,9 @@ class Reference:
         self, model: Any, inputs: Inputs, seed: int, watch: Watch | None = None
     ) -> dict[str, Leaf]:
         shapes = shorten(", ".join(str(tuple(t.shape)) for t in dense_leaves(inputs).values()), 200)
-        with self.problem_code(
-            "fails in forward", f" Its inputs have shapes {shapes}." * bool(shapes)
-        ):
+        detail = f" Its inputs have shapes {shapes}." * bool(shapes)
+        detail += _MANY_CALLS * self.traits.keeps_state
+        with self.problem_code("fails in forward", detail):
             call = Call(model, inputs, watch or Watch(), seed)
             loading.seed_everything(seed)
             leaves = call.leaves(call.run())
@@ -247,8 +249,10 @@ class Reference:
     def twin(self, model: Any = None, *, whole: bool = False) -> Any:
         """A copy with a state of its own, if one can be made.
 
-        Unless it is `whole`, it shares the large parameters that no call changes.
+        It shares the large parameters that no call was seen to change, unless it is `whole` or
+        has a state, which could change any of them in a later call.
         """
+        whole = (whole or self.traits.keeps_state) and self.traits.weight_bytes <= _COPIED_BYTES
         model = self.model if model is None else model
         if isinstance(model, torch.nn.Module):
             shared = {

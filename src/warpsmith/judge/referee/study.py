@@ -23,18 +23,19 @@ Samples = dict[int, torch.Tensor]
 
 _FEW_ELEMENTS = 32
 _DRAWS_FOR_FEW = 6
-_COPIED_BYTES = 1 << 30  # Beyond this, large parameters are taken to stay as they are.
 
 
 def study(reference: Reference, seeds: Callable[[int], int]) -> None:
     """Fills in `reference.traits`."""
     traits = reference.traits
     traits.weight_bytes = bytes_of(weights(reference.model))
-    twin = reference.twin(whole=traits.weight_bytes <= _COPIED_BYTES)
+    twin = reference.twin(whole=True)
     inputs = reference.draw(SHAPE_SEED)
     given, numbers = _samples(inputs), _numbers(inputs)
     first, few = _first_call(reference, twin, inputs, given)
     del inputs
+    starts = _starting_state(reference.model, twin)
+    updates = _updates(starts, twin)
 
     inputs = reference.draw(SHAPE_SEED)
     repeats = _numbers(inputs) == numbers and all_same(given, _samples(inputs), 0)
@@ -48,8 +49,16 @@ def study(reference: Reference, seeds: Callable[[int], int]) -> None:
 
     inputs = reference.draw(seeds(0))
     others = _samples(inputs)
-    traits.keeps_state = traits.keeps_state or _remembers(reference, twin, first, inputs, seeds(0))
+    traits.keeps_state |= _changes_attributes(reference, twin, inputs, seeds(0))
     del inputs
+    updates |= _updates(starts, twin)
+    traits.updates = tuple(updates)
+    # A count can set something off after many calls. Other inputs can leave a running maximum.
+    traits.keeps_state = (
+        traits.keeps_state
+        or any(tensor.numel() == 1 and is_exact(tensor) for tensor in updates.values())
+        or not all_same(first, _answer(reference, twin, reference.draw(SHAPE_SEED)), 1e-5)
+    )
     traits.fixed = frozenset(i for i in given if same(given[i], others.get(i), 0))
     if traits.fixed == given.keys() and traits.input_bytes <= LARGE_BYTES:
         by_seed = _differ(reference.draw(SHAPE_SEED), reference.draw(seeds(0)))
@@ -83,7 +92,6 @@ def _first_call(
     if not (outputs or traits.writes):
         message = "The reference returns no tensor or number, and writes to no input."
         raise Failure(Status.BAD_PROBLEM, message)
-    traits.updates = _updates(reference.model, twin)
     traits.output_bytes = bytes_of(outputs, apart_from=inputs)
     batches = {tensor.shape[:1] for tensor in traits.stand_ins.values() if tensor.ndim}
     traits.batched = tuple(path for path, out in outputs.items() if out.shape[:1] in batches)
@@ -94,24 +102,25 @@ def _first_call(
     return samples, [path for path, t in outputs.items() if 0 < t.numel() < _FEW_ELEMENTS]
 
 
-def _remembers(reference: Reference, twin: Any, first: Samples, inputs: Inputs, seed: int) -> bool:
-    """Whether other inputs leave a trace, as in a running maximum.
+def _changes_attributes(reference: Reference, twin: Any, inputs: Inputs, seed: int) -> bool:
+    """A delay line or a warm-up shows in the output only after many calls, but here at once.
 
-    A delay line or a warm-up shows in the output only after many calls, but in attributes at once.
+    A tensor that is made anew with the same values, as by `weight_norm`, is no change.
     """
-    held = tree_leaves(attributes(twin))  # While they live, no new tensor gets the id of one.
-    marks = _marks(held)
+    before = tree_leaves(attributes(twin))
+    versions = _versions(before)
     reference.call(twin, inputs, seed)
-    inputs.clear()
-    if marks != _marks(tree_leaves(attributes(twin))):
-        return True
-    return not all_same(first, _answer(reference, twin, reference.draw(SHAPE_SEED)), 1e-5)
+    after = tree_leaves(attributes(twin))
+    old, new = dense_leaves(before), dense_leaves(after)
+    return (_numbers(before), versions, old.keys()) != (
+        _numbers(after),
+        _versions(before),
+        new.keys(),
+    ) or not all(old[i] is new[i] or torch.equal(old[i].to(new[i]), new[i]) for i in old)
 
 
-def _marks(leaves: list[Any]) -> list[object]:
-    """They change with a number, and as a tensor is added, replaced or written to."""
-    held = dense_leaves(leaves).values()
-    return [*_numbers(leaves), *((id(t), t.is_inference() or t._version) for t in held)]
+def _versions(leaves: list[Any]) -> list[int]:
+    return [t._version for t in dense_leaves(leaves).values() if not t.is_inference()]
 
 
 def _answer(reference: Reference, twin: Any, inputs: Inputs) -> Samples:
@@ -126,18 +135,28 @@ def _comparable(leaves: dict[str, Leaf]) -> dict[str, torch.Tensor]:
     return tensors(leaves)
 
 
-def _updates(model: Any, twin: Any) -> tuple[str, ...]:
+def _starting_state(model: Any, twin: Any) -> dict[str, torch.Tensor]:
+    """A buffer that the twin's first call made or resized starts there, since it may be a table."""
+    starts = state(model)
+    return starts | {
+        name: tensor.clone()
+        for name, tensor in weights(twin).items()
+        if name not in starts or starts[name].shape != tensor.shape
+    }
+
+
+def _updates(starts: dict[str, torch.Tensor], twin: Any) -> dict[str, torch.Tensor]:
     """The tensors in which the twin has come to differ, apart from counts that nothing reads."""
-    before, names = state(model), []
+    changed = {}
     for name, now in state(twin).items():
-        old = before.get(name, now)
+        old = starts.get(name, now)
         if old is now or old.shape != now.shape or torch.equal(old.to(now), now):
             continue
         owner, _, attribute = name.rpartition(".")
         momentum = getattr(twin.get_submodule(owner), "momentum", None)
         if attribute != "num_batches_tracked" or momentum is None:
-            names.append(name)
-    return tuple(names)
+            changed[name] = now
+    return changed
 
 
 def _minds_scale(reference: Reference, twin: Any, answer: Samples) -> bool:

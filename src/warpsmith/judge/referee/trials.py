@@ -97,6 +97,7 @@ class Trials:
         kinds = report.get("kinds") if isinstance(report, dict) else None
         if not isinstance(kinds, list) or [type(each) for each in kinds] != [dict] * len(seeds):
             raise garbled()
+        worker.was_short_of_memory = bool(report.get("was_short_of_memory"))
         return dict(report, round_trip_us=round_trip_us)
 
     def make_room(self) -> None:
@@ -132,7 +133,13 @@ class Trials:
         """The worker makes the calls back to back, and then each of them is checked."""
         self.share(calls := [trial.make() for trial in trials])
         seeds, watch = [trial.seed for trial in trials], self._reference.watch(trials[0])
-        report = self.call(worker, seeds, "burst", watch)
+        try:
+            report = self.call(worker, seeds, "burst", watch)
+        except Failure as failure:
+            if failure.status is Status.RUNTIME_ERROR and not trusted:
+                for inputs, trial in zip(calls, trials, strict=True):
+                    self._reference(inputs, trial)  # It may fail too, as when a cache is full.
+            raise
         if not trusted:
             self._check_inputs(report)
             for number, trial in enumerate(trials):

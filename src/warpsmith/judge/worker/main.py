@@ -209,6 +209,7 @@ class Worker:
         self._cotangents = calls[-1].cotangents or self._cotangents
         self._keep([tensors(leaves) for leaves in results])
         kinds = [{path: leaf.kind for path, leaf in leaves.items()} for leaves in results]
+        report["was_short_of_memory"] = exceptions.was_short_of_memory(self._device)
         return report | {"kinds": kinds, "reshaped": _forms(inputs) != forms}
 
     def read(self, call: int, path: str, index: Index) -> None:
@@ -230,9 +231,6 @@ class Worker:
     def synchronize(self) -> None:
         """Fails if an earlier error has left the GPU unusable."""
         synchronize(self._device)
-
-    def was_short_of_memory(self) -> bool:
-        return exceptions.was_short_of_memory(self._device)
 
     def start_trace(self) -> None:
         self._timer.start_trace()

@@ -21,6 +21,11 @@ from warpsmith.judge.referee.timing.limit import roofline_us
 from warpsmith.judge.referee.trials import Trials
 from warpsmith.judge.verdict import JUDGE_VERSION, Failure, Measurement, Status
 
+_SHORT_OF_MEMORY = (
+    "A timed model ran short of the GPU's memory and went on, so cuDNN may have taken an algorithm "
+    "of another speed. Free that memory, or make the problem smaller."
+)
+
 
 class TimingStage:
     def __init__(self, context: Context, reference: Reference, trials: Trials) -> None:
@@ -116,8 +121,10 @@ class TimingStage:
         patient = self._context.attempt.retimed
         hosts = [measuring.time_host(calls, patient=patient) for calls in passes]
         measurements = list(map(measuring.measure, passes, hosts))
-        if passes[0].worker.was_short_of_memory():
+        if passes[0].worker.was_short_of_memory:
             self._context.retry_alone()
+            if _SHORT_OF_MEMORY not in self._findings.warnings:
+                self._findings.warnings.append(_SHORT_OF_MEMORY)
         return measurements
 
     def _prepare_reference(self, size: int) -> None:
@@ -146,7 +153,7 @@ class TimingStage:
                 measurement = self._measure(calls)[0]
         if not watch.has_gradients:
             measurement = dataclasses.replace(measurement, limit_us=limit_us)
-        if not self._context.attempt.retimed:
+        if not (self._context.attempt.retimed or _SHORT_OF_MEMORY in self._findings.warnings):
             self._caller.channel.report(baseline=key, measurement=dataclasses.asdict(measurement))
         return measurement
 
