@@ -112,11 +112,12 @@ def _changes_attributes(reference: Reference, twin: Any, inputs: Inputs, seed: i
     reference.call(twin, inputs, seed)
     after = tree_leaves(attributes(twin))
     old, new = dense_leaves(before), dense_leaves(after)
-    return (_numbers(before), versions, old.keys()) != (
-        _numbers(after),
-        _versions(before),
-        new.keys(),
-    ) or not all(old[i] is new[i] or torch.equal(old[i].to(new[i]), new[i]) for i in old)
+    return (
+        _numbers(before) != _numbers(after)
+        or versions != _versions(before)
+        or old.keys() != new.keys()
+        or not all(old[i] is new[i] or torch.equal(old[i].to(new[i]), new[i]) for i in old)
+    )
 
 
 def _versions(leaves: list[Any]) -> list[int]:
