@@ -77,11 +77,20 @@ def check(judge, files):
 def judged(judge, files, device):
     """Takes each model as the bodies of its `__init__` and its `forward`."""
 
-    def run(reference, solution, inputs="torch.randn(16, 32)", arguments="x", top="", **options):
+    def run(
+        reference,
+        solution,
+        inputs="torch.randn(16, 32)",
+        arguments="x",
+        top="",
+        timed=False,
+        **options,
+    ):
         problem = files.problem(reference[1], inputs, arguments, init=reference[0])
         candidate = files.solution(solution[1], arguments, init=solution[0], top=top)
         options = Options(device=device, seed=3, **options)
-        return (judge.evaluate if options.backward else judge.check)(problem, candidate, options)
+        stage = judge.evaluate if timed or options.backward else judge.check
+        return stage(problem, candidate, options)
 
     return run
 

@@ -4,22 +4,9 @@ import pytest
 import torch
 from torch import nn
 
-from warpsmith.judge import Options
 from warpsmith.judge.model.copies import copy_of
 
 slow = pytest.mark.slow
-
-
-@pytest.fixture
-def evaluated(judge, files, device):
-    """Times a model, given as the bodies of its `__init__` and `forward`, against itself."""
-
-    def run(init, forward, inputs="torch.randn(16, 32)", **options):
-        problem = files.problem(forward, inputs, init=init)
-        solution = files.solution(forward, init=init)
-        return judge.evaluate(problem, solution, Options(device=device, seed=3, **options))
-
-    return run
 
 
 class Closures(nn.Module):
@@ -61,7 +48,7 @@ self.net[1].register_forward_hook(lambda _, __, out: self.features.update(hidden
     ["self.step = 0", "self.register_buffer('step', torch.tensor(0))"],
     ids=["int", "buffer"],
 )
-def test_a_reference_may_update_a_large_parameter_after_a_warm_up(evaluated, count):
+def test_a_reference_may_update_a_large_parameter_after_a_warm_up(judged, count):
     init = f"self.student, self.teacher = nn.Linear(32, 4096), nn.Linear(32, 4096)\n{count}"
     forward = """
         self.step += 1
@@ -69,7 +56,7 @@ def test_a_reference_may_update_a_large_parameter_after_a_warm_up(evaluated, cou
             self.teacher.weight.data.lerp_(self.student.weight.data, 0.1)
         return self.student(x) - self.teacher(x)
     """
-    verdict = evaluated(init, forward, thorough=True)
+    verdict = judged((init, forward), (init, forward), timed=True, thorough=True)
     assert verdict.passed, verdict.message
 
 
@@ -126,18 +113,19 @@ def test_other_shapes_that_jam_a_queue_cost_no_other_check(judged, epsilon, stat
 
 
 @slow
-def test_a_cache_that_fills_up_while_it_is_timed_is_the_problems_fault(evaluated):
+def test_a_cache_that_fills_up_while_it_is_timed_is_the_problems_fault(judged):
     init = "self.register_buffer('cache', torch.zeros(45, 16, 32))\nself.at = 0"
-    verdict = evaluated(init, "self.cache[self.at] = x\nself.at += 1\nreturn x + 1")
+    model = init, "self.cache[self.at] = x\nself.at += 1\nreturn x + 1"
+    verdict = judged(model, model, timed=True)
     assert verdict.status == "bad_problem", verdict.message
     assert "keeps a state" in verdict.message
 
 
 @slow
-def test_a_weight_that_is_made_anew_in_each_call_is_no_state(evaluated):
-    verdict = evaluated(
+def test_a_weight_that_is_made_anew_in_each_call_is_no_state(judged):
+    model = (
         "self.fc = nn.utils.weight_norm(nn.Linear(32, 32))",
         "return self.fc(nn.functional.normalize(x))",
-        "torch.linspace(-1, 1, 512).view(16, 32)",
     )
+    verdict = judged(model, model, "torch.linspace(-1, 1, 512).view(16, 32)", timed=True)
     assert any("cached answer" in warning.message for warning in verdict.warnings)
